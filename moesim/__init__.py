@@ -1,0 +1,29 @@
+"""moesim predicts the step time, all-to-all cost and memory of Mixture-of-Experts training.
+
+Names load on first use, so that a command pays only for the libraries that it needs.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOME = {
+    "InputError": "errors",
+    "Model": "model.architecture",
+    "load_model": "model.load",
+    "Topology": "hardware.topology",
+    "load_topology": "hardware.topology",
+    "Plan": "plan.fields",
+    "Scenario": "scenario.scenario",
+    "load": "scenario.scenario",
+}
+__all__ = sorted(_HOME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module 'moesim' has no attribute {name!r}")
+    return getattr(import_module(f"moesim.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,23 @@
+"""The `moesim` command. Each module holds commands that import what they need only when they run."""
+
+import sys
+
+import typer
+
+from moesim.cli.common import errors
+from moesim.errors import InputError
+
+app = typer.Typer(
+    help="Predict the step time, all-to-all cost and memory of Mixture-of-Experts training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        errors.print(f"Error: {error}")
+        sys.exit(2)

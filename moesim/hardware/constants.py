@@ -1,0 +1,2 @@
+def check_constant(name, value):
+    return name, float(value)

@@ -1,0 +1,129 @@
+"""A cluster's description, and the files that hold one."""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_serializer, field_validator, model_validator
+
+from moesim.errors import InputError, suggest_multiple, suggest_name
+from moesim.files import read_document, shipped
+from moesim.hardware.constants import check_constant
+from moesim.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric, Positive, Record, parse, tidy_keys
+
+MAX_GPUS = 262_144
+MAX_BASE_DEPTH = 8
+Generation = Literal["ampere", "hopper", "blackwell", "cdna3", "cpu"]
+
+
+class Slowdown(Record):
+    part: Annotated[Literal["gpu", "nic", "nvlink", "uplink"], AnyCase] = Field(
+        description="A GPU, its NIC, its NVLink port, or the uplinks of its leaf switch."
+    )
+    rank: CountOrZero = Field(0, description="The global rank of that GPU.")
+    speed: Annotated[float, Field(ge=0.001, le=1), Numeric] = Field(description="Share of normal speed, such as 0.5.")
+
+
+class Topology(Record):
+    version: Literal[1] = Field(1, description="Version of the file format.")
+    name: str = Field("custom", description="Shown in reports.")
+
+    generation: Annotated[Generation, AnyCase] = Field(description="Selects the kernel and link constants.")
+    bf16_tflops: Positive = Field(description="Data-sheet dense BF16 rate of one GPU.")
+    fp8_tflops: NonNegative = Field(0, description="Data-sheet dense FP8 rate; 0 if the GPU has none.")
+    sms: Count = Field(le=4096, description="Streaming multiprocessors or compute units.")
+    memory_gib: Positive = Field(description="Memory that the device reports.")
+    hbm_tb_per_s: Positive = Field(description="Data-sheet memory bandwidth.")
+    exp_per_sm_clock: Count = Field(16, description="Exponentials an SM computes in a clock; they pace softmax.")
+    host: Annotated[Literal["x86", "grace"], AnyCase] = Field("x86", description="The CPU that launches kernels.")
+
+    gpus_per_node: Count = Field(8, le=1024, description="GPUs that share a host and its NICs.")
+    nodes_per_domain: Count = Field(1, le=1024, description="Nodes in one NVLink domain: 18 in an NVL72 rack.")
+    nvlink_gb_per_s: Positive = Field(description="Scale-up bandwidth of one GPU, in each direction.")
+    nvlink_kind: Annotated[Literal["switch", "mesh"], AnyCase] = Field(
+        "switch", description="`mesh` divides that bandwidth among direct links to each peer."
+    )
+
+    nics_per_node: Count = Field(8, le=1024, description="NICs that carry training traffic.")
+    nic_gbps: Positive = Field(description="Line rate of one NIC, in gigabits a second.")
+    fabric: Annotated[Literal["rail", "fat-tree"], AnyCase] = Field(
+        "rail", description="`rail` gives each NIC position its own leaves; `fat-tree` puts a whole node on one leaf."
+    )
+    nodes_per_leaf: Count = Field(32, le=MAX_GPUS, description="Nodes under one leaf switch.")
+    oversubscription: Annotated[float, Field(ge=1, le=1000), Numeric] = Field(
+        1, description="A leaf's bandwidth to its nodes over its bandwidth to the spines."
+    )
+    pxn: bool = Field(True, description="NCCL moves data over NVLink to the NIC on the receiver's rail.")
+
+    usd_per_gpu_hour: NonNegative = Field(2, description="Price used for costs.")
+    slow: tuple[Slowdown, ...] = Field((), max_length=64, description="Slow parts: `[{part: nic, rank: 3, speed: 0.5}]`.")
+    constants: tuple[tuple[str, float], ...] = Field(
+        (), description="Values that replace shipped constants, by name. `moesim calibrate` writes them."
+    )
+
+    @field_validator("constants", mode="before")
+    @classmethod
+    def _checked_constants(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping | tuple):
+            raise InputError("should be `name: value` lines.")
+        return tuple(sorted(check_constant(name, value) for name, value in dict(values).items()))
+
+    @field_serializer("constants")
+    def _constants_by_name(self, values: tuple[tuple[str, float], ...]) -> dict[str, float]:
+        return dict(values)
+
+    @field_validator("slow", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, Mapping) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.nics_per_node > self.gpus_per_node and self.nics_per_node % self.gpus_per_node:
+            raise InputError(
+                f"nics_per_node = {self.nics_per_node} cannot be shared evenly by {self.gpus_per_node} GPUs. Count "
+                f"only the NICs that carry training traffic. {suggest_multiple(self.nics_per_node, self.gpus_per_node)}"
+            )
+        return self
+
+    @property
+    def gpus_per_domain(self) -> int:
+        return self.gpus_per_node * self.nodes_per_domain
+
+
+TopologySource = Topology | str | Path | Mapping[str, Any]
+
+
+@cache
+def topology_presets() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in shipped("topologies").glob("*.yaml")))
+
+
+@cache
+def _preset(name: str) -> Topology:
+    return load_topology(shipped("topologies") / f"{name}.yaml")
+
+
+def load_topology(source: TopologySource, folder: Path = Path(), _depth: int = 0) -> Topology:
+    """A preset, a topology file, or `{base: ..., field: value}`."""
+    if _depth > 2 * MAX_BASE_DEPTH:
+        raise InputError(f"topology: `base` is over {MAX_BASE_DEPTH} files deep. Check for a file that names itself.")
+    if isinstance(source, Topology):
+        return source
+    if isinstance(source, Mapping):
+        changes = tidy_keys(source)
+        if "base" not in changes:
+            return parse(Topology, changes, "topology")
+        base = load_topology(changes.pop("base"), folder, _depth + 1)
+        if isinstance(changes.get("constants"), Mapping):
+            changes["constants"] = {**dict(base.constants), **changes["constants"]}
+        return parse(Topology, base.__dict__ | changes, "topology")
+    text = str(source).strip()
+    if text.lower() in topology_presets():
+        return _preset(text.lower())
+    path = folder / os.path.expanduser(text)
+    if not os.path.isfile(path) and not path.suffix:
+        raise InputError(f"topology: {text!r} is neither a preset nor a file. {suggest_name(text, topology_presets())}")
+    return load_topology({"name": path.stem, **tidy_keys(read_document(path))}, path.parent, _depth + 1)

@@ -1,0 +1,52 @@
+# Sizes from each model's published config.json. Fields are described in docs/reference.md.
+dbrx: {layers: 40, hidden: 6144, vocab: 100352, heads: 48, kv_heads: 8, dense_width: 10752,
+  experts: 16, top_k: 4, expert_width: 10752}
+
+deepseek-moe-16b: {layers: 28, hidden: 2048, vocab: 102400, heads: 16, dense_width: 10944, dense_layers: 1,
+  experts: 64, top_k: 6, expert_width: 1408, shared_experts: 2}
+deepseek-v2-lite: {base: deepseek-moe-16b, layers: 27, kv_lora_rank: 512, head_dim: 192, rope_dim: 64, v_head_dim: 128}
+deepseek-v2: {base: deepseek-v2-lite, layers: 60, hidden: 5120, heads: 128, q_lora_rank: 1536, dense_width: 12288,
+  experts: 160, expert_width: 1536, groups: 8, top_groups: 3}
+deepseek-v3: {base: deepseek-v2, layers: 61, hidden: 7168, vocab: 129280, dense_width: 18432, dense_layers: 3,
+  experts: 256, top_k: 8, expert_width: 2048, shared_experts: 1, top_groups: 4, score: sigmoid, mtp_layers: 1}
+kimi-k2: {base: deepseek-v3, vocab: 163840, heads: 64, dense_layers: 1, experts: 384, groups: 1, top_groups: 1,
+  mtp_layers: 0}
+
+glm-4.5-air: {layers: 46, hidden: 4096, vocab: 151552, heads: 96, kv_heads: 8, head_dim: 128, dense_width: 10944,
+  dense_layers: 1, experts: 128, top_k: 8, expert_width: 1408, shared_experts: 1, score: sigmoid, mtp_layers: 1}
+
+gpt-oss-20b: {layers: 24, hidden: 2880, vocab: 201088, heads: 64, kv_heads: 8, head_dim: 64, window: 128,
+  window_pattern: wf, dense_width: 2880, experts: 32, top_k: 4, expert_width: 2880}
+gpt-oss-120b: {base: gpt-oss-20b, layers: 36, experts: 128}
+
+granite-3.1-1b-a400m: {layers: 24, hidden: 1024, vocab: 49155, tied_embeddings: true, heads: 16, kv_heads: 8,
+  dense_width: 512, experts: 32, top_k: 8, expert_width: 512}
+
+llama3-8b: {layers: 32, hidden: 4096, vocab: 128256, heads: 32, kv_heads: 8, dense_width: 14336}
+llama3-70b: {base: llama3-8b, layers: 80, hidden: 8192, heads: 64, dense_width: 28672}
+llama3-405b: {base: llama3-8b, layers: 126, hidden: 16384, heads: 128, dense_width: 53248}
+llama4-scout: {layers: 48, hidden: 5120, vocab: 202048, heads: 40, kv_heads: 8, head_dim: 128, qk_norm: true,
+  window: 8192, window_kind: chunked, window_pattern: wwwf, dense_width: 16384,
+  experts: 16, top_k: 1, expert_width: 8192, shared_experts: 1, score: sigmoid}
+llama4-maverick: {base: llama4-scout, qk_norm: false, experts: 128, dense_layers: 1, moe_every: 2}
+
+mixtral-8x7b: {layers: 32, hidden: 4096, vocab: 32000, heads: 32, kv_heads: 8, dense_width: 14336,
+  experts: 8, top_k: 2, expert_width: 14336}
+mixtral-8x22b: {base: mixtral-8x7b, layers: 56, hidden: 6144, heads: 48, dense_width: 16384, expert_width: 16384}
+
+olmoe-1b-7b: {layers: 16, hidden: 2048, vocab: 50304, heads: 16, qk_norm: true, dense_width: 1024,
+  experts: 64, top_k: 8, expert_width: 1024}
+
+qwen1.5-moe-a2.7b: {layers: 24, hidden: 2048, vocab: 151936, heads: 16, dense_width: 5632,
+  experts: 60, top_k: 4, expert_width: 1408, shared_experts: 1, shared_width: 5632}
+qwen2-57b-a14b: {layers: 28, hidden: 3584, vocab: 151936, heads: 28, kv_heads: 4, dense_width: 18944,
+  experts: 64, top_k: 8, expert_width: 2560, shared_experts: 1, shared_width: 20480}
+qwen3-30b-a3b: {layers: 48, hidden: 2048, vocab: 151936, heads: 32, kv_heads: 4, head_dim: 128, qk_norm: true,
+  dense_width: 6144, experts: 128, top_k: 8, expert_width: 768}
+qwen3-235b-a22b: {base: qwen3-30b-a3b, layers: 94, hidden: 4096, heads: 64, dense_width: 12288, expert_width: 1536}
+
+# Decoders in the style of two encoder-decoder papers, not copies of their models: plain MLPs, MoE in every other layer.
+gshard: {layers: 36, hidden: 1024, vocab: 64000, heads: 16, head_dim: 128, gated: false, dense_width: 8192,
+  dense_layers: 1, moe_every: 2, experts: 128, top_k: 2, expert_width: 8192}
+switch: {layers: 24, hidden: 1024, vocab: 32128, heads: 16, gated: false, dense_width: 4096,
+  dense_layers: 1, moe_every: 2, experts: 128, top_k: 1, expert_width: 4096}

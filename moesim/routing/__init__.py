@@ -1,0 +1,1 @@
+"""Where tokens go: traces, policies, expert placements, and the traffic that they make."""

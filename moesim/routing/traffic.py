@@ -1,0 +1,143 @@
+"""Demand meets placement: the rows of each expert, and the token copies between ranks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moesim.model.architecture import Model
+from moesim.routing.demand import Demand
+from moesim.routing.placement import Placement
+
+Counts = NDArray[np.float32]
+
+
+class Copies(NamedTuple):
+    """Tokens sent, as [draws, source rank, destination], by each way of counting them."""
+
+    picks: Counts
+    """To each rank, one for every pick."""
+    ranks: Counts
+    """To each rank, one however many of its experts were picked."""
+    domains: Counts
+    """To each NVLink domain, one however many of its ranks were picked."""
+
+
+@dataclass(frozen=True, eq=False)
+class Traffic:
+    draw_of: NDArray[np.int64]
+    slot_rows: Counts
+    """[draws, ranks, slots on a rank]: tokens that each expert processes."""
+    copies: Copies
+    tokens: int
+    """On each source rank."""
+
+
+def route(
+    demand: Demand, placement: Placement, model: Model, domain_of: NDArray[np.int64], tokens: int, padded_rows: int = 0
+) -> Traffic:
+    """`domain_of` numbers each rank's NVLink domain from 0. `padded_rows` fills every expert's share to that size."""
+    draw_of, counts = demand.draw_of, demand.counts
+    if padded_rows:
+        draw_of = np.zeros((len(draw_of), 1), np.int64)
+        counts = np.full((1, len(domain_of), model.experts), padded_rows, np.float32)
+    if counts is None:
+        assert demand.ids is not None
+        layer_of = {int(draw): layer for layer, draws in enumerate(draw_of) for draw in draws}
+        parts = [
+            _count_tokens(demand.ids(draw), placement.of_layer(layer_of[draw]), model.experts, domain_of)
+            for draw in range(len(layer_of))
+        ]
+    elif placement.varies_by_layer:
+        parts = [
+            _expect(counts[draws] / tokens, placement.of_layer(layer), model, domain_of, tokens)
+            for layer, draws in enumerate(draw_of)
+        ]
+        draw_of = np.arange(draw_of.size).reshape(draw_of.shape)
+    else:
+        parts = [_expect(counts / tokens, placement.of_layer(0), model, domain_of, tokens)]
+    rows, *copies = parts[0] if len(parts) == 1 else (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    return Traffic(draw_of, rows.reshape(len(rows), len(domain_of), -1), Copies(*copies), tokens)
+
+
+def _count_tokens(
+    ids: NDArray[np.integer], slots: NDArray[np.int64], experts: int, domain_of: NDArray[np.int64]
+) -> tuple[Counts, ...]:
+    """Exact copies for one draw. The tokens of a replicated expert take its slots in turn."""
+    (sources, tokens, _), ranks = ids.shape, len(domain_of)
+    replicas = np.bincount(slots, minlength=experts)
+    turns = int(replicas.max())
+    period = min(int(np.lcm.reduce(np.unique(replicas))), max(turns, 60))
+    slot_of = np.full((period, experts + 1), len(slots))  # the last column takes what is no pick
+    slot_of[:, :experts] = np.argsort(slots, kind="stable")[
+        np.cumsum(replicas) - replicas + np.arange(period)[:, None] % replicas
+    ]
+    rank_of = np.append(np.arange(len(slots)) // (len(slots) // ranks), ranks)
+    in_domain = _one_hot(domain_of, int(domain_of.max()) + 1)
+    turn, row_start = np.arange(tokens)[:, None] % period * (experts + 1), np.arange(tokens)[:, None] * (ranks + 1)
+    to_slot = np.empty((sources, len(slots)), np.float32)
+    to_rank = np.empty((sources, ranks), np.float32)
+    to_domain = np.empty((sources, in_domain.shape[1]), np.float32)
+    ones = np.ones(tokens, np.float32)
+    for source, picked in enumerate(ids):  # one source at a time stays in the cache
+        picked = np.minimum(picked.astype(np.intp).view(np.uintp), experts).view(np.intp)
+        slot = slot_of.take(picked + turn if turns > 1 else picked)
+        to_slot[source] = np.bincount(slot.ravel(), minlength=len(slots) + 1)[:-1]
+        reached = np.zeros((tokens, ranks + 1), np.float32)
+        reached.ravel()[rank_of.take(slot) + row_start] = 1
+        to_rank[source] = ones @ reached[:, :-1]
+        to_domain[source] = ones @ np.minimum(reached[:, :-1] @ in_domain, 1)
+    return to_slot.sum(0)[None], to_slot.reshape(1, sources, ranks, -1).sum(-1), to_rank[None], to_domain[None]
+
+
+def _expect(
+    rates: Counts, slots: NDArray[np.int64], model: Model, domain_of: NDArray[np.int64], tokens: int
+) -> tuple[Counts, ...]:
+    """Expected copies, from the picks per token of each expert."""
+    ranks = len(domain_of)
+    if rates.shape[1] > 1 and (rates[0] == rates[0, :1]).all() and (rates == rates[:, :1]).all():  # sources are alike
+        rows, *copies = _expect(rates[:, :1], slots, model, domain_of, tokens)
+        return rows * ranks, *(np.repeat(each, ranks, axis=1) for each in copies)
+    share = (1 / np.bincount(slots, minlength=model.experts)).astype(np.float32)[slots]
+    slot_rates = rates if np.array_equal(slots, np.arange(model.experts)) else rates[..., slots] * share
+    rank_of = np.arange(len(slots)) // (len(slots) // ranks)
+    picks = _sum_by(slot_rates, rank_of)
+    to_rank = np.minimum(_reach(slot_rates, slots, rank_of, model), picks)
+    to_domain = np.minimum(_reach(slot_rates, slots, domain_of[rank_of], model), _sum_by(to_rank, domain_of))
+    return slot_rates.sum(1) * tokens, picks * tokens, to_rank * tokens, to_domain * tokens
+
+
+def _reach(slot_rates: Counts, slots: NDArray[np.int64], bin_of: NDArray[np.int64], model: Model) -> Counts:
+    """The chance that a token picks at least one slot of each bin.
+
+    A token chooses `chosen` of `units` without replacement: groups under a group limit, otherwise experts. A bin that
+    is worth s average units is missed with the hypergeometric probability, which is exact for even routing.
+    """
+    limited = model.top_groups < min(model.groups, model.top_k)
+    units, chosen = (model.groups, model.top_groups) if limited else (model.experts, model.top_k)
+    if chosen == units:
+        return np.minimum(_sum_by(slot_rates, bin_of), 1)
+    if limited:
+        group_of = slots // (model.experts // model.groups)
+        cells, cell_of = np.unique(bin_of * units + group_of, return_inverse=True)
+        cell_rates = _sum_by(slot_rates, cell_of)
+        group_rates = np.maximum(_sum_by(cell_rates, cells % units), 1e-9)
+        # A busier group is chosen more often, and also takes more of the picks of a token that chooses it.
+        chance = 1 - np.float32(1 - chosen / units) ** (group_rates * np.float32(units / model.top_k))
+        picks_if_chosen = np.maximum(group_rates / np.maximum(chance, 1e-9), 1)[..., cells % units]
+        covered = 1 - np.maximum(1 - cell_rates / group_rates[..., cells % units], 0) ** picks_if_chosen
+        worth = _sum_by(covered * group_rates[..., cells % units] * np.float32(units / model.top_k), cells // units)
+    else:
+        worth = _sum_by(np.log1p(-np.minimum(slot_rates, 0.999999)), bin_of) / np.float32(np.log1p(-chosen / units))
+    missed = np.cumprod(np.append(1, np.maximum(1 - chosen / (units - np.arange(units)), 0)))
+    return (1 - np.interp(worth, np.arange(units + 1), missed)).astype(np.float32)
+
+
+def _one_hot(bin_of: NDArray[np.int64], bins: int) -> Counts:
+    return (bin_of[:, None] == np.arange(bins)).astype(np.float32)
+
+
+def _sum_by(values: Counts, bin_of: NDArray[np.int64]) -> Counts:
+    flat = values.reshape(-1, values.shape[-1]) @ _one_hot(bin_of, int(bin_of.max()) + 1)
+    return flat.reshape(*values.shape[:-1], -1)

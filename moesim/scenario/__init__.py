@@ -1,0 +1,1 @@
+"""The user's file: loading, checking, overriding, and launch arguments in and out."""

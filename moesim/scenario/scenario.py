@@ -1,0 +1,148 @@
+"""A scenario: one model, one cluster, one plan, one routing."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from moesim.errors import InputError
+from moesim.files import parse_yaml, read_document, to_yaml
+from moesim.hardware.topology import MAX_GPUS, Topology, load_topology
+from moesim.model.architecture import Model
+from moesim.model.load import load_model
+from moesim.plan.fields import Plan
+from moesim.routing.placement import NAMED_PLACEMENTS, Placement
+from moesim.routing.spec import Routing, load_routing, routing_fields
+from moesim.schema import Count, Positive, Record, field_name, parse, tidy_keys
+
+
+class ScenarioFile(Record):
+    version: Literal[1] = Field(1, description="Version of the file format.")
+    name: Any = Field("", description="Shown in reports; the file's name by default.")
+    model: Any = Field(description="A preset, a config.json or its folder, a Hugging Face id, or model fields.")
+    topology: Any = Field(description="A preset, a topology file, or topology fields.")
+    gpus: Count = Field(le=MAX_GPUS, description="GPUs in the job.")
+    plan: Plan = Field(description="Plan fields.")
+    routing: Any = Field("natural", description="A policy, a trace file, or routing fields.")
+    placement: Any = Field("contiguous", description="`contiguous`, `round-robin` or a placement file.")
+    train_tokens: Positive = Field(1e12, description="The token budget behind GPU-hours, days and cost.")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    model: Model
+    topology: Topology
+    gpus: int
+    plan: Plan
+    routing: Routing
+    placement: Placement | str
+    """A name, the absolute path of a file, or a placement made in memory."""
+    train_tokens: float
+    document: dict[str, Any] = field(repr=False, compare=False)
+    """What the user wrote, with overrides applied. Its paths are relative to `folder`."""
+    folder: Path = field(repr=False, compare=False)
+    path: Path | None = field(default=None, repr=False, compare=False)
+
+    def override(self, changes: Mapping[str, Any]) -> "Scenario":
+        """A copy with dotted fields changed, as `--set` does: `{"plan.ep": 32}`. None removes a field."""
+        changed = from_document(_apply(self.document, changes), self.folder, self.path)
+        made_in_memory = isinstance(self.placement, Placement) and "placement" not in changes
+        return replace(changed, placement=self.placement) if made_in_memory else changed
+
+    def with_plan(self, plan: Plan) -> "Scenario":
+        return replace(self, plan=plan, document={**self.document, "plan": plan.given()})
+
+    def to_yaml(self) -> str:
+        return to_yaml({"version": 1, **self.document})
+
+    def input_files(self) -> list[Path]:
+        """The files that an output must not replace."""
+        named = [_long_form(self.document, key).get("base") for key in ("model", "topology")]
+        paths = [self.folder / name for name in (*named, self.placement) if isinstance(name, str)]
+        paths += [path / "config.json" for path in paths]
+        return [path for path in (self.path, self.routing.trace, *paths) if path and os.path.isfile(path)]
+
+
+def load(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | Iterable[str] = ()) -> Scenario:
+    """Read a scenario from a YAML or JSON file, or from a mapping. `overrides` are as for `--set`."""
+    changes = overrides if isinstance(overrides, Mapping) else parse_assignments(overrides)
+    if isinstance(source, Mapping):
+        return from_document(_apply(source, changes), Path.cwd())
+    path = Path(source).absolute()
+    return from_document(_apply(read_document(Path(source)), changes), path.parent, path)
+
+
+def from_document(document: Mapping[str, Any], folder: Path, path: Path | None = None) -> Scenario:
+    written = parse(ScenarioFile, document)
+    model = load_model(written.model, folder)
+    return Scenario(
+        name=str(written.name) or (path.stem if path else model.name),
+        model=model,
+        topology=load_topology(written.topology, folder),
+        gpus=written.gpus,
+        plan=written.plan,
+        routing=load_routing(written.routing, folder),
+        placement=_placement_source(written.placement, folder),
+        train_tokens=written.train_tokens,
+        document=tidy_keys(document),
+        folder=folder,
+        path=path,
+    )
+
+
+def _placement_source(source: Any, folder: Path) -> str:
+    if not isinstance(source, str | Path):
+        raise InputError(f"placement should be {', '.join(NAMED_PLACEMENTS)} or a file's path.")
+    name = str(source).strip().lower().replace("_", "-")
+    return name if name in NAMED_PLACEMENTS else str((folder / os.path.expanduser(str(source).strip())).absolute())
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    changes = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip() or not value.strip():
+            raise InputError(f"--set {assignment!r} needs a field and a value, as in --set plan.ep=32.")
+        changes[key] = parse_yaml(value, f"--set {key}")
+    return changes
+
+
+def _long_form(document: Mapping[str, Any], key: str) -> dict[str, Any]:
+    value = document.get(key)
+    if key == "routing":
+        value = routing_fields(value)
+    if isinstance(value, Mapping):
+        return tidy_keys(value)
+    return {"base": value} if key in ("model", "topology") and value is not None else {}
+
+
+_PATH_FIELDS = {"model", "topology", "routing", "placement", "base", "trace"}
+
+
+def _apply(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    changed = tidy_keys(copy.deepcopy(dict(document)))
+    for dotted, value in changes.items():
+        # A constant's own name may hold a dot.
+        *parents, leaf = dotted.split(".", 2) if ".constants." in dotted else dotted.split(".")
+        section = changed
+        for key in map(field_name, parents):
+            section[key] = _long_form(section, key)
+            section = section[key]
+        leaf = leaf if "constants" in parents else field_name(leaf)
+        if value is None:
+            section.pop(leaf, None)
+        elif leaf in _PATH_FIELDS and isinstance(value, str | Path) and _is_path_from_here(str(value)):
+            section[leaf] = os.path.abspath(value)
+        else:
+            section[leaf] = value
+    return changed
+
+
+def _is_path_from_here(text: str) -> bool:
+    """An override is typed in the working directory, so a path that exists there wins over the scenario's folder."""
+    return os.path.exists(text) and (os.path.isfile(text) or os.sep in text or os.path.isfile(f"{text}/config.json"))

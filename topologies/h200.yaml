@@ -1,0 +1,23 @@
+# NVIDIA HGX H200: the H100's cores with more and faster memory.
+version: 1
+
+generation: hopper        # selects the kernel and link constants
+bf16_tflops: 989          # data sheet, dense
+fp8_tflops: 1979          # data sheet, dense
+sms: 132
+memory_gib: 140.4         # usable, a little under the data sheet's figure
+hbm_tb_per_s: 4.8
+
+gpus_per_node: 8
+nodes_per_domain: 1       # nodes joined by the scale-up links
+nvlink_gb_per_s: 450      # one GPU, each direction
+nvlink_kind: switch
+
+nics_per_node: 8
+nic_gbps: 400             # each NIC
+fabric: rail              # or fat-tree
+nodes_per_leaf: 32
+oversubscription: 1       # 1 is non-blocking
+pxn: true                 # cross-rail traffic changes rail over the scale-up links
+
+usd_per_gpu_hour: 3.0     # a placeholder; set yours
