@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from moesim.cli import calibrating, launching, measuring, placing, searching, serving, simulating, tracing
 from moesim.cli.common import errors
 from moesim.errors import InputError
 
@@ -13,6 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for module in (simulating, searching, tracing, placing, calibrating, measuring, launching, serving):
+    module.register(app)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.table import Column, Table
 
 ScenarioArgument = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenario file, YAML or JSON.")]
 SetOption = Annotated[
@@ -20,3 +21,11 @@ errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 
 def print_json(document: dict[str, Any]) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def table(*headers: str, left: int = 1) -> Table:
+    """A plain table whose first `left` columns hold text, and the rest figures."""
+    columns = [
+        Column(header, justify="left" if at < left else "right", overflow="fold") for at, header in enumerate(headers)
+    ]
+    return Table(*columns, box=None, pad_edge=False, show_header=any(headers), header_style="bold")

@@ -58,7 +58,9 @@ class Topology(Record):
     pxn: bool = Field(True, description="NCCL moves data over NVLink to the NIC on the receiver's rail.")
 
     usd_per_gpu_hour: NonNegative = Field(2, description="Price used for costs.")
-    slow: tuple[Slowdown, ...] = Field((), max_length=64, description="Slow parts: `[{part: nic, rank: 3, speed: 0.5}]`.")
+    slow: tuple[Slowdown, ...] = Field(
+        (), max_length=64, description="Slow parts: `[{part: nic, rank: 3, speed: 0.5}]`."
+    )
     constants: tuple[tuple[str, float], ...] = Field(
         (), description="Values that replace shipped constants, by name. `moesim calibrate` writes them."
     )

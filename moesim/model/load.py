@@ -56,7 +56,9 @@ def load_model(source: ModelSource, folder: Path = Path()) -> Model:
     path = folder / os.path.expanduser(text)
     if os.path.exists(path):
         path = path / "config.json" if path.is_dir() else path
-        return model_from_config(read_document(path), path.resolve().parent.name if path.stem == "config" else path.stem)
+        return model_from_config(
+            read_document(path), path.resolve().parent.name if path.stem == "config" else path.stem
+        )
     if path.suffix.lower() == ".json" or text.startswith((".", "/", "~")):
         raise InputError(f"model: there is no file {path}. Paths are relative to the file that names them.")
     if _HUB_ID.fullmatch(text):

@@ -42,12 +42,15 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int) -> Pl
     settle(zero=3 if values["fsdp"] else 1, fsdp_reshard=plan.pp == 1 or not values["fsdp"])
 
     expert_parallel = values["ep"] > 1
-    pairs_by_design = values["schedule"].startswith("dualpipe") or (deepseek and values["schedule"] in PAIRING_SCHEDULES)
+    pairs_by_design = values["schedule"].startswith("dualpipe") or (
+        deepseek and values["schedule"] in PAIRING_SCHEDULES
+    )
     settle(
         dispatcher="deepep" if deepseek and expert_parallel else "alltoall",
         a2a_overlap=expert_parallel and pairs_by_design and not plan.shared_expert_overlap,
         tp_overlap=plan.tp > 1 and plan.sequence_parallel and not model.experts,
         optimizer_precision="bf16" if deepseek else "fp32",
+        dp_overlap=not deepseek,
     )
     complete = so_far()
     check_plan(complete, model, topology, gpus)

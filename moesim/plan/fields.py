@@ -13,7 +13,7 @@ MAX_SEQ_LEN = 2**24
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zb1p", "zbv", "dualpipe", "dualpipev"]
 Precision = Literal["bf16", "fp8", "fp8-blockwise", "mxfp8"]
 Dispatcher = Literal["alltoall", "allgather", "deepep", "deepep-low-latency", "hybridep"]
-Framework = Literal["megatron", "deepseek", "torchtitan", "automodel"]
+Framework = Literal["megatron", "deepseek", "torchtitan", "automodel", "pytorch"]
 StatePrecision = Literal["fp32", "bf16"]
 Recompute = Literal[
     "none", "full", "selective", "core_attn", "layernorm", "mla_up_proj", "moe_act", "mlp", "moe", "shared_experts"

@@ -17,7 +17,7 @@ def is_layout_string(layout: str) -> bool:
     return layout.strip().lower() not in (AUTO, COUNT_ENDS)
 
 
-def model_blocks(model: Model) -> str:
+def block_letters(model: Model) -> str:
     return "E" + "t" * model.layers + "m" * model.mtp_layers + "L"
 
 
@@ -52,7 +52,7 @@ def check_layout(layout: Layout, model: Model) -> None:
                 f"plan.layout holds {blocks.count(letter)} of {letter}, but the model has {what} = {count}. "
                 f"Make them equal, or use {AUTO}."
             )
-    if blocks != model_blocks(model) or not layout[0].startswith("E") or not layout[-1].endswith("L"):
+    if blocks != block_letters(model) or not layout[0].startswith("E") or not layout[-1].endswith("L"):
         raise InputError("plan.layout must start with one E, then every t, then every m, and end with one L.")
     if sum("m" in stage for stage in layout) > 1:
         raise InputError("plan.layout splits the MTP layers. Put every m in one stage.")

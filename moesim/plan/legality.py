@@ -33,7 +33,9 @@ def check_plan(plan: Plan, model: Model, topology: Topology, gpus: int) -> None:
 def _divides(field: str, value: int, total: int, what: str, also: int = 0) -> None:
     if total % value:
         advice = suggest_number(value, divisors(gcd(total, also)))
-        raise IllegalPlan(f"plan.{field} = {value} does not divide {what} ({total}). {advice}", f"{field} divides {what}")
+        raise IllegalPlan(
+            f"plan.{field} = {value} does not divide {what} ({total}). {advice}", f"{field} divides {what}"
+        )
 
 
 def _refuse_if(broken: object, message: str) -> None:
@@ -55,7 +57,9 @@ def check_degrees(plan: Plan, model: Model, gpus: int) -> None:
     _divides("cp", plan.cp, gpus // (plan.pp * plan.tp), "gpus / (pp x tp)")
     _divides("etp", plan.etp, gpus // plan.pp, "gpus / pp", also=model.expert_width)
     _divides("ep", plan.ep, gpus // (plan.pp * plan.etp), "gpus / (pp x etp)", also=model.experts)
-    _refuse_if(plan.ep * plan.etp > MAX_EXPERT_RANKS, f"plan.ep x etp is over the limit of {MAX_EXPERT_RANKS}. Lower it.")
+    _refuse_if(
+        plan.ep * plan.etp > MAX_EXPERT_RANKS, f"plan.ep x etp is over the limit of {MAX_EXPERT_RANKS}. Lower it."
+    )
     if plan.cp_comm == "a2a":
         _divides("cp", plan.cp, max(model.key_heads // plan.tp, 1), "the key-value heads of a TP rank, as a2a needs")
     pieces = lcm(2 * plan.cp if plan.cp > 1 else 1, plan.cp * plan.tp if plan.sequence_parallel else 1)
@@ -107,7 +111,9 @@ def _check_stages(plan: Plan, model: Model) -> None:
             "vp suits the schedule",
         )
     if plan.schedule == "dualpipe" and plan.pp % 2:
-        raise IllegalPlan(f"plan.pp = {plan.pp}, but dualpipe needs an even pp. {suggest_multiple(plan.pp, 2)}", "even pp")
+        raise IllegalPlan(
+            f"plan.pp = {plan.pp}, but dualpipe needs an even pp. {suggest_multiple(plan.pp, 2)}", "even pp"
+        )
     cut = f"{plan.stages} stages (pp = {plan.pp}, vp = {plan.vp}, {plan.schedule})"
     if is_layout_string(plan.layout):
         layout = parse_layout(plan.layout)

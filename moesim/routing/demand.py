@@ -55,7 +55,9 @@ def balanced_demand(model: Model, batch: Batch) -> Demand:
     return Demand(np.zeros((len(model.moe_layer_ids), 1), np.int64), counts)
 
 
-def natural_demand(model: Model, routing: Routing, batch: Batch, by_layer: bool, pool_cells: int = POOL_CELLS) -> Demand:
+def natural_demand(
+    model: Model, routing: Routing, batch: Batch, by_layer: bool, pool_cells: int = POOL_CELLS
+) -> Demand:
     """Even over the global batch, while each sequence has favourites of its own.
 
     Layers are alike, so they share one pool, unless `by_layer` asks that each draw belong to one layer.
@@ -73,7 +75,9 @@ def natural_demand(model: Model, routing: Routing, batch: Batch, by_layer: bool,
 
     spread = routing.skew * SEQUENCE_SKEW * log1p(model.experts / COARSE_EXPERTS)
     # The sum of several sequences' log-normal popularities is close to one narrower log-normal.
-    spread = np.sqrt(np.logaddexp(spread**2 - np.log(sequences), np.log1p(-1 / sequences) if sequences > 1 else -np.inf))
+    spread = np.sqrt(
+        np.logaddexp(spread**2 - np.log(sequences), np.log1p(-1 / sequences) if sequences > 1 else -np.inf)
+    )
     logits = random.standard_normal((int(draw_of.max()) + 1, distinct, model.experts), np.float32) * np.float32(spread)
     popularity = np.exp(logits - logits.max(-1, keepdims=True)) + np.float32(1e-12)
     counts = pick_rates(popularity, model) * np.float32(batch.tokens)

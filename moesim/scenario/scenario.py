@@ -50,7 +50,7 @@ class Scenario:
 
     def override(self, changes: Mapping[str, Any]) -> "Scenario":
         """A copy with dotted fields changed, as `--set` does: `{"plan.ep": 32}`. None removes a field."""
-        changed = from_document(_apply(self.document, changes), self.folder, self.path)
+        changed = from_document(apply_changes(self.document, changes), self.folder, self.path)
         made_in_memory = isinstance(self.placement, Placement) and "placement" not in changes
         return replace(changed, placement=self.placement) if made_in_memory else changed
 
@@ -72,9 +72,9 @@ def load(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | 
     """Read a scenario from a YAML or JSON file, or from a mapping. `overrides` are as for `--set`."""
     changes = overrides if isinstance(overrides, Mapping) else parse_assignments(overrides)
     if isinstance(source, Mapping):
-        return from_document(_apply(source, changes), Path.cwd())
+        return from_document(apply_changes(source, changes), Path.cwd())
     path = Path(source).absolute()
-    return from_document(_apply(read_document(Path(source)), changes), path.parent, path)
+    return from_document(apply_changes(read_document(Path(source)), changes), path.parent, path)
 
 
 def from_document(document: Mapping[str, Any], folder: Path, path: Path | None = None) -> Scenario:
@@ -124,7 +124,7 @@ def _long_form(document: Mapping[str, Any], key: str) -> dict[str, Any]:
 _PATH_FIELDS = {"model", "topology", "routing", "placement", "base", "trace"}
 
 
-def _apply(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def apply_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     changed = tidy_keys(copy.deepcopy(dict(document)))
     for dotted, value in changes.items():
         # A constant's own name may hold a dot.

@@ -1,0 +1,1 @@
+"""How right it is: validation against measurements, and calibration to them."""

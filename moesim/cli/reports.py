@@ -1,0 +1,175 @@
+"""Terminal reports of simulate, model, layer and compare."""
+
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from moesim import units
+from moesim.cli.common import console, table
+
+if TYPE_CHECKING:
+    from moesim.engine.layer import LayerResult
+    from moesim.engine.result import Result
+    from moesim.engine.simulate import Comparison
+    from moesim.model.sizes import ModelSizes
+
+BAR_WIDTH = 30
+SMALLEST_SHARE_SHOWN = 0.02
+RANKS_SHOWN = 16
+
+
+def plan_summary(plan: dict) -> str:
+    degrees = [f"{name.upper()}{plan[name]}" for name in ("tp", "cp", "pp", "ep", "etp", "fsdp") if plan[name] > 1]
+    schedule = f"interleaved x{plan['vp']}" if plan["schedule"] == "interleaved" else plan["schedule"]
+    extras = [schedule] * (plan["pp"] > 1) + [plan["dispatcher"]] * (plan["ep"] > 1)
+    return ", ".join([" ".join(degrees) or "DP only", *extras, plan["precision"]])
+
+
+def show_result(result: "Result", all_assumptions: bool) -> None:
+    job = result.step.job
+    console.print(f"{job.model.name} on {job.gpus:,} x {job.topology.name}: {plan_summary(result.plan)}", style="bold")
+    facts = table("", "", left=2)
+    facts.columns[0].style, facts.columns[0].no_wrap = "bold", True
+    for label, text in _facts(result):
+        facts.add_row(label, text)
+    console.print(facts, "", sep="")
+    _show_breakdown(result)
+    if all_assumptions:
+        console.print("\n".join(f"Assumed: {note}" for note in result.assumptions), style="dim")
+    else:
+        console.print(f"{len(result.assumptions)} assumptions were made; --assumptions lists them.", style="dim")
+    console.print(result.limit, style="bold")
+
+
+def _facts(result: "Result") -> list[tuple[str, str | Text]]:
+    low, high = map(units.seconds, result.step_time_interval_s)
+    verdict = Text("fits", "green") if result.fits else Text("DOES NOT FIT", "bold red")
+    parts = ", ".join(f"{part} {gib:.0f}" for part, gib in result.memory_gib.items())
+    rows: list[tuple[str, str | Text]] = [
+        ("Step time", Text.assemble((units.seconds(result.step_time_s), "bold"), f" (90% interval {low} to {high})")),
+        (
+            "Throughput",
+            f"{result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {result.tflops_per_gpu:,.0f} TFLOPS, MFU {result.mfu:.1%} (causal, of BF16)",
+        ),
+        (
+            f"{units.count(result.train_tokens)} tokens",
+            f"{result.days:,.1f} days, {units.count(result.gpu_hours)} GPU-hours, ${units.count(result.cost_usd)}",
+        ),
+        (
+            "Memory",
+            Text.assemble(
+                f"{result.peak_memory_gib:,.1f} of {result.memory_limit_gib:.1f} GiB on rank {result.fullest_rank}: ",
+                verdict,
+            ),
+        ),
+        ("", parts),
+    ]
+    traffic, skew = result.all_to_all, result.imbalance
+    if link := traffic.bottleneck_link:
+        sent = f"NVLink {units.size(traffic.nvlink_bytes)}, NIC {units.size(traffic.nic_bytes)} a GPU"
+        rows.append(
+            ("All-to-all", f"{units.seconds(result.all_to_all_s)} ({units.seconds(traffic.exposed_s)} exposed); {sent}")
+        )
+        rows.append(("", f"busiest link {link.name}: {link.gb_per_s:.0f} of {link.limit_gb_per_s:.0f} GB/s"))
+    if skew.cost_s:
+        change = f"{'costs' if skew.cost_s > 0 else 'saves'} {units.seconds(abs(skew.cost_s))} ({skew.cost_s / skew.balanced_step_time_s:+.1%})"
+        dropped = f"; {skew.dropped_share:.1%} dropped" if skew.dropped_share else ""
+        rows.append(("Routing", f"{change} against balanced; fullest rank {skew.rank_imbalance:.2f}x{dropped}"))
+    if skew.hot_ranks:
+        hot = ", ".join(f"{rank.ep_rank} ({rank.share_of_excess:.0%})" for rank in skew.hot_ranks)
+        worst = max(skew.hot_ranks, key=lambda rank: rank.worst_load)
+        rows.append(("Hot EP ranks", f"{hot} of the excess"))
+        rows.append(
+            (
+                "",
+                f"worst: rank {worst.ep_rank} (GPU {worst.global_rank}) at {worst.worst_load:.1f}x in layer {worst.worst_layer}",
+            )
+        )
+    if result.uncalibrated:
+        rows.append(("Uncalibrated", "; ".join(result.uncalibrated)))
+    return rows
+
+
+def _show_breakdown(result: "Result") -> None:
+    from moesim.engine.result import PARTS
+
+    least_s = SMALLEST_SHARE_SHOWN * result.step_time_s
+    shown = {PARTS[part]: seconds for part, seconds in result.breakdown_s.items() if seconds >= least_s}
+    if (rest_s := result.step_time_s - sum(shown.values())) > 1e-9:
+        shown["the rest"] = rest_s
+    parts = table("", "", "", "")
+    parts.columns[3].justify = "left"
+    for name, seconds in shown.items():
+        bar = ("#" if console.options.ascii_only else "█") * round(BAR_WIDTH * seconds / max(shown.values()))
+        parts.add_row(name, units.seconds(seconds), f"{seconds / result.step_time_s:.0%}", Text(bar, "cyan"))
+    console.print(parts)
+
+
+def show_model(sizes: "ModelSizes") -> None:
+    console.print(sizes.name, style="bold")
+    rows = table("", "")
+    rows.add_row("Parameters", f"{sizes.parameters / 1e9:,.2f} B")
+    for part, count in sizes.parameters_by_part.items():
+        rows.add_row(f"  {part.replace('_', ' ')}", f"{count / 1e9:,.2f} B", style="dim")
+    rows.add_row("Active for a token", f"{sizes.active_parameters / 1e9:,.2f} B")
+    if sizes.mtp_parameters:
+        rows.add_row("MTP, not counted above", f"{sizes.mtp_parameters / 1e9:,.2f} B")
+    rows.add_row(f"Training FLOPs a token (causal, {sizes.seq_len:,} long)", f"{sizes.flops_per_token / 1e9:,.1f} G")
+    console.print(rows)
+    console.print(
+        ", ".join(f"{k}={units.setting(v)}" for k, v in sizes.architecture.items() if k != "name"), style="dim"
+    )
+    for note in sizes.assumptions:
+        console.print(f"Assumed: {note}")
+
+
+def show_presets(presets: "list[ModelSizes]") -> None:
+    rows = table("preset", "parameters", "active", "experts", "top-k")
+    for each in presets:
+        experts, top_k = (units.setting(each.architecture.get(name)) for name in ("experts", "top_k"))
+        rows.add_row(each.name, units.count(each.parameters), units.count(each.active_parameters), experts, top_k)
+    console.print(rows)
+
+
+def show_layer(result: "LayerResult") -> None:
+    which = "The average MoE layer" if result.layer is None else f"Layer {result.layer}"
+    phases = " + ".join(
+        f"{name} {units.seconds(getattr(result, f'{name}_s'))}" for name in ("dispatch", "experts", "combine")
+    )
+    console.print(f"{which}, forward: {units.seconds(result.total_s)}\n{phases}", style="bold")
+    console.print(
+        f"The fullest rank has {result.rank_imbalance:.2f}x the mean load. A dispatch moves "
+        f"{units.size(result.nvlink_bytes)} over NVLink and {units.size(result.nic_bytes)} over NICs."
+    )
+    rows = table("EP rank", "rows", "experts", "waiting", "sent", "received", left=0)
+    for rank in sorted(result.ranks, key=lambda rank: -rank["experts_s"])[:RANKS_SHOWN]:
+        times, sizes = (rank["experts_s"], rank["waiting_s"]), (rank["sent_bytes"], rank["received_bytes"])
+        rows.add_row(str(rank["rank"]), f"{rank['rows']:,.0f}", *map(units.seconds, times), *map(units.size, sizes))
+    console.print(rows)
+    if len(result.ranks) > RANKS_SHOWN:
+        console.print(f"The {RANKS_SHOWN} slowest of {len(result.ranks)} ranks; --json has them all.", style="dim")
+
+
+def show_comparison(comparison: "Comparison") -> None:
+    from moesim.engine.result import PARTS
+
+    results, first = comparison.results, comparison.results[0]
+    rows = table("", *(result.name for result in results))
+    for name, values in comparison.differences().items():
+        rows.add_row(name, *map(units.setting, values), style="dim")
+    for label, cell in {
+        "step time": lambda r: units.seconds(r.step_time_s),
+        "  90% interval": lambda r: "{:.3g} to {:.3g} s".format(*r.step_time_interval_s),
+        "tokens/s a GPU": lambda r: f"{r.tokens_per_s_per_gpu:,.0f}",
+        "  against the first": lambda r: f"{r.tokens_per_s_per_gpu / first.tokens_per_s_per_gpu - 1:+.1%}",
+        "MFU (causal)": lambda r: f"{r.mfu:.1%}",
+        "peak memory": lambda r: f"{r.peak_memory_gib:,.1f} GiB",
+        "fits": lambda r: "yes" if r.fits else "NO",
+        "days": lambda r: f"{r.days:,.1f}",
+        "cost": lambda r: f"${units.count(r.cost_usd)}",
+    }.items():
+        rows.add_row(label, *map(cell, results), style="bold" if label == "step time" else "")
+    for part, words in PARTS.items():
+        if any(r.breakdown_s[part] >= SMALLEST_SHARE_SHOWN * r.step_time_s for r in results):
+            rows.add_row(words, *(units.seconds(r.breakdown_s[part]) for r in results))
+    console.print(rows)

@@ -1,0 +1,89 @@
+"""simulate, model, layer and compare."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import moesim
+from moesim.cli import reports
+from moesim.cli.common import JsonOption, ScenarioArgument, SetOption, errors, print_json
+
+
+def simulate(
+    scenario: ScenarioArgument,
+    overrides: SetOption = None,
+    timeline: Annotated[
+        Path | None, typer.Option(help="Write a kernel-level trace that ui.perfetto.dev opens.")
+    ] = None,
+    assumptions: Annotated[bool, typer.Option("--assumptions", help="List every assumption.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Simulate one training step: time, all-to-all and memory."""
+    result = moesim.simulate(moesim.load(scenario, overrides or ()))
+    if timeline:
+        result.write_timeline(timeline)
+        errors.print(f"Wrote {timeline}. Open it at ui.perfetto.dev.")
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        reports.show_result(result, assumptions)
+
+
+def model(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME_OR_PATH", help="A preset, a config.json, or a Hugging Face id.")
+    ] = "",
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="FIELD=VALUE", help="Derive a model, as in layers=8. Repeatable."),
+    ] = None,
+    seq_len: Annotated[int, typer.Option(help="Sequence length for the FLOP count.")] = 4096,
+    as_json: JsonOption = False,
+) -> None:
+    """Count a model's parameters and FLOPs. With no name, list the presets."""
+    from moesim.model.load import model_presets
+    from moesim.scenario.scenario import apply_changes, parse_assignments
+
+    if not name:
+        presets = [moesim.model_sizes(preset, seq_len) for preset in model_presets()]
+        return (
+            print_json({"models": [each.to_dict() for each in presets]}) if as_json else reports.show_presets(presets)
+        )
+    changes = {
+        f"model.{key.removeprefix('model.')}": value for key, value in parse_assignments(overrides or ()).items()
+    }
+    sizes = moesim.model_sizes(apply_changes({"model": name}, changes)["model"], seq_len)
+    return print_json(sizes.to_dict()) if as_json else reports.show_model(sizes)
+
+
+def layer(
+    scenario: ScenarioArgument,
+    overrides: SetOption = None,
+    index: Annotated[int | None, typer.Option("--layer", help="One decoder layer, from 0; else the average.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time one MoE layer's dispatch, experts and combine, rank by rank."""
+    result = moesim.layer(moesim.load(scenario, overrides or ()), index)
+    return print_json(result.to_dict()) if as_json else reports.show_layer(result)
+
+
+def compare(
+    scenarios: Annotated[list[Path], typer.Argument(metavar="SCENARIO...", help="Scenario files.")],
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Simulate several scenarios and show them side by side. --set applies to all."""
+    results = []
+    for path in scenarios:
+        try:
+            results.append(moesim.simulate(moesim.load(path, overrides or ())))
+        except moesim.InputError as error:
+            raise moesim.InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+    comparison = moesim.compare(results)
+    return print_json(comparison.to_dict()) if as_json else reports.show_comparison(comparison)
+
+
+def register(app: typer.Typer) -> None:
+    for command in (simulate, model, layer, compare):
+        app.command()(command)

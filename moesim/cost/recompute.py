@@ -1,0 +1,57 @@
+"""What a recompute choice runs again, and what it no longer keeps."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from moesim.model.blocks import Block
+from moesim.model.kernels import BF16_BYTES, Attention, Gemm
+from moesim.model.operators import Operator
+
+
+class Size(NamedTuple):
+    bytes: float
+    row_bytes: float
+    """More for each expert row."""
+
+
+class Recomputation(NamedTuple):
+    rerun: tuple[Operator, ...]
+    repeats_all_to_all: bool
+    kept: Size
+    """From forward until backward."""
+    scratch: Size
+    """On top of that, while this block's backward runs."""
+
+
+def _saved(operators: list[Operator]) -> Size:
+    return Size(sum(op.saved_bytes for op in operators), sum(op.saved_row_bytes for op in operators))
+
+
+@lru_cache(maxsize=1024)
+def recomputation(block: Block, modules: tuple[str, ...]) -> Recomputation:
+    operators, chosen = list(block.operators), set(modules) if block.is_layer else set()
+    if "full" in chosen:
+        rerun, kept = operators, Size(operators[0].saved_bytes, 0)
+    elif "selective" in chosen:
+        rerun, kept = _selective(operators)
+    else:
+        rerun = [op for op in operators if chosen.intersection(op.rerun_by)]
+        kept = _saved([op for op in operators if not chosen.intersection(op.freed_by)])
+    everything = _saved(operators)
+    scratch = Size(
+        max(everything.bytes - kept.bytes, 0) + max(op.scratch_bytes for op in operators),
+        max(everything.row_bytes - kept.row_bytes, 0) + max(op.scratch_row_bytes for op in operators),
+    )
+    return Recomputation(tuple(rerun), block.moe and bool(chosen & {"full", "moe"}), kept, scratch)
+
+
+def _selective(operators: list[Operator]) -> tuple[list[Operator], Size]:
+    """torchtitan's policy keeps the results of attention, of every other GEMM, and of the dispatch."""
+    gemms = [(op, kernel) for op in operators for kernel in op.forward if isinstance(kernel, Gemm)][::2]
+    cores = [at for at, op in enumerate(operators) if any(isinstance(kernel, Attention) for kernel in op.forward)]
+    spared = {id(op) for op, _ in gemms} | {id(operators[at]) for at in cores}
+    results = sum(gemm.m * gemm.n * BF16_BYTES for _, gemm in gemms) + sum(
+        operators[at + 1].saved_bytes for at in cores
+    )
+    dispatched = next((op.saved_row_bytes for op in operators if op.saved_row_bytes), 0)
+    return [op for op in operators if id(op) not in spared], Size(operators[0].saved_bytes + results, dispatched)

@@ -1,0 +1,76 @@
+"""Cuts a model into pipeline stages of equal work.
+
+Work is weighed on a nominal GPU and not on the user's, so that a layout does not move when a link or a GPU changes.
+"""
+
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from moesim.model.architecture import Model
+from moesim.model.blocks import Block, model_blocks
+from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
+from moesim.model.operators import Shard
+from moesim.plan.fields import Plan
+from moesim.plan.layout import Layout, block_letters
+
+FLOPS_PER_HBM_BYTE = 400
+FLOPS_PER_DISPATCHED_BYTE = 2000
+
+
+def _work(kernel: Kernel, rows: int) -> float:
+    """In BF16 FLOPs."""
+    match kernel:
+        case Gemm():
+            return 2 * kernel.m * kernel.n * kernel.k / (1.6 if "fp8" in kernel.dtype else 1)
+        case GroupedGemm():
+            return 2 * rows * kernel.in_features * kernel.out_features / (1.6 if "fp8" in kernel.dtype else 1)
+        case Attention():
+            scores = kernel.batch * kernel.heads * kernel.seq_len * kernel.keys_per_query
+            return scores * (kernel.qk_dim + kernel.v_dim) * (7 if kernel.backward else 2.5)
+        case Memory():
+            return (kernel.bytes + kernel.row_bytes * rows) * FLOPS_PER_HBM_BYTE
+    return 0
+
+
+def _block_work(block: Block, model: Model, tokens: int, dispatches: bool) -> float:
+    rows = tokens * model.top_k
+    kernels = [kernel for op in block.operators for kernel in (*op.forward, *op.backward, *op.weight)]
+    sent_bytes = 4 * rows * model.hidden * BF16_BYTES * (block.moe and dispatches)
+    return sum(_work(kernel, rows) for kernel in kernels) + sent_bytes * FLOPS_PER_DISPATCHED_BYTE
+
+
+def balanced_layout(model: Model, plan: Plan) -> Layout:
+    return _balance(model, Shard(seq_len=plan.seq_len, precision=plan.precision), plan.ep > 1, plan.stages)
+
+
+@lru_cache(maxsize=1024)
+def _balance(model: Model, shard: Shard, dispatches: bool, stages: int) -> Layout:
+    blocks, letters = model_blocks(model, shard), block_letters(model)
+    if stages == 1:
+        return (letters,)
+    work = {block: _block_work(block, model, shard.tokens, dispatches) for block in set(blocks)}
+    done = np.array(list(accumulate((work[block] for block in blocks), initial=0)))
+    stage_work = (done[None] - done[:, None]) / done[-1]  # [first block, end]
+    legal = np.triu(np.ones_like(stage_work, bool), 1)
+    legal[:, [end for end in range(1, len(letters)) if letters[end - 1 : end + 1] == "mm"]] = False
+
+    def cheapest(cost: np.ndarray, combine: np.ufunc) -> tuple[float, list[int]]:
+        best, starts = cost[0], []
+        for _ in range(stages - 1):
+            options = combine(best[:, None], cost)
+            starts.append(options.argmin(0))
+            best = options.min(0)
+        cuts = [len(blocks)]
+        for start in reversed(starts):
+            cuts.append(int(start[cuts[-1]]))
+        return best[-1], [0, *reversed(cuts)]
+
+    # The heaviest stage sets the pace. Among cuts that keep it lightest, take the most even; ties go to the one with
+    # lighter early stages, which hold the most activations.
+    heaviest, _ = cheapest(np.where(legal, stage_work, np.inf), np.maximum)
+    _, cuts = cheapest(
+        np.where(legal & (stage_work <= heaviest + 1e-12), np.round(stage_work**2 * 2**36), np.inf), np.add
+    )
+    return tuple(letters[start:end] for start, end in zip(cuts, cuts[1:], strict=False))

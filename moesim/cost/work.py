@@ -1,0 +1,179 @@
+"""Times the operators of each block on one site, and adds them up by segment and phase."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import log, sqrt
+from typing import Any
+
+import numpy as np
+
+from moesim.cost.dispatch import Exchange, domains_of, exchanges, token_bytes
+from moesim.cost.job import Job
+from moesim.cost.kernels import US, ExpertRows, Seconds, expert_rows
+from moesim.cost.recompute import recomputation
+from moesim.model.blocks import Block
+from moesim.model.kernels import Attention, Gemm, GroupedGemm, Kernel, Memory, Transfer
+from moesim.model.operators import Operator
+from moesim.plan.sites import Site
+
+GRAPH_REPLAY_LAUNCHES = 2
+GEMM_LAUNCHES = 2  # a GEMM library call costs the host about twice a plain kernel
+ATTENTION_LAUNCHES = 4
+_PARTS = {Gemm: "dense_gemm", GroupedGemm: "expert_gemm", Attention: "attention", Memory: "elementwise"}
+
+
+@dataclass(eq=False)
+class Work:
+    """One segment of a block in one phase: F, B, W, or R for recomputation."""
+
+    name: str
+    phase: str
+    seconds: Seconds = 0.0
+    tensor_core_s: Seconds = 0.0
+    """The part that slows down when communication takes SMs."""
+    host_s: float = 0.0
+    parts: dict[str, Seconds] = field(default_factory=dict)
+    kernels: list[tuple[str, str, Seconds]] = field(default_factory=list)
+    """Operator, part of the breakdown, and time, in order."""
+
+    def add(self, name: str, part: str, seconds: Seconds) -> None:
+        self.seconds = self.seconds + seconds
+        self.parts[part] = self.parts.get(part, 0.0) + seconds
+        self.kernels.append((name, part, seconds))
+
+
+class SiteCosts:
+    """Times are floats where every rank and draw is alike, and otherwise arrays over [draws, expert-parallel ranks]."""
+
+    def __init__(self, job: Job, site: Site) -> None:
+        self.job, self.site = job, site
+        self.slowdown: Any = np.array([site.slowdown]) if site.slowdown else 1.0
+        self._works: dict[Block, dict[tuple[str, str], Work]] = {}
+        operators = [op for block in set(job.blocks) for op in block.operators]
+        gemms = list({k for op in operators for k in (*op.forward, *op.backward, *op.weight) if isinstance(k, Gemm)})
+        self._kernel_s: dict[Any, Seconds] = dict(zip(gemms, job.gpu.gemms_s(gemms), strict=True))
+        # The slowest of n ranks runs about sqrt(2 ln n) standard deviations late.
+        self._jitter = job.constants.rank_jitter * sqrt(2 * log(job.lockstep))
+
+    @cached_property
+    def rows(self) -> ExpertRows:
+        rows = self.job.traffic().slot_rows
+        alike = self.job.fold and len(rows) == 1 and (rows == rows[:, :1]).all()
+        exact = bool(self.job.padded_rows) or self.job.demand.ids is not None
+        load = expert_rows(rows[0, 0] if alike else rows, exact)
+        return ExpertRows(load.experts, *map(float, load[1:])) if alike else load
+
+    @cached_property
+    def exchanges(self) -> list[tuple[Exchange, Exchange]]:
+        """Dispatch and combine of each distinct expert-parallel group."""
+        job, found = self.job, []
+        for group in self.site.ep_groups:
+            traffic = job.traffic(group)
+            hops = job.dispatcher.hops(traffic.copies, domains_of(job.wiring, group), traffic.tokens)
+            found.append(exchanges(job.dispatcher, hops / np.float32(job.plan.etp), job.wiring, group))
+        return found
+
+    def token_bytes(self, combine: bool) -> int:
+        """Backward mirrors forward: the combine's gradient travels as a dispatch, and the other way round."""
+        return token_bytes(self.job.model.hidden, self.job.fp8_dispatch and not combine)
+
+    @cached_property
+    def all_to_all_s(self) -> tuple[Seconds, Seconds]:
+        """Of a dispatch and of a combine, alone on the network: floats, or arrays over [draws, 1]."""
+        job, times = self.job, []
+        for combine in (False, True):
+            size = self.token_bytes(combine)
+            seconds = np.max(
+                [pair[combine].seconds(job.network, size, job.dispatcher_sms) for pair in self.exchanges], 0
+            )
+            times.append(float(seconds[0]) if len(seconds) == 1 else seconds[:, None])
+        return times[0], times[1]
+
+    def is_graphed(self, scope: str) -> bool:
+        graphs = self.job.plan.cuda_graphs
+        if "on" in graphs:  # whatever has fixed shapes
+            return scope != "ends" and (scope != "moe" or self.job.routing.capacity_factor is not None)
+        return "full_iteration" in graphs or scope in graphs or ("moe" in graphs and scope.startswith("moe"))
+
+    def launches_s(self, launches: float) -> float:
+        return launches * self.job.constants.launch_us * self.job.constants.host_slowdown * US
+
+    def works(self, block: Block) -> dict[tuple[str, str], Work]:
+        """By (segment, phase). Those with nothing to do are absent."""
+        if block not in self._works:
+            rerun = recomputation(block, self.job.plan.recompute).rerun
+            self._works[block] = works = {}
+            for phase, steps in (
+                ("F", [(op, op.forward) for op in block.operators]),
+                ("R", [(op, op.forward) for op in rerun]),
+                ("B", [(op, op.backward) for op in reversed(block.operators)]),
+                ("W", [(op, op.weight) for op in reversed(block.operators)]),
+            ):
+                for segment in dict.fromkeys(op.segment for op, kernels in steps if kernels):
+                    name = segment if segment != "main" else "attention" if block.moe else block.name
+                    own = [(op, kernels) for op, kernels in steps if op.segment == segment]
+                    works[segment, phase] = self._work(Work(name, phase), own)
+        return self._works[block]
+
+    def _work(self, work: Work, steps: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> Work:
+        graphed = set()
+        for operator, kernels in steps:
+            if self.is_graphed(operator.scope):
+                graphed.add(operator.scope)
+            else:
+                work.host_s += sum(map(self._host_s, kernels))
+            for kernel in kernels:
+                if isinstance(kernel, Transfer):
+                    work.add(
+                        f"{operator.name} {kernel.op}",
+                        "cp" if kernel.group == "cp" else "tp",
+                        self._exposed_s(kernel, kernels),
+                    )
+                    continue
+                seconds = self._seconds(kernel) * self.slowdown
+                name = (
+                    f"{operator.name} cast"
+                    if isinstance(kernel, Memory) and kernel.purpose == "cast"
+                    else operator.name
+                )
+                work.add(name, "recompute" if work.phase == "R" else _PARTS[type(kernel)], seconds)
+                if not isinstance(kernel, Memory):
+                    work.tensor_core_s = work.tensor_core_s + seconds
+        if graphed and "full_iteration" not in self.job.plan.cuda_graphs:
+            work.host_s += self.launches_s(GRAPH_REPLAY_LAUNCHES)
+        if self._jitter:
+            work.add("slower ranks", "waiting", work.tensor_core_s * self._jitter)
+        return work
+
+    def _seconds(self, kernel: Gemm | GroupedGemm | Attention | Memory) -> Seconds:
+        gpu = self.job.gpu
+        if isinstance(kernel, Memory):
+            return gpu.memory_s(kernel, self.rows.rows if kernel.row_bytes else 0)
+        if kernel not in self._kernel_s:
+            if isinstance(kernel, GroupedGemm):
+                seconds = gpu.grouped_gemm_s(kernel, self.rows)
+                self._kernel_s[kernel] = seconds if np.ndim(seconds) else float(seconds)
+            elif isinstance(kernel, Attention):
+                self._kernel_s[kernel] = gpu.attention_s(kernel)
+        return self._kernel_s[kernel]
+
+    def _exposed_s(self, transfer: Transfer, beside: tuple[Kernel, ...]) -> Seconds:
+        size = transfer.bytes + (transfer.row_bytes * self.rows.rows if transfer.row_bytes else 0)
+        seconds = self.job.network.collective_s(transfer.op, getattr(self.site, transfer.group), size)
+        if not transfer.overlapped:
+            return seconds
+        cover_s = sum(self._seconds(kernel) for kernel in beside if isinstance(kernel, Gemm | Attention))
+        return seconds - self.job.constants.tp_hidden_share * min(seconds, cover_s)
+
+    def _host_s(self, kernel: Kernel) -> float:
+        c = self.job.constants
+        match kernel:
+            case Memory():
+                per_expert_us = c.fp8_expert_launch_us if kernel.purpose == "cast" and kernel.row_bytes else 0
+                return self.launches_s(kernel.launches + self.job.local_experts * per_expert_us / c.launch_us)
+            case GroupedGemm():
+                return self.launches_s(GEMM_LAUNCHES + self.job.local_experts * c.expert_launch_us / c.launch_us)
+            case Attention():
+                return self.launches_s(ATTENTION_LAUNCHES * kernel.ring)
+        return self.launches_s(GEMM_LAUNCHES)

@@ -1,0 +1,1 @@
+"""What happens when: schedules, streams, the event simulation, and its result."""

@@ -1,0 +1,112 @@
+"""Plain words about a simulated step: what was assumed, and what limits it."""
+
+from moesim.engine.result import PARTS, AllToAll, Imbalance
+from moesim.engine.step import Step
+from moesim.plan.layout import AUTO, format_layout
+from moesim.units import setting
+
+_COMPUTE = ("attention", "dense_gemm", "expert_gemm")
+_REMEDIES = {
+    "elementwise": "Wider experts or newer, more fused software would shrink it.",
+    "recompute": "Recompute fewer modules if memory allows.",
+    "sm_contention": "Give the dispatcher fewer SMs, or keep EP inside one NVLink domain.",
+    "tp": "Lower tp, keep it inside one NVLink domain, or set tp_overlap.",
+    "cp": "Lower cp, or keep it inside one NVLink domain.",
+    "dp": "A larger batch, BF16 gradients or dp_overlap would shrink it.",
+    "pp": "An interleaved schedule runs the sends beneath compute.",
+    "waiting": "Better balance, or a placement from `moesim place`, would shrink it.",
+    "bubble": "More micro-batches, more virtual stages or a zero-bubble schedule would shrink it.",
+    "host": "CUDA graphs, a larger micro_batch or fewer experts on each GPU would shrink it.",
+    "optimizer": "A larger batch or more sharding would shrink it.",
+}
+_MEMORY_REMEDIES = {
+    "activations": "Recompute more, lower micro_batch, or raise tp or cp.",
+    "workspace": "Lower micro_batch, or raise tp or cp.",
+}
+
+
+def assumptions_of(step: Step) -> list[str]:
+    job, plan = step.job, step.job.plan
+    chosen = job.scenario.plan.model_fields_set
+    applies = {
+        **dict.fromkeys(("ep", "etp"), job.model.experts),
+        **dict.fromkeys(("dispatcher", "a2a_overlap"), plan.ep > 1),
+        **dict.fromkeys(("sequence_parallel", "tp_overlap"), plan.tp > 1),
+        "shared_expert_overlap": plan.ep > 1 and job.model.shared_experts,
+        "cp_comm": plan.cp > 1,
+        "fsdp_reshard": plan.fsdp,
+        "release": plan.framework == "megatron",
+        "dispatcher_sms": False,
+        "layout": False,
+    }
+    notes = [
+        f"plan.{name} = {setting(value)}"
+        for name, value in plan.__dict__.items()
+        if name not in chosen and applies.get(name, True)
+    ]
+    if not chosen & {"tp", "pp", "ep"}:
+        notes.append("tp and pp are the least that fit" if step.fits else "no tp and pp fit; these come closest")
+    if plan.stages > 1 and plan.layout.strip().lower() == AUTO:
+        notes.append(f"stages are balanced as {format_layout(job.layout)}")
+    if plan.ep > 1 and job.dispatcher_sms and not plan.dispatcher_sms:
+        notes.append(f"the dispatcher holds {job.dispatcher_sms} SMs")
+    if job.wiring.gpus_per_domain != job.topology.gpus_per_domain:
+        notes.append(
+            f"the job uses {job.wiring.gpus_per_domain} of the {job.topology.gpus_per_domain} GPUs in each domain"
+        )
+    if plan.schedule not in job.software.schedules:
+        notes.append(f"{plan.framework} has no {plan.schedule} schedule; it is simulated as if it had")
+    if job.model.mtp_layers and not job.software.trains_mtp:
+        notes.append(f"{plan.framework} does not train MTP layers; they are costed all the same")
+    if job.model.experts:
+        if job.routing.policy == "natural" and not job.routing.trace:
+            notes.append(f"routing is natural (seed {job.routing.seed}): even over the batch, skewed in each sequence")
+        notes += job.demand.notes
+    notes.append(f"software costs are those of the {job.software.name} profile")
+    notes.append("MFU counts causal attention, without MTP or recomputation, against the dense BF16 rate")
+    notes.append(
+        f"costs are for {job.scenario.train_tokens:g} tokens at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
+    )
+    return [*job.model.assumptions, *notes]
+
+
+def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, imbalance: Imbalance) -> str:
+    sentences = []
+    if not step.fits:
+        parts = max(step.memory, key=lambda rank: rank.gib).parts_bytes
+        largest = max(parts, key=parts.__getitem__)
+        sentences.append(
+            f"Memory limits this plan: it needs {step.peak_memory_gib:,.1f} GiB of {step.memory_limit_gib:.1f}, most "
+            f"of all for {largest}. {_MEMORY_REMEDIES.get(largest, 'Raise pp, ep or tp, shard more, or use more GPUs.')}"
+        )
+    share = {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
+    compute = sum(share.pop(part) for part in _COMPUTE)
+    worst = max(share, key=share.__getitem__)
+    if imbalance.cost_s / step.seconds > share[worst]:
+        sentences.append(
+            f"Uneven routing limits the speed: it costs {imbalance.cost_s / step.seconds:.0%} of the step, as the "
+            f"fullest rank gets {imbalance.rank_imbalance:.2f} times the mean load. "
+            + (_REMEDIES["waiting"] if step.job.routing.trace else "More sequences in each EP group would even it out.")
+        )
+    elif not sentences or share[worst] > 0.25:
+        remedy = _REMEDIES.get(worst) or _all_to_all_remedy(step, all_to_all)
+        loss = f"{PARTS[worst]}, {share[worst]:.0%} of the step"
+        if compute > 3 * share[worst]:
+            sentences.append(
+                f"Compute limits this plan: GEMMs and attention take {compute:.0%}. "
+                f"The largest loss is {loss}. {remedy}"
+            )
+        else:
+            sentences.append(f"The speed is limited by {loss}; GEMMs and attention take {compute:.0%}. {remedy}")
+    if step.job.topology.slow:
+        sentences.append("Every rank waits for the parts in topology.slow.")
+    return " ".join(sentences)
+
+
+def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:
+    plan, on_nics = step.job.plan, all_to_all.nic_s > all_to_all.nvlink_s
+    options = ["a smaller ep"]
+    options += ["a2a_overlap"] * (not plan.a2a_overlap)
+    options += ["deepep or hybridep"] * (plan.dispatcher not in ("deepep", "hybridep"))
+    options += ["faster NICs"] * on_nics
+    return f"It is bound by {'the NICs' if on_nics else 'NVLink'}; try {', '.join(options)}."

@@ -1,0 +1,115 @@
+"""Paths through the graph, compiled once so that a traffic matrix becomes link loads in one NumPy step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moesim.hardware.fabric import SPINE, Wiring, build_graph
+
+CELLS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """The links that carry traffic between the ranks of one group."""
+
+    links: list[tuple[str, str]]
+    kinds: NDArray[np.str_]
+    lanes: NDArray[np.float64]
+    pairs: NDArray[np.int64]
+    """Flat (source, destination) indices, grouped by the link that they cross."""
+    first_pair: NDArray[np.int64]
+
+    def loads(self, traffic: NDArray[np.float32]) -> NDArray[np.float64]:
+        """[draws, source, destination] to [draws, link], in the same unit."""
+        flat = traffic.reshape(len(traffic), -1)
+        loads = np.zeros((len(flat), len(self.links)))
+        step = max(CELLS_AT_ONCE // max(len(self.pairs), 1), 1)
+        for start in range(0, len(flat) if self.links else 0, step):
+            crossing = flat[start : start + step].take(self.pairs, axis=1)
+            loads[start : start + step] = np.add.reduceat(crossing, self.first_pair, axis=1)
+        return loads
+
+
+@lru_cache(maxsize=64)
+def compile_routes(wiring: Wiring, ranks: range, pxn: bool) -> Routes:
+    """Inside a domain traffic takes NVLink; otherwise NIC, leaf, and the spines if the leaves differ.
+
+    With `pxn` it first crosses NVLink to the GPU of its own node that is on the receiver's rail.
+    """
+    graph = build_graph(wiring, ranks)
+    links = list(graph.edges)
+    number = {link: index for index, link in enumerate(links)}
+    rank, size = np.array(ranks), len(ranks)
+    source, target = np.divmod(np.arange(size * size), size)
+    remote = wiring.domain(rank)[source] != wiring.domain(rank)[target]
+
+    exit_gpu = np.where(remote, source, target)
+    if pxn:
+        wanted = rank[source] - rank[source] % wiring.gpus_per_node + rank[target] % wiring.gpus_per_node
+        relay = np.minimum(np.searchsorted(rank, wanted), size - 1)
+        other_rail = wiring.rail(rank)[source] != wiring.rail(rank)[target]
+        exit_gpu = np.where(remote & other_rail & (rank[relay] == wanted), relay, exit_gpu)
+
+    def both_ways(inner: Sequence[str], outer: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        ends = list(zip(inner, outer, strict=True))
+        return np.array([number[a, b] for a, b in ends]), np.array([number[b, a] for a, b in ends])
+
+    gpus, leaves = [f"gpu {r}" for r in ranks], [f"leaf {wiring.leaf(r)}" for r in ranks]
+    on_nvlink = exit_gpu != source
+    if wiring.mesh_peers:
+        direct = np.array([[number.get((one, other), -1) for other in gpus] for one in gpus])
+        hops = [(on_nvlink, direct[source, exit_gpu])]
+    else:
+        out, back = both_ways(gpus, [f"nvswitch {wiring.domain(r)}" for r in ranks])
+        hops = [(on_nvlink, out[source]), (on_nvlink, back[exit_gpu])]
+    out, back = both_ways([f"nic {wiring.nic(r)}" for r in ranks], leaves)
+    hops += [(remote, out[exit_gpu]), (remote, back[target])]
+    out, back = both_ways(leaves, [SPINE] * size)
+    between_leaves = remote & (wiring.leaf(rank)[exit_gpu] != wiring.leaf(rank)[target])
+    hops += [(between_leaves, out[exit_gpu]), (between_leaves, back[target])]
+
+    link_of = np.concatenate([link[used] for used, link in hops])
+    order = np.argsort(link_of, kind="stable")
+    used_links, first_pair = np.unique(link_of[order], return_index=True)
+    return Routes(
+        links=[links[index] for index in used_links],
+        kinds=np.array([graph.edges[links[index]]["kind"] for index in used_links], str),
+        lanes=np.array([graph.edges[links[index]]["lanes"] for index in used_links]),
+        pairs=np.concatenate([np.flatnonzero(used) for used, _ in hops])[order],
+        first_pair=first_pair,
+    )
+
+
+class Ring(NamedTuple):
+    """What a ring collective over a group can use. It runs at the pace of its slowest link."""
+
+    size: int
+    domains: int
+    nvlink_lanes: float
+    """Of each member; 0 if no two share a domain."""
+    nic_lanes: float
+    """Of the members of one domain together."""
+
+
+def ring_of(wiring: Wiring, groups: NDArray[np.int64]) -> Ring:
+    """The worst ring among `groups`, a [groups, members] array of ranks in rising order, all running at once."""
+    size = groups.shape[1]
+    if size == 1:
+        return Ring(1, 1, 0, 0)
+    domains = int((np.diff(wiring.domain(groups)) != 0).sum(1).max()) + 1
+    pods = int((np.diff(wiring.pod(groups)) != 0).sum(1).max()) + 1
+    local = size / domains
+    nvlink = float(wiring.speed("nvlink", groups).min()) * min(
+        (local - 1) / wiring.mesh_peers if wiring.mesh_peers else 1, 1
+    )
+    if domains == 1:
+        return Ring(size, 1, nvlink, 0)
+    # A ring enters and leaves a leaf once, however many of its domains are under it.
+    uplink = float(wiring.speed("uplink", groups).min()) * domains / pods / wiring.oversubscription if pods > 1 else 1
+    nic = min(float(wiring.speed("nic", groups).min()), uplink) * local * wiring.nics_per_node / wiring.gpus_per_node
+    return Ring(size, domains, nvlink if local > 1 else 0, nic)

@@ -1,0 +1,48 @@
+# Constants of training software. See kernels.yaml for the layout. `pytorch` is moesim's own measuring stack: the bare
+# kernels, with nothing fitted to published runs.
+
+launch_us: {unit: us, range: [1, 200], prior: 30, by_scope: {deepseek: 10, fsdp-native: 20, pytorch: 12},
+  fit: {runs: [megatron]}, about: Host time to launch one kernel through the framework}
+expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 10},
+  fit: {runs: [megatron]}, about: Host time for each expert of a grouped GEMM}
+fp8_expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 10},
+  fit: {runs: [megatron-2025, megatron-2026h1, megatron-2026h2]}, about: Host time to quantise each expert's rows}
+host_slowdown: {unit: ratio, range: [0.3, 4], prior: 1, by_scope: {grace: 1.2}, fit: {runs: [grace]},
+  about: This CPU's launch time over an x86 server's}
+sync_us: {unit: us, range: [5, 3000], prior: 100, by_scope: {deepseek: 20, pytorch: 50}, fit: {runs: [megatron]},
+  about: From the token counts being ready to the host launching the dispatch}
+step_overhead_ms: {unit: ms, range: [0.01, 500], prior: 5, by_scope: {pytorch: 0.01}, fit: {runs: [megatron]},
+  about: Host work once a step such as loading data and logging}
+
+elementwise_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1},
+  fit: {dualpipe_profile: [deepseek], runs: [megatron, fsdp-native]},
+  about: Memory traffic of norms and activations and RoPE over that of one fused kernel each}
+permute_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1},
+  fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026h1, megatron-2026h2, fsdp-native]},
+  about: The same for the permutes and activations around the experts}
+cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1},
+  fit: {runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
+  about: The same for FP8 casts; under 1 where they are fused into their neighbours}
+
+blockwise_gemm_speed: {unit: ratio, range: [0.4, 1.2], prior: 0.9, fit: {dualpipe_profile: [all]},
+  about: A GEMM with DeepSeek's tile scales against one with a scale a tensor}
+blockwise_wgrad_speed: {unit: ratio, range: [0.3, 1.2], prior: 0.75, fit: {dualpipe_profile: [all]},
+  about: The same for weight gradients where both inputs have fine scales}
+expert_gemm_speed: {unit: ratio, range: [0.4, 1.4], prior: 1, by_scope: {pytorch: 1},
+  fit: {runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
+  about: The framework's grouped GEMM against PyTorch's}
+attention_speed: {unit: ratio, range: [0.3, 1.5], prior: 1, fit: {dualpipe_profile: [deepseek], runs: [fsdp-native]},
+  about: The framework's attention kernel against cuDNN's}
+
+sm_contention: {unit: ratio, range: [0.2, 4], prior: 1.8, by_scope: {deepseek: 1}, fit: {runs: [megatron]},
+  about: Slowdown of tensor-core kernels over the share of SMs that communication holds}
+overlapped_transfer_slowdown: {unit: ratio, range: [1, 2.5], prior: 1.15, by_scope: {pytorch: 1},
+  fit: {dualpipe_profile: [deepseek], runs: [megatron]},
+  about: An all-to-all beneath compute against the same one alone}
+tp_hidden_share: {unit: share, range: [0.05, 1], prior: 0.7, fit: {runs: [all]},
+  about: How much of an overlapped TP or CP transfer its kernel hides}
+rank_jitter: {unit: share, range: [0.0001, 0.2], prior: 0.01, by_scope: {pytorch: 0.0001}, fit: {runs: [all]},
+  about: Standard deviation of compute time between GPUs that wait for one another}
+
+runtime_reserve_gib: {unit: GiB, range: [0, 64], prior: 2.5, by_scope: {cpu: 0},
+  about: Memory outside the allocator for the CUDA context and NCCL}

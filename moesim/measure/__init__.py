@@ -1,0 +1,1 @@
+"""Times real hardware with PyTorch."""

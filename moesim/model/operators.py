@@ -1,0 +1,152 @@
+"""An operator is one step of a layer on one GPU: its kernels in three phases, its weights, and what it saves.
+
+This one description yields time, memory, parameters and FLOPs.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from moesim.model.kernels import BF16_BYTES, FP32_BYTES, Gemm, GroupedGemm, Kernel, Memory, Transfer
+
+# Stretches of compute between which the all-to-alls fall: `main` before dispatch, `tail` after combine.
+Segment = Literal["main", "shared", "experts", "tail"]
+FP8_SAVED_BYTES = 1 + 1 / 32  # with the scales
+
+
+class Shard(NamedTuple):
+    """What one GPU sees of a micro-batch, and the habits of its software that change shapes."""
+
+    micro_batch: int = 1
+    seq_len: int = 4096
+    tp: int = 1
+    cp: int = 1
+    etp: int = 1
+    sequence_parallel: bool = True
+    cp_ring: bool = True
+    tp_overlap: bool = False
+    precision: str = "bf16"
+    grad_bytes: int = 2 * FP32_BYTES
+    """Moved for each weight when its gradient is accumulated: a read and a write."""
+    sender_permutes: bool = True
+    receiver_permutes: bool = False
+    fp8_dispatch: bool = False
+    fp8_saves: bool = False
+    """Activation inputs and attention outputs are kept in FP8 too."""
+    fp32_router_input: bool = False
+
+    @property
+    def tokens(self) -> int:
+        """Inside the tensor-parallel region."""
+        return self.micro_batch * self.seq_len // self.cp
+
+    @property
+    def residual_tokens(self) -> int:
+        return self.tokens // self.tp if self.sequence_parallel else self.tokens
+
+    @property
+    def fp8(self) -> bool:
+        return self.precision != "bf16"
+
+
+@dataclass(slots=True)
+class Operator:
+    name: str
+    forward: tuple[Kernel, ...]
+    backward: tuple[Kernel, ...]
+    """The input gradient (B)."""
+    weight: tuple[Kernel, ...] = ()
+    """The weight gradient (W)."""
+    parameters: int = 0
+    """On this GPU; of one expert in the `experts` segment."""
+    saved_bytes: float = 0
+    saved_row_bytes: float = 0
+    scratch_bytes: float = 0
+    """Alive only while its backward runs."""
+    scratch_row_bytes: float = 0
+    segment: Segment = "main"
+    scope: str = "attn"
+    """The CUDA graph scope that captures it."""
+    rerun_by: tuple[str, ...] = ()
+    """Recompute modules that run its forward again."""
+    freed_by: tuple[str, ...] = ()
+    """Recompute modules that make it save nothing."""
+
+    def within(self, module: str) -> "Operator":
+        self.rerun_by += (module,)
+        self.freed_by += (module,)
+        return self
+
+
+def norm(name: str, tokens: int, width: int, weights: int | None = None) -> Operator:
+    size = tokens * width * BF16_BYTES
+    forward, backward = Memory(2 * size, access="norm"), Memory(3 * size, access="norm", launches=2)
+    return Operator(name, (forward,), (backward,), parameters=weights or width, saved_bytes=size)
+
+
+def residual_add(tokens: int, width: int, inputs: int = 2) -> Operator:
+    add = Memory((inputs + 1) * tokens * width * BF16_BYTES)
+    return Operator("residual add", (add,), (add,))
+
+
+def activation(shard: Shard, gated: bool, width: int, tokens: int = 0, rows: int = 0) -> Operator:
+    """Over `tokens`, or over each expert row if `rows` is 1."""
+    inputs = (2 if gated else 1) * width * BF16_BYTES
+    forward, backward = inputs + width * BF16_BYTES, 2 * inputs + width * BF16_BYTES
+    saved = inputs / BF16_BYTES * FP8_SAVED_BYTES if shard.fp8 and shard.fp8_saves else inputs
+    purpose: Literal["permute", "elementwise"] = "permute" if rows else "elementwise"
+    return Operator(
+        "activation",
+        (Memory(tokens * forward, rows * forward, purpose=purpose),),
+        (Memory(tokens * backward, rows * backward, purpose=purpose),),
+        saved_bytes=tokens * saved,
+        saved_row_bytes=rows * saved,
+        scratch_bytes=tokens * inputs,
+        scratch_row_bytes=rows * inputs,
+    )
+
+
+def _cast(precision: str, elements: int, row_elements: int = 0) -> tuple[Kernel, ...]:
+    """Read BF16, write FP8 by rows and by columns."""
+    if precision == "bf16":
+        return ()
+    return (Memory(4 * elements, 4 * row_elements, purpose="cast", launches=2),)
+
+
+def linear(
+    shard: Shard, name: str, inputs: int, outputs: int, split: Literal["column", "row"] | None, precision: str = ""
+) -> Operator:
+    """A weight split over TP by columns or rows, or kept whole on the GPU's own tokens."""
+    dtype = precision or shard.precision
+    tokens = shard.tokens if split else shard.residual_tokens
+    k = -(-inputs // shard.tp) if split == "row" else inputs
+    n = -(-outputs // shard.tp) if split == "column" else outputs
+    held_tokens = tokens if split == "row" else shard.residual_tokens
+    forward = (*_cast(dtype, held_tokens * k), Gemm(tokens, n, k, dtype))
+    backward = (*_cast(dtype, tokens * n), Gemm(tokens, k, n, dtype, "nn"))
+    weight: tuple[Kernel, ...] = (Gemm(n, k, tokens, dtype, "tn", shard.grad_bytes),)
+    if split and shard.tp > 1:
+        size = tokens * (inputs if split == "column" else outputs) * BF16_BYTES
+        gathered = size / 2 if dtype in ("fp8", "mxfp8") else size
+        gather = Transfer("all_gather", "tp", gathered, overlapped=shard.tp_overlap)
+        reduce = Transfer("reduce_scatter" if shard.sequence_parallel else "all_reduce", "tp", size)
+        if split == "row":
+            forward += (reduce._replace(overlapped=shard.tp_overlap),)
+            backward = (gather, *backward) if shard.sequence_parallel else backward
+        else:  # backward always hides its two transfers beneath its two GEMMs
+            weight += (reduce._replace(overlapped=True),)
+            if shard.sequence_parallel:
+                forward, backward = (gather, *forward), (gather._replace(overlapped=True), *backward)
+    saved = held_tokens * k * (BF16_BYTES if dtype == "bf16" else FP8_SAVED_BYTES)
+    return Operator(name, forward, backward, weight, parameters=n * k, saved_bytes=saved)
+
+
+def expert_linear(shard: Shard, name: str, inputs: int, outputs: int, cast_in: bool, cast_grad: bool) -> Operator:
+    dtype = shard.precision
+    return Operator(
+        name,
+        (*_cast(dtype if cast_in else "bf16", 0, inputs), GroupedGemm(inputs, outputs, "fwd", dtype)),
+        (*_cast(dtype if cast_grad else "bf16", 0, outputs), GroupedGemm(inputs, outputs, "dgrad", dtype)),
+        (GroupedGemm(inputs, outputs, "wgrad", dtype, shard.grad_bytes),),
+        parameters=inputs * outputs,
+        saved_row_bytes=inputs * (FP8_SAVED_BYTES if shard.fp8 else BF16_BYTES),
+    )

@@ -1,0 +1,72 @@
+"""Parameters and FLOPs, counted from the same operators that are timed."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from moesim.errors import InputError
+from moesim.model.architecture import Model
+from moesim.model.blocks import Block, model_blocks, table_parameters
+from moesim.model.kernels import Attention
+from moesim.model.load import ModelSource, load_model
+from moesim.model.operators import Shard
+
+TRAINING_PASSES = 3  # forward, input gradient, weight gradient
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """Without biases, and without MTP except in `mtp_parameters`."""
+
+    name: str
+    parameters: int
+    active_parameters: int
+    """That one token uses, with the embedding and the head."""
+    flops_per_token: float
+    """To train, forward and backward, with causal attention over `seq_len`."""
+    seq_len: int
+    parameters_by_part: dict[str, int]
+    mtp_parameters: int
+    architecture: dict[str, Any]
+    assumptions: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def model_sizes(source: ModelSource, seq_len: int = 4096) -> ModelSizes:
+    if seq_len < 1:
+        raise InputError(f"seq_len = {seq_len}. Give 1 or more.")
+    model = load_model(source)
+    blocks = model_blocks(model, Shard(seq_len=seq_len))
+    layers, mtp = blocks[1 : 1 + model.layers], blocks[1 + model.layers : -1]
+    parts = {"embeddings": table_parameters(model, 1) * (1 if model.tied_embeddings else 2)}
+    for operator in (operator for block in (*layers, blocks[-1]) for operator in block.operators):
+        part = {"experts": "routed_experts", "shared": "shared_experts"}.get(operator.segment)
+        part = part or {"attn": "attention", "mlp": "dense_mlps"}.get(operator.scope, "routers_and_norms")
+        parts[part] = parts.get(part, 0) + operator.parameters * (model.experts if part == "routed_experts" else 1)
+    idle = sum(block.parameters(True) for block in layers) * (model.experts - model.top_k)
+    return ModelSizes(
+        name=model.name,
+        parameters=sum(parts.values()),
+        active_parameters=sum(parts.values()) - idle,
+        flops_per_token=flops_per_token(model, seq_len),
+        seq_len=seq_len,
+        parameters_by_part={part: count for part, count in parts.items() if count},
+        mtp_parameters=sum(block.parameters(False) + block.parameters(True) * model.experts for block in mtp),
+        architecture=model.given(),
+        assumptions=list(model.assumptions),
+    )
+
+
+def flops_per_token(model: Model, seq_len: int) -> float:
+    layers = model_blocks(model, Shard(seq_len=seq_len))[1 : 1 + model.layers]
+    products = sum(_products_per_token(block, model) * layers.count(block) for block in dict.fromkeys(layers))
+    return 2 * TRAINING_PASSES * (products + table_parameters(model, 1))
+
+
+def _products_per_token(block: Block, model: Model) -> float:
+    weights = sum(
+        op.parameters * (model.top_k if op.segment == "experts" else 1) for op in block.operators if op.weight
+    )
+    cores = [kernel for op in block.operators for kernel in op.forward if isinstance(kernel, Attention)]
+    return weights + sum(core.keys_per_query * core.heads * (core.qk_dim + core.v_dim) for core in cores)

@@ -1,0 +1,1 @@
+"""What to run instead: plan search, sweeps and the placement optimiser."""

@@ -1,0 +1,30 @@
+"""Figures as people read them."""
+
+
+def seconds(value: float) -> str:
+    for scale, unit in ((1, "s"), (1e-3, "ms")):
+        if abs(value) >= scale:
+            return f"{value / scale:,.{2 if abs(value) < 100 * scale else 0}f} {unit}"
+    return f"{value * 1e6:.0f} us" if value else "0 s"
+
+
+def _scaled(value: float, suffixes: tuple[str, ...]) -> str:
+    power = 0
+    while abs(value) >= 999.5 and power < len(suffixes) - 1:
+        value, power = value / 1000, power + 1
+    return f"{value:.3g}{suffixes[power]}"
+
+
+def count(value: float) -> str:
+    return _scaled(value, ("", "K", "M", "B", "T"))
+
+
+def size(value_bytes: float) -> str:
+    return _scaled(value_bytes, (" B", " kB", " MB", " GB", " TB", " PB"))
+
+
+def setting(value: object) -> str:
+    """A scenario's value as a user would type it."""
+    if isinstance(value, list | tuple):
+        return "+".join(map(str, value)) or "none"
+    return "-" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
