@@ -49,7 +49,8 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         ("Step time", Text.assemble((units.seconds(result.step_time_s), "bold"), f" (90% interval {low} to {high})")),
         (
             "Throughput",
-            f"{result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {result.tflops_per_gpu:,.0f} TFLOPS, MFU {result.mfu:.1%} (causal, of BF16)",
+            f"{result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {result.tflops_per_gpu:,.0f} TFLOPS, "
+            f"MFU {result.mfu:.1%} (causal, of BF16)",
         ),
         (
             f"{units.count(result.train_tokens)} tokens",
@@ -72,7 +73,8 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         )
         rows.append(("", f"busiest link {link.name}: {link.gb_per_s:.0f} of {link.limit_gb_per_s:.0f} GB/s"))
     if skew.cost_s:
-        change = f"{'costs' if skew.cost_s > 0 else 'saves'} {units.seconds(abs(skew.cost_s))} ({skew.cost_s / skew.balanced_step_time_s:+.1%})"
+        verb = "costs" if skew.cost_s > 0 else "saves"
+        change = f"{verb} {units.seconds(abs(skew.cost_s))} ({skew.cost_s / skew.balanced_step_time_s:+.1%})"
         dropped = f"; {skew.dropped_share:.1%} dropped" if skew.dropped_share else ""
         rows.append(("Routing", f"{change} against balanced; fullest rank {skew.rank_imbalance:.2f}x{dropped}"))
     if skew.hot_ranks:
@@ -82,7 +84,8 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         rows.append(
             (
                 "",
-                f"worst: rank {worst.ep_rank} (GPU {worst.global_rank}) at {worst.worst_load:.1f}x in layer {worst.worst_layer}",
+                f"worst: rank {worst.ep_rank} (GPU {worst.global_rank}) "
+                f"at {worst.worst_load:.1f}x in layer {worst.worst_layer}",
             )
         )
     if result.uncalibrated:

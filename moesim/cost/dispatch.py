@@ -58,8 +58,8 @@ def _one_per_domain(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -
     for domain, (start, count) in enumerate(zip(first, members, strict=True)):
         block = slice(start, start + count)
         hops[:, block, block] = (relay[:, domain] == rank[block, None]).astype(np.float32) @ copies.ranks[:, :, block]
-    source, domain = np.nonzero(domain_of[:, None] != np.arange(len(first)))
-    hops[:, source, relay[source, domain]] = copies.domains[:, source, domain]
+    source, remote = np.nonzero(domain_of[:, None] != np.arange(len(first)))
+    hops[:, source, relay[source, remote]] = copies.domains[:, source, remote]
     return hops
 
 

@@ -32,7 +32,7 @@ Shared = dict[tuple[object, ...], object]
 
 
 class Job:
-    """`plan` comes from `complete_plan`. Jobs of one scenario may pass one `shared` dict, to draw their routing once."""
+    """`plan` comes from `complete_plan`. Jobs of one scenario may pass one `shared` dict to draw routing once."""
 
     def __init__(self, scenario: Scenario, plan: Plan, shared: Shared | None = None, fold: bool = True) -> None:
         self.scenario, self.plan, self.fold = scenario, plan, fold

@@ -4,7 +4,7 @@ Work is weighed on a nominal GPU and not on the user's, so that a layout does no
 """
 
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -73,4 +73,4 @@ def _balance(model: Model, shard: Shard, dispatches: bool, stages: int) -> Layou
     _, cuts = cheapest(
         np.where(legal & (stage_work <= heaviest + 1e-12), np.round(stage_work**2 * 2**36), np.inf), np.add
     )
-    return tuple(letters[start:end] for start, end in zip(cuts, cuts[1:], strict=False))
+    return tuple(letters[start:end] for start, end in pairwise(cuts))

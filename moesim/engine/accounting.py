@@ -26,8 +26,8 @@ def account(step: Step) -> Time:
     run, kinds, pp = step.run, step.program.kinds, step.job.plan.pp
     spent_s = [0.0] * len(kinds)
     for program, spans in zip(step.program.ranks, run.spans, strict=True):
-        for (kind, _, _, _), (start_s, end_s) in zip(program.steps, spans, strict=True):
-            spent_s[kind] += end_s - start_s
+        for (number, _, _, _), (start_s, end_s) in zip(program.steps, spans, strict=True):
+            spent_s[number] += end_s - start_s
     parts_s, actions_s = dict.fromkeys(PARTS, 0.0), defaultdict[str, float](float)
     all_to_all_s, exposed_s, runs = [0.0] * pp, [0.0] * pp, defaultdict[ChunkTime, float](float)
     for kind, count, chunk, send_s, seconds in zip(

@@ -65,7 +65,8 @@ def assumptions_of(step: Step) -> list[str]:
     notes.append(f"software costs are those of the {job.software.name} profile")
     notes.append("MFU counts causal attention, without MTP or recomputation, against the dense BF16 rate")
     notes.append(
-        f"costs are for {job.scenario.train_tokens:g} tokens at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
+        f"costs are for {job.scenario.train_tokens:g} tokens "
+        f"at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
     )
     return [*job.model.assumptions, *notes]
 
@@ -77,7 +78,7 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
         largest = max(parts, key=parts.__getitem__)
         sentences.append(
             f"Memory limits this plan: it needs {step.peak_memory_gib:,.1f} GiB of {step.memory_limit_gib:.1f}, most "
-            f"of all for {largest}. {_MEMORY_REMEDIES.get(largest, 'Raise pp, ep or tp, shard more, or use more GPUs.')}"
+            f"of all for {largest}. " + _MEMORY_REMEDIES.get(largest, "Raise pp, ep or tp, or use more GPUs.")
         )
     share = {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
     compute = sum(share.pop(part) for part in _COMPUTE)

@@ -79,7 +79,7 @@ def _on_site(costs: SiteCosts, layer: int | None) -> LayerResult:
     rates = routes.lanes * np.where(
         routes.kinds == "nvlink", job.network.nvlink_bytes_per_s, job.network.nic_bytes_per_s
     )
-    links = [
+    links: list[dict[str, Any]] = [
         {"from": start, "to": end, "kind": str(kind), "bytes": float(sent), "use": float(sent / rate / dispatch_s)}
         for (start, end), kind, sent, rate in zip(routes.links, routes.kinds, link_bytes, rates, strict=True)
     ]
@@ -103,5 +103,5 @@ def _on_site(costs: SiteCosts, layer: int | None) -> LayerResult:
         nic_bytes=sum(link["bytes"] for link in links if link["from"].startswith("nic")),
         ranks=[{name: column[rank].item() for name, column in columns.items()} for rank in range(job.plan.ep)],
         links=links,
-        traffic_bytes=matrix,
+        traffic_bytes=matrix.astype(float),
     )

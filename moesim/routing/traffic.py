@@ -51,7 +51,7 @@ def route(
         ]
     elif placement.varies_by_layer:
         parts = [
-            _expect(counts[draws] / tokens, placement.of_layer(layer), model, domain_of, tokens)
+            _expect(counts[draws] / np.float32(tokens), placement.of_layer(layer), model, domain_of, tokens)
             for layer, draws in enumerate(draw_of)
         ]
         draw_of = np.arange(draw_of.size).reshape(draw_of.shape)
