@@ -1,7 +1,7 @@
 """What the ranks of one expert-parallel group ask of the experts, as a seeded pool of micro-batches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil, log1p
 from typing import NamedTuple
 
@@ -73,33 +73,41 @@ def natural_demand(
     else:
         draw_of = random.permuted(np.tile(np.arange(draws), (layers, 1)), axis=1)
 
-    spread = routing.skew * SEQUENCE_SKEW * log1p(model.experts / COARSE_EXPERTS)
+    spread = sequence_spread(model, routing.skew)
     # The sum of several sequences' log-normal popularities is close to one narrower log-normal.
     spread = np.sqrt(
         np.logaddexp(spread**2 - np.log(sequences), np.log1p(-1 / sequences) if sequences > 1 else -np.inf)
     )
-    logits = random.standard_normal((int(draw_of.max()) + 1, distinct, model.experts), np.float32) * np.float32(spread)
-    popularity = np.exp(logits - logits.max(-1, keepdims=True)) + np.float32(1e-12)
-    counts = pick_rates(popularity, model) * np.float32(batch.tokens)
+    counts = lognormal_rates(random, (int(draw_of.max()) + 1, distinct), spread, model) * np.float32(batch.tokens)
     return Demand(draw_of, np.repeat(counts, sources_per_sequence, axis=1)[:, : batch.sources])
+
+
+def sequence_spread(model: Model, skew: float) -> float:
+    """The standard deviation of the experts' log-popularity within one sequence."""
+    return skew * SEQUENCE_SKEW * log1p(model.experts / COARSE_EXPERTS)
+
+
+def lognormal_rates(
+    random: np.random.Generator, shape: tuple[int, ...], spread: float, model: Model
+) -> NDArray[np.float32]:
+    logits = random.standard_normal((*shape, model.experts), np.float32) * np.float32(spread)
+    return pick_rates(np.exp(logits - logits.max(-1, keepdims=True)) + np.float32(1e-12), model)
 
 
 def pick_rates(popularity: NDArray[np.float32], model: Model) -> NDArray[np.float32]:
     """Picks per token for each expert: they sum to top_k, and no expert is picked twice by one token."""
-    rates = popularity * (model.top_k / popularity.sum(-1, keepdims=True))
-    crowded = rates.max(-1) > 1
-    rows = rates[crowded]
-    for _ in range(model.top_k):
+    return share_out(popularity, model.top_k)
+
+
+def share_out(weights: NDArray[np.float32], total: float | NDArray[np.float32]) -> NDArray[np.float32]:
+    """Shares that sum to `total` along the last axis, in proportion to `weights` but none above 1."""
+    totals = np.broadcast_to(np.asarray(total, weights.dtype), (*weights.shape[:-1], 1))
+    shares = weights * (totals / weights.sum(-1, keepdims=True))
+    crowded = shares.max(-1) > 1
+    rows, totals = shares[crowded], totals[crowded]
+    while rows.max(initial=0) > 1:  # each round fills at least one more
         full = rows >= 1
         spare = np.maximum(np.where(full, 0, rows).sum(-1, keepdims=True), 1e-30)
-        rows = np.where(full, 1, rows * ((model.top_k - full.sum(-1, keepdims=True)) / spare))
-        if rows.max(initial=0) <= 1:
-            break
-    rates[crowded] = rows
-    return rates
-
-
-def drop_overflow(demand: Demand, capacity: int) -> Demand:
-    assert demand.counts is not None
-    kept = np.minimum(demand.counts, capacity)
-    return replace(demand, counts=kept, dropped_share=1 - float(kept.sum(dtype=float) / demand.counts.sum(dtype=float)))
+        rows = np.where(full, 1, rows * (np.maximum(totals - full.sum(-1, keepdims=True), 0) / spare))
+    shares[crowded] = rows
+    return shares

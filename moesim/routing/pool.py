@@ -1,9 +1,13 @@
 """Turns the scenario's `routing` into the demand of one expert-parallel group."""
 
-from moesim.errors import InputError
+from functools import lru_cache
+from pathlib import Path
+
 from moesim.model.architecture import Model
-from moesim.routing.demand import Batch, Demand, balanced_demand, capacity_rows, drop_overflow, natural_demand
+from moesim.routing.capacity import limit_demand
+from moesim.routing.demand import Batch, Demand, balanced_demand, capacity_rows, natural_demand
 from moesim.routing.spec import Routing
+from moesim.routing.trace import Trace
 
 
 def sample_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool = False) -> Demand:
@@ -12,10 +16,33 @@ def sample_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool =
     With `by_layer`, a draw that differs from the others belongs to one layer only.
     """
     if routing.trace:
-        raise InputError("routing: traces cannot be replayed yet.")
-    if routing.policy == "balanced":
+        from moesim.routing.replay import replay_demand
+
+        demand = replay_demand(trace_of(routing, model), model, batch, seed=routing.seed, adapt=routing.adapt)
+    elif routing.policy == "balanced":
         demand = balanced_demand(model, batch)
-    else:
+    elif routing.policy == "natural":
         demand = natural_demand(model, routing, batch, by_layer)
+    else:
+        from moesim.routing.policies.pooling import policy_demand
+
+        return policy_demand(routing, model, batch, by_layer)
     capacity = capacity_rows(routing, model, batch.tokens)
-    return demand if capacity is None else drop_overflow(demand, capacity)
+    return demand if capacity is None else limit_demand(demand, model.experts, capacity, routing.spills)
+
+
+def trace_of(routing: Routing, model: Model) -> Trace:
+    """The routing's trace. A search asks many times, so the last file is kept until it changes."""
+    assert routing.trace is not None
+    if isinstance(routing.trace, Trace):
+        return routing.trace
+    files = [path.stat() for path in (routing.trace, *routing.trace.glob("**/*")) if path.is_file()]
+    stamps = tuple((file.st_ino, file.st_mtime_ns, file.st_size) for file in files)
+    return _read(routing.trace, None if routing.adapt else model, stamps)  # an adapted trace is another model's
+
+
+@lru_cache(maxsize=1)
+def _read(path: Path, model: Model | None, stamps: object) -> Trace:
+    from moesim.routing.formats import read_trace
+
+    return read_trace(path, model)

@@ -5,24 +5,87 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
 from moesim.errors import InputError, suggest_name
-from moesim.schema import AnyCase, CountOrZero, Numeric, Record, parse
+from moesim.model.architecture import Model
+from moesim.routing.trace import Trace
+from moesim.schema import AnyCase, Count, CountOrZero, Numeric, Record, parse
 
-Policy = Literal["natural", "balanced"]
+Policy = Literal[
+    "natural", "balanced", "softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", "deepseek-v2", "deepseek-v3",
+    "sinkhorn", "base", "expert-choice", "hash", "random", "zipf", "collapsed",
+]  # fmt: skip
 POLICIES: tuple[str, ...] = get_args(Policy)
+FIXED_TOP_K = {"switch": 1, "gshard": 2}
+
+_GROUPED = ("deepseek-v2", "deepseek-v3")
+_SCORED = ("softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", *_GROUPED, "sinkhorn", "base", "expert-choice")
+_CAN_OVERFLOW = ("a trace", *(name for name in POLICIES if name not in ("base", "expert-choice")))
+_APPLIES_TO = {
+    "adapt": ("a trace",),
+    "skew": ("natural", *_SCORED),
+    "lasting_skew": _SCORED,
+    "noise": ("noisy",),
+    "temperature": ("sampled",),
+    "groups": _GROUPED,
+    "top_groups": _GROUPED,
+    "exponent": ("zipf",),
+    "hot_experts": ("collapsed",),
+    "hot_share": ("collapsed",),
+    "capacity_factor": _CAN_OVERFLOW,
+    "overflow": tuple(name for name in _CAN_OVERFLOW if name != "hash"),
+}
+# These fields default to None, so that one given to the wrong policy is refused whatever its value.
+DEFAULTS = {"lasting_skew": 0.5, "noise": 1.0, "temperature": 1.0, "exponent": 1.0, "hot_share": 0.9}
+
+
+def _policy_name(value: Any) -> Any:
+    return re.sub("[_ ]", "-", value.strip().lower()) if isinstance(value, str) else value
+
+
+def _trace_source(value: Any) -> Path | Trace:
+    if not isinstance(value, str | Path | Trace):
+        raise ValueError("give the path of a trace file")
+    return value if isinstance(value, Trace) else Path(value)
+
+
+TraceSource = Annotated[
+    Path | Trace,
+    PlainValidator(_trace_source),
+    PlainSerializer(lambda trace: trace.name if isinstance(trace, Trace) else str(trace), when_used="json"),
+    WithJsonSchema({"type": "string"}),
+]
+Strength = Annotated[float, Field(ge=0, le=10), Numeric]
 
 
 class Routing(Record):
-    policy: Annotated[Policy, AnyCase] = Field("natural", description="How tokens choose experts, without a trace.")
-    trace: Path | None = Field(None, description="A trace file to replay.")
+    policy: Annotated[Policy, BeforeValidator(_policy_name)] = Field(
+        "natural", description="How tokens choose experts, without a trace."
+    )
+    trace: TraceSource | None = Field(None, description="A trace file to replay.")
+    adapt: bool = Field(False, description="Apply the trace's skew to a model of another shape.")
     seed: CountOrZero = Field(0, description="Seeds every random draw.")
-    skew: Annotated[float, Field(ge=0, le=10), Numeric] = Field(
+    skew: Strength = Field(
         1, description="Scales how strongly each sequence favours some experts; 1 is a trained router."
+    )
+    lasting_skew: Strength | None = Field(
+        None, description="How strongly all sequences favour the same experts, on the scale of `skew`; 0.5 by default."
+    )
+    noise: Strength | None = Field(None, description="`noisy`: noise over the spread of the logits; 1 by default.")
+    temperature: Strength | None = Field(None, description="`sampled`: divides the logits; 1 by default.")
+    groups: Count | None = Field(None, description="`deepseek-v2`, `deepseek-v3`: devices or nodes to choose among.")
+    top_groups: Count | None = Field(None, description="`deepseek-v2`, `deepseek-v3`: those that one token may use.")
+    exponent: Strength | None = Field(None, description="`zipf`: load falls as rank to this power; 1 by default.")
+    hot_experts: Count | None = Field(None, description="`collapsed`: experts that take the load; top_k by default.")
+    hot_share: Annotated[float, Field(gt=0, le=1), Numeric] | None = Field(
+        None, description="`collapsed`: their share of all picks; 0.9 by default."
     )
     capacity_factor: Annotated[float, Field(ge=0.01, le=1000), Numeric] | None = Field(
         None, description="Picks that one rank may send to an expert, over the even share. Without it none are dropped."
+    )
+    overflow: Annotated[Literal["drop", "spill"], AnyCase] = Field(
+        "drop", description="A pick past the capacity is dropped, or spills to the token's next choice with room."
     )
     pad_to_capacity: bool = Field(False, description="Every expert is padded up to its capacity.")
 
@@ -30,28 +93,51 @@ class Routing(Record):
     def _check(self) -> Self:
         if self.trace and self.policy != "natural":
             raise InputError("a trace and a policy exclude each other. Keep one.")
-        if self.skew != 1 and (self.trace or self.policy == "balanced"):
-            raise InputError("skew does not apply to a trace or to balanced routing. Leave it out.")
-        if self.pad_to_capacity and self.capacity_factor is None:
-            raise InputError("pad_to_capacity needs a capacity. Set capacity_factor.")
+        chosen = "a trace" if self.trace else self.policy
+        for name, users in _APPLIES_TO.items():
+            if chosen not in users and getattr(self, name) != Routing.model_fields[name].default:
+                raise InputError(f"{name} does not apply to {chosen}. Leave it out, or use {', '.join(users)}.")
+        if self.capacity_factor is None and (self.pad_to_capacity or self.spills):
+            needy = "overflow: spill" if self.spills else "pad_to_capacity"
+            raise InputError(f"{needy} needs a capacity. Set capacity_factor.")
         return self
+
+    @property
+    def spills(self) -> bool:
+        return self.overflow == "spill"
+
+    def option(self, name: str) -> float:
+        """One of `DEFAULTS`, as given or by default."""
+        value = getattr(self, name)
+        return DEFAULTS[name] if value is None else value
+
+
+def routed_model(routing: Routing, model: Model) -> Model:
+    """The model with the top_k that the policy fixes, so that FLOPs, buffers and traffic all follow it."""
+    top_k = FIXED_TOP_K.get(routing.policy, model.top_k)
+    if not model.experts or top_k == model.top_k:
+        return model
+    note = f"{routing.policy} routing makes top_k {top_k}, not {model.top_k}: FLOPs and active parameters change too"
+    return model.replace(top_k=top_k, assumptions=(*model.assumptions, note))
 
 
 def routing_fields(source: Any) -> Any:
     """The long form of a policy name, `capacity-1.0`, `capacity-1.0-padded` or a trace's path."""
+    if isinstance(source, Trace):
+        return {"trace": source}
     if not isinstance(source, str | Path):
         return source
     word = str(source).strip().lower()
-    if word in POLICIES:
-        return {"policy": word}
+    if (policy := _policy_name(word)) in POLICIES:
+        return {"policy": policy}
     if capacity := re.fullmatch(r"capacity-([0-9.]+)(-padded)?", word):
         return {"capacity_factor": capacity[1], "pad_to_capacity": bool(capacity[2])}
     return {"trace": str(source).strip()}
 
 
-def load_routing(source: Routing | str | Path | Mapping[str, Any], folder: Path = Path()) -> Routing:
+def load_routing(source: Routing | Trace | str | Path | Mapping[str, Any], folder: Path = Path()) -> Routing:
     routing = parse(Routing, routing_fields(source), "routing")
-    if routing.trace is None:
+    if not isinstance(routing.trace, Path):
         return routing
     path = (folder / routing.trace.expanduser()).absolute()
     if not path.exists():

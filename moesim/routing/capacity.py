@@ -1,0 +1,84 @@
+"""Expert capacity: what one source may send to one expert in a micro-batch, and what becomes of the rest."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moesim.routing.demand import Demand, share_out
+
+Ids = NDArray[np.integer]
+NO_PICK = -1
+
+
+def drop_overflow(ids: Ids, experts: int, capacity: int) -> Ids:
+    """Each expert keeps its first `capacity` picks of ids [tokens, k], in token order. The others become -1."""
+    return _admit(ids.ravel(), np.full(experts, capacity)).reshape(ids.shape)
+
+
+def spill_overflow(ids: Ids, scores: NDArray[np.floating], capacity: int) -> Ids:
+    """A pick that finds its expert full moves to the token's best other expert with room, or becomes -1.
+
+    `scores` is [tokens, experts]; a token never goes where its score is minus infinity.
+    """
+    experts = scores.shape[1]
+    kept = drop_overflow(ids, experts, capacity)
+    room = capacity - count_picks(kept, experts)
+    waiting = (ids >= 0) & (kept < 0)
+    tokens = np.flatnonzero(waiting.any(1))
+    options = scores[tokens]
+    rows, places = np.nonzero(kept[tokens] >= 0)
+    options[rows, kept[tokens[rows], places]] = -np.inf
+    while len(tokens) and room.any():
+        options += np.where(room > 0, 0, -np.inf).astype(options.dtype)
+        rows, wanted = np.arange(len(tokens)), options.argmax(1)
+        possible = options[rows, wanted] > -np.inf
+        options[rows, wanted] = -np.inf
+        granted = _admit(np.where(possible, wanted, NO_PICK), room)
+        room -= count_picks(granted, experts)
+        served = tokens[granted >= 0]
+        places = waiting[served].argmax(1)
+        kept[served, places], waiting[served, places] = granted[granted >= 0], False
+        again = possible & waiting[tokens].any(1)
+        tokens, options = tokens[again], options[again]
+    return kept
+
+
+def count_picks(ids: Ids, experts: int) -> NDArray[np.intp]:
+    return np.bincount(_bins(ids.ravel(), experts), minlength=experts + 1)[:experts]
+
+
+def _bins(picks: Ids, experts: int) -> NDArray[np.int16]:
+    """What is no pick goes to one more bin. 16 bits let a stable sort take linear time."""
+    bins = picks.astype(np.int16)
+    bins[(picks < 0) | (picks >= experts)] = experts
+    return bins
+
+
+def _admit(picks: Ids, room: NDArray[np.integer]) -> NDArray[np.int16]:
+    bins = _bins(picks, len(room))
+    asked = np.bincount(bins, minlength=len(room) + 1)
+    queue_end = np.repeat(np.cumsum(asked) - asked + np.append(room, 0), asked)
+    bins[np.argsort(bins, kind="stable")[np.arange(len(bins)) >= queue_end]] = NO_PICK
+    return bins
+
+
+def limit_demand(demand: Demand, experts: int, capacity: int, spill: bool) -> Demand:
+    """Capacity for a demand without router scores. Spilled picks go to experts in proportion to their popularity."""
+    counts, ids = demand.counts, demand.ids
+    if counts is None:
+        assert ids is not None
+        draws = range(int(demand.draw_of.max()) + 1)
+        counts = np.array([[count_picks(source, experts) for source in ids(draw)] for draw in draws], np.float32)
+    kept = np.minimum(counts, capacity)
+    if spill:
+        fitting = np.minimum(counts.sum(-1, keepdims=True) / capacity, experts)
+        kept = share_out(counts + np.float32(1e-6), fitting) * np.float32(capacity)
+    dropped = 1 - float(kept.sum(dtype=float) / max(counts.sum(dtype=float), 1e-30))
+    demand = replace(demand, dropped_share=dropped if dropped > 1e-6 else 0.0)  # less is float32 rounding
+    if ids is None:
+        return replace(demand, counts=kept)
+    if spill:
+        note = "a trace holds no next choices, so picks spill by popularity and token copies are expected values"
+        return replace(demand, counts=kept, ids=None, notes=(*demand.notes, note))
+    return replace(demand, ids=lambda draw: np.stack([drop_overflow(each, experts, capacity) for each in ids(draw)]))

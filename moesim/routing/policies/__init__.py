@@ -1,0 +1,1 @@
+"""Routers that moesim can simulate without a trace."""
