@@ -21,3 +21,8 @@ oversubscription: 1       # 1 is non-blocking
 pxn: true                 # cross-rail traffic changes rail over the scale-up links
 
 usd_per_gpu_hour: 1.2     # a placeholder; set yours
+
+constants:                # with so few tensor cores, power is no limit
+  gemm_bf16_sustained: 1.2
+  gemm_fp8_sustained: 1.2
+  attention_efficiency: 0.85

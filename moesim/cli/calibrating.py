@@ -1,5 +1,129 @@
+"""validate and calibrate."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
+
+import moesim
+from moesim.cli.common import JsonOption, console, errors, print_json, progress_bar, table
+
+if TYPE_CHECKING:
+    from moesim.accuracy.calibrate import Calibration
+    from moesim.accuracy.validate import Validation
+
+ROWS_SHOWN = 12
+TABLES_HELP = "CSV tables, nccl-tests logs, or a folder that `measure` wrote."
+TopologyOption = Annotated[str | None, typer.Option(help="A preset or topology file, in place of the rows' own.")]
+OpOption = Annotated[str | None, typer.Option(help="The operation, for an nccl-tests log that does not name it.")]
+GpusOption = Annotated[int | None, typer.Option(help="The ranks, for a log that does not list them.")]
+PerNodeOption = Annotated[int | None, typer.Option(help="The ranks on each node, for such a log.")]
+
+
+def validate(
+    tables: Annotated[list[Path] | None, typer.Argument(metavar="[TABLE...]", help=TABLES_HELP)] = None,
+    topology: TopologyOption = None,
+    report: Annotated[Path | None, typer.Option(help="Write an HTML report with plots.")] = None,
+    op: OpOption = None,
+    gpus: GpusOption = None,
+    gpus_per_node: PerNodeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Predict every row of measured tables and score the result. With no table, score the shipped ones."""
+    from moesim.accuracy.rows import LogHints
+    from moesim.files import check_output, write_text
+
+    inputs = [*(tables or ()), *([Path(topology)] if topology else ())]
+    if report:
+        check_output(report, inputs)
+    with progress_bar("Predicting") as progress:
+        validation = moesim.validate(tables or (), topology, LogHints(op, gpus, gpus_per_node), progress)
+    if report:
+        from moesim.accuracy.report import html_report
+
+        write_text(report, html_report(validation), inputs)
+        errors.print(f"Wrote {report}.")
+    return print_json(validation.to_dict()) if as_json else _show_validation(validation)
+
+
+def calibrate(
+    tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help=TABLES_HELP)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The topology file to write.")],
+    topology: TopologyOption = None,
+    op: OpOption = None,
+    gpus: GpusOption = None,
+    gpus_per_node: PerNodeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fit a topology file to your own measurements."""
+    from moesim.accuracy.rows import LogHints
+
+    with progress_bar("Fitting") as progress:
+        calibration = moesim.calibrate(tables, output, topology, LogHints(op, gpus, gpus_per_node), progress)
+    if as_json:
+        return print_json({"output": str(output), **calibration.to_dict()})
+    _show_calibration(calibration)
+    return console.print(f"Wrote {output}. Use it with --set topology={output}.", style="bold")
+
+
+def _show_validation(validation: "Validation") -> None:
+    cells = [
+        (row, column)
+        for row in validation.rows
+        for column in row["predicted"]
+        if column in row["measured"] or not row["measured"]
+    ]
+    cells.sort(key=lambda cell: -abs(cell[0]["error"].get(cell[1], float("inf"))))
+    rows = table("row", "column", "measured", "predicted", "error", left=2)
+    for row, column in cells[:ROWS_SHOWN]:
+        measured = (
+            [f"{row['measured'][column]:,.4g}", f"{row['error'][column]:+.1%}"] if row["measured"] else ["-", "-"]
+        )
+        rows.add_row(row["id"], column, measured[0], f"{row['predicted'][column]:,.4g}", measured[1])
+    if cells:
+        console.print(rows)
+    if len(cells) > ROWS_SHOWN:
+        console.print(f"The {ROWS_SHOWN} worst of {len(cells):,} predictions; --json has them all.", style="dim")
+    scores = table("\ntable", "\nrows", "mean\nerror", "90th\npercentile", "\nbias")
+    for each in validation.scores:
+        scores.add_row(
+            each.name, str(each.rows), f"{each.mean_error:.1%}", f"{each.p90_error:.1%}", f"{each.bias:+.1%}"
+        )
+    if validation.scores:
+        console.print(scores)
+    if (runs := validation.summary.get("runs")) and runs["timed"]:
+        order = f"; {runs['pairs_in_order']} of {runs['pairs']} comparable pairs are in order" if runs["pairs"] else ""
+        console.print(f"{runs['inside_interval']} of {runs['timed']} runs fall inside their 90% interval{order}.")
+    if runs and runs["predicted_not_to_fit"]:
+        console.print(
+            f"Predicted not to fit in memory: {', '.join(runs['predicted_not_to_fit'][:ROWS_SHOWN])}", style="yellow"
+        )
+    if failed := validation.unpredicted:
+        console.print(f"{len(failed)} row(s) could not be predicted, and count as 100% wrong:", style="yellow")
+        for row in failed[:ROWS_SHOWN]:
+            console.print(f"  {row['id']}: {row['reason']}")
+    for note in validation.notes:
+        console.print(f"Note: {note}", style="dim")
+
+
+def _show_calibration(calibration: "Calibration") -> None:
+    from math import log
+
+    largest = sorted(calibration.changes.items(), key=lambda change: -abs(log(change[1][1] / change[1][0])))
+    constants = table("constant", "before", "after")
+    for key, (before, after) in largest[:ROWS_SHOWN]:
+        constants.add_row(key, f"{before:.3g}", f"{after:.3g}")
+    console.print(constants if largest else "No constant needed to change.")
+    if len(largest) > ROWS_SHOWN:
+        console.print(f"The {ROWS_SHOWN} largest of {len(largest)} changes.", style="dim")
+    scores = table("\nmean error on the given rows", "\nrows", "\nbefore", "\nafter")
+    for old, new in zip(calibration.before, calibration.after, strict=True):
+        scores.add_row(old.name, str(old.rows), f"{old.mean_error:.1%}", f"{new.mean_error:.1%}")
+    console.print(scores)
+    for note in calibration.notes[:ROWS_SHOWN]:
+        console.print(f"Note: {note}", style="dim")
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(validate)
+    app.command()(calibrate)

@@ -1,6 +1,8 @@
 """Options and output that the commands share."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,3 +31,13 @@ def table(*headers: str, left: int = 1) -> Table:
         Column(header, justify="left" if at < left else "right", overflow="fold") for at, header in enumerate(headers)
     ]
     return Table(*columns, box=None, pad_edge=False, show_header=any(headers), header_style="bold")
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a callback that takes the work done and its total. The bar shows only on a terminal."""
+    from rich.progress import Progress
+
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

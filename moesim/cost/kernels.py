@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from moesim.hardware.constants import Constants
 from moesim.hardware.topology import Topology
-from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Memory
+from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
 
 Seconds = Any  # a float where ranks are alike, otherwise an array over [draws, ranks]
 US = 1e-6
@@ -69,6 +69,18 @@ class Gpu:
             return self.bf16_flops_per_s * c.fp32_gemm_share, 1, 4
         scaled = c.blockwise_wgrad_speed if weight_gradient else c.blockwise_gemm_speed
         return self.fp8_flops_per_s * (scaled if dtype == "fp8-blockwise" else 1), c.gemm_fp8_sustained, 1
+
+    def kernel_s(self, kernel: Kernel, load: ExpertRows) -> Seconds:
+        """Any kernel but a transfer, whose time depends on the network."""
+        match kernel:
+            case Gemm():
+                return self.gemms_s([kernel])[0]
+            case GroupedGemm():
+                return self.grouped_gemm_s(kernel, load)
+            case Attention():
+                return self.attention_s(kernel)
+        assert isinstance(kernel, Memory)
+        return self.memory_s(kernel, load.rows)
 
     def gemms_s(self, gemms: Sequence[Gemm]) -> list[float]:
         """Each with its best tile: waves of tiles, memory traffic, or the power limit, whichever is slowest."""

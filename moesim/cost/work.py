@@ -58,6 +58,8 @@ class SiteCosts:
 
     @cached_property
     def rows(self) -> ExpertRows:
+        if not self.job.model.experts:
+            return ExpertRows(0, 0, 0, 0)
         rows = self.job.traffic().slot_rows
         alike = self.job.fold and len(rows) == 1 and (rows == rows[:, :1]).all()
         exact = bool(self.job.padded_rows) or self.job.demand.ids is not None
@@ -146,16 +148,10 @@ class SiteCosts:
             work.add("slower ranks", "waiting", work.tensor_core_s * self._jitter)
         return work
 
-    def _seconds(self, kernel: Gemm | GroupedGemm | Attention | Memory) -> Seconds:
-        gpu = self.job.gpu
-        if isinstance(kernel, Memory):
-            return gpu.memory_s(kernel, self.rows.rows if kernel.row_bytes else 0)
+    def _seconds(self, kernel: Kernel) -> Seconds:
         if kernel not in self._kernel_s:
-            if isinstance(kernel, GroupedGemm):
-                seconds = gpu.grouped_gemm_s(kernel, self.rows)
-                self._kernel_s[kernel] = seconds if np.ndim(seconds) else float(seconds)
-            elif isinstance(kernel, Attention):
-                self._kernel_s[kernel] = gpu.attention_s(kernel)
+            seconds = self.job.gpu.kernel_s(kernel, self.rows)
+            self._kernel_s[kernel] = seconds if isinstance(seconds, np.ndarray) else float(seconds)
         return self._kernel_s[kernel]
 
     def _exposed_s(self, transfer: Transfer, beside: tuple[Kernel, ...]) -> Seconds:

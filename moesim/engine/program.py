@@ -44,7 +44,7 @@ class Program:
     messages: int
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=96)
 def compile_program(schedule: str, pp: int, vp: int, micro_batches: int, overlap: bool) -> Program:
     written = [SCHEDULES[schedule].write(rank, pp, vp, micro_batches, overlap) for rank in range(pp)]
     owner = {action.forward: rank for rank, each in enumerate(written) for action in each.actions if action.forward}

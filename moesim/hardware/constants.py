@@ -15,10 +15,16 @@ from moesim.errors import InputError, suggest_name
 
 FOLDER = Path(__file__).with_name("values")
 FITTED_FILE = FOLDER / "fitted.yaml"
-SCOPES = (
-    *("ampere", "hopper", "blackwell", "cdna3", "cpu", "x86", "grace"),
-    *("megatron", "megatron-2025", "megatron-2026h1", "megatron-2026h2", "deepseek", "fsdp-native", "pytorch"),
+SOFTWARE_SCOPES = (
+    "megatron",
+    "megatron-2025",
+    "megatron-2026h1",
+    "megatron-2026h2",
+    "deepseek",
+    "fsdp-native",
+    "pytorch",
 )
+SCOPES = ("ampere", "hopper", "blackwell", "cdna3", "cpu", "x86", "grace", *SOFTWARE_SCOPES)
 
 
 class Constant(NamedTuple):
@@ -29,6 +35,8 @@ class Constant(NamedTuple):
     by_scope: Mapping[str, float] = {}
     fit: Mapping[str, list[str]] = {}
     """For each table, the scopes whose value it fits; `all` is the unscoped value."""
+    spread: float = 0
+    """How far its logarithm may plausibly be from the prior, if that is known better than usual."""
 
 
 def _read(path: Path) -> dict[str, Any]:

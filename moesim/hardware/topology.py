@@ -29,6 +29,7 @@ class Slowdown(Record):
 class Topology(Record):
     version: Literal[1] = Field(1, description="Version of the file format.")
     name: str = Field("custom", description="Shown in reports.")
+    preset: str = Field("", description="The preset that it derives from, which `base` fills in.")
 
     generation: Annotated[Generation, AnyCase] = Field(description="Selects the kernel and link constants.")
     bf16_tflops: Positive = Field(description="Data-sheet dense BF16 rate of one GPU.")
@@ -105,7 +106,7 @@ def topology_presets() -> tuple[str, ...]:
 
 @cache
 def _preset(name: str) -> Topology:
-    return load_topology(shipped("topologies") / f"{name}.yaml")
+    return load_topology(shipped("topologies") / f"{name}.yaml").replace(preset=name)
 
 
 def load_topology(source: TopologySource, folder: Path = Path(), _depth: int = 0) -> Topology:

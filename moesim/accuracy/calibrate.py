@@ -1,0 +1,133 @@
+"""`calibrate`: fits a topology's constants to a user's own measurements, from the bottom up."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moesim.accuracy.fit import Free, Problem, fitted_columns, scopes_of, with_constants
+from moesim.accuracy.rows import LogHints, Row, read_rows
+from moesim.accuracy.tables import KINDS
+from moesim.accuracy.validate import Progress, Score, Tables, as_paths, report_row, score
+from moesim.errors import InputError
+from moesim.files import check_output, to_yaml, write_text
+from moesim.hardware.constants import SOFTWARE_SCOPES, declared, resolve_constants
+from moesim.hardware.topology import Topology, TopologySource, load_topology
+
+# How far, in logarithms, a user's hardware may plausibly be from the shipped constants.
+BENCHMARK_SPREAD = 0.4
+RUN_SPREAD = 0.25
+CPU_SPREAD = 3.0
+# A slow step may also come from the GPUs or the fabric, unless a benchmark has settled them.
+HARDWARE_BEHIND_RUNS = {"gemm_bf16_sustained": 0.12, "gemm_fp8_sustained": 0.12, "nic_efficiency": 0.25}
+SMALLEST_CHANGE = 0.002
+
+
+@dataclass(frozen=True)
+class Calibration:
+    topology: Topology
+    changes: dict[str, tuple[float, float]]
+    """Each constant that moved, before and after."""
+    before: list[Score]
+    after: list[Score]
+    """On the rows that were given, so it flatters the fit."""
+    notes: list[str]
+    inputs: list[Path] = field(repr=False)
+
+    def to_yaml(self) -> str:
+        """A topology file that stands alone, or on a preset."""
+        fields = self.topology.model_dump(mode="json", exclude={"name", "preset", "version"})
+        if preset := self.topology.preset:
+            inherited = load_topology(preset).model_dump(mode="json")
+            fields = {"base": preset} | {name: value for name, value in fields.items() if value != inherited[name]}
+        return "# Written by moesim calibrate. Name this file as a scenario's topology.\n" + to_yaml(
+            {"version": 1, **fields}
+        )
+
+    def write(self, path: str | Path) -> None:
+        write_text(Path(path), self.to_yaml(), self.inputs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "constants": {key: {"before": old, "after": new} for key, (old, new) in self.changes.items()},
+            "before": [asdict(each) for each in self.before],
+            "after": [asdict(each) for each in self.after],
+            "notes": self.notes,
+        }
+
+
+def calibrate(
+    tables: Tables,
+    output: str | Path | None = None,
+    topology: TopologySource | None = None,
+    hints: LogHints | None = None,
+    progress: Progress | None = None,
+) -> Calibration:
+    """Start from `topology`, or else from the hardware that most rows name."""
+    every_row, notes = read_rows(as_paths(tables), topology, hints)
+    inputs = {path for row in every_row for path in (row.path, row.path.parent / row.hardware)}
+    inputs |= {Path(topology)} if isinstance(topology, str | Path) else set()
+    if output:
+        check_output(Path(output), inputs)
+    usable = [row for row in every_row if fitted_columns(row)]
+    if not usable:
+        raise InputError(f"no row can be fitted. {_why_not(every_row)}")
+    base = load_topology(topology) if topology else Counter(row.topology for row in usable).most_common(1)[0][0]
+    rows = [row for row in every_row if row.topology == base]
+    if others := Counter(row.hardware for row in every_row if row.topology not in (base, None)):
+        counts = ", ".join(f"{count} on {name}" for name, count in others.items())
+        notes.append(
+            f"a file describes one cluster, here {base.name}; rows left out: {counts}. --topology picks another"
+        )
+    before = score([report_row(row, details=False) for row in rows])
+    notes += [f"{row.id} was left out: {row.error}" for row in every_row if row.error]
+    if not any(map(fitted_columns, rows)):
+        raise InputError(f"no row can be fitted. {_why_not(rows)}")
+
+    changes: dict[str, tuple[float, float]] = {}
+    benchmarked: set[str] = set()
+    for done, table in enumerate(KINDS, 1):
+        own = [row for row in rows if row.kind.name == table and fitted_columns(row)]
+        if free := [each for each in _free(table, own, base) if each.key not in benchmarked]:
+            problem = Problem(own, free, {key: new for key, (_, new) in changes.items()})
+            values = problem.values(problem.solve())
+            moved = [each for each in free if abs(values[each.key] / each.prior - 1) > SMALLEST_CHANGE]
+            changes |= {each.key: (each.prior, float(f"{values[each.key]:.4g}")) for each in moved}
+            benchmarked |= {each.key for each in moved}
+        if progress:
+            progress(done, len(KINDS))
+    calibrated = with_constants(base, {key: new for key, (_, new) in changes.items()})
+    after = score([report_row(row, calibrated, details=False) for row in rows])
+    calibration = Calibration(calibrated, changes, before, after, notes, sorted(inputs))
+    if output:
+        calibration.write(output)
+    return calibration
+
+
+def _why_not(rows: Sequence[Row]) -> str:
+    if failed := next((row for row in rows if row.error), None):
+        return f"{failed.id}: {failed.error}"
+    if not any(row.measured for row in rows):
+        return f"Fill in a measured column: {' or '.join(rows[0].kind.measured)}."
+    return "Layers and measured steps test a calibration. Give kernels, collectives or your own training runs too."
+
+
+def _free(table: str, rows: Sequence[Row], base: Topology) -> list[Free]:
+    """Software constants are fitted for the profile that was run; the others belong to the cluster."""
+    spread = CPU_SPREAD if base.generation == "cpu" else RUN_SPREAD if table == "runs" else BENCHMARK_SPREAD
+    spreads = {
+        name: min(each.spread or spread, spread) if table == "runs" else spread
+        for name, each in declared().items()
+        if table in each.fit
+    }
+    spreads |= HARDWARE_BEHIND_RUNS if table == "runs" else {}
+    free = {}
+    for scopes in dict.fromkeys(map(scopes_of, rows)):
+        current = resolve_constants(scopes[1:], base.constants)
+        for name, own_spread in spreads.items():
+            constant = declared()[name]
+            named = {*constant.by_scope, *(scope for each in constant.fit.values() for scope in each)}
+            key = f"{scopes[-1]}.{name}" if named.intersection(SOFTWARE_SCOPES) else name
+            free[key] = Free(key, getattr(current, name), own_spread)
+    return list(free.values())

@@ -1,0 +1,165 @@
+"""Reads measured tables and nccl-tests logs into rows, each with its inputs apart from its measurements."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from moesim.accuracy.nccl_log import is_nccl_log, read_nccl_log
+from moesim.accuracy.tables import KINDS
+from moesim.accuracy.tables.kind import Predictor, TableKind
+from moesim.errors import InputError
+from moesim.files import MAX_TABLE_BYTES, read_table, read_text, shipped
+from moesim.hardware.topology import Topology, TopologySource, load_topology
+from moesim.schema import NonNegative, parse
+
+MAX_ROWS = 100_000
+MAX_RUNS = 2_000
+_NUMBER = TypeAdapter(NonNegative)
+
+
+class LogHints(NamedTuple):
+    """What an nccl-tests log may leave unsaid."""
+
+    op: str | None = None
+    gpus: int | None = None
+    gpus_per_node: int | None = None
+
+
+@dataclass(eq=False)
+class Row:
+    id: str
+    path: Path
+    kind: TableKind
+    hardware: str
+    """As the table names it."""
+    inputs: Any = None
+    measured: dict[str, float] = field(default_factory=dict)
+    topology: Any = None
+    error: str = ""
+    """Why it cannot be predicted."""
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return self.kind.predictor(self.inputs, self.topology, self.path.parent)
+
+    def predict(self, topology: Topology | None = None) -> dict[str, float]:
+        """Empty, with `error` set, if it cannot be done."""
+        try:
+            return {} if self.error else self.predictor.values(topology or self.topology)
+        except InputError as error:
+            self.error = str(error)
+            return {}
+
+    @property
+    def section(self) -> str:
+        return self.kind.section(self.inputs) if self.inputs else ""
+
+
+def shipped_tables() -> list[Path]:
+    return [path for name in KINDS if (path := shipped("validation") / f"{name}.csv").exists()]
+
+
+def read_rows(
+    paths: Iterable[str | Path], topology: TopologySource | None = None, hints: LogHints | None = None
+) -> tuple[list[Row], list[str]]:
+    """The rows of tables, logs and folders of tables, and notes on reading them.
+
+    `topology` takes the place of the hardware that rows name. In tables of several presets it takes only that of the
+    preset it derives from.
+    """
+    rows: list[Row] = []
+    notes: list[str] = []
+    for given in map(Path, paths):
+        files = sorted(given.glob("*.[cC][sS][vV]")) if given.is_dir() else [given]
+        if not files:
+            raise InputError(f"{given} holds no .csv table. Give the folder that `moesim measure` wrote, or a file.")
+        for path in files:
+            rows += _read_file(path, hints or LogHints(), notes, skip_unknown=given.is_dir())
+    if len(rows) > MAX_ROWS or sum(row.kind.name == "runs" for row in rows) > MAX_RUNS:
+        raise InputError(
+            f"the tables are over the limit of {MAX_ROWS:,} rows or {MAX_RUNS:,} runs. Give fewer at once."
+        )
+    if not rows:
+        raise InputError("the tables hold no rows. Add at least one under the header.")
+    _find_hardware(rows, None if topology is None else load_topology(topology))
+    return rows, notes
+
+
+def _kind_of(header: list[str]) -> TableKind | None:
+    """The kind whose required columns are all there, and that explains the most of them."""
+    present = set(header)
+    fitting = [kind for kind in KINDS.values() if not _missing(kind, present)]
+    return max(fitting, key=lambda kind: len(present & {*kind.inputs.model_fields, *kind.measured}), default=None)
+
+
+def _missing(kind: TableKind, present: set[str]) -> list[str]:
+    return [name for name, each in kind.inputs.model_fields.items() if each.is_required() and name not in present]
+
+
+def _read_file(path: Path, hints: LogHints, notes: list[str], skip_unknown: bool) -> list[Row]:
+    if (table := read_table(path, lambda header: _kind_of(header) is not None)) and (kind := _kind_of(table.columns)):
+        return [_row(path, kind, cells, line) for cells, line in zip(table.rows, table.lines, strict=True)]
+    if is_nccl_log(read_text(path, MAX_TABLE_BYTES)):
+        return _log_rows(path, hints, notes)
+    if skip_unknown:
+        notes.append(f"{path.name} is no kind of table that moesim predicts, and was passed over")
+        return []
+    known = {name for kind in KINDS.values() for name in (*kind.inputs.model_fields, *kind.measured)}
+    advice = f"The kinds are {', '.join(KINDS)}; docs/calibration.md lists their columns."
+    if near := read_table(path, lambda header: len(known.intersection(header)) > 1):
+        kind = max(KINDS.values(), key=lambda kind: len({*kind.inputs.model_fields, *kind.measured} & {*near.columns}))
+        advice = f"As a table of {kind.name} it lacks the column(s) {', '.join(_missing(kind, set(near.columns)))}."
+    raise InputError(f"{path} is neither a measured table nor an nccl-tests log. {advice}")
+
+
+def _log_rows(path: Path, hints: LogHints, notes: list[str]) -> list[Row]:
+    log = read_nccl_log(path, *hints)
+    notes += [f"{path.name}: {note}" for note in log.notes]
+    rack = log.topology and load_topology(log.topology).nodes_per_domain > 1
+    rows = []
+    for at, each in enumerate(log.rows, 1):
+        # A log tells nodes, not racks: nodes of a rack-scale system are taken to fill racks evenly.
+        cells = each._asdict() | {"gpus_per_domain": 0 if rack else each.gpus_per_node, "topology": log.topology or ""}
+        rows.append(_row(path, KINDS["collectives"], {name: str(cell) for name, cell in cells.items()}, at))
+    return rows
+
+
+def _row(path: Path, kind: TableKind, cells: Mapping[str, str], line: int) -> Row:
+    named = cells.get("topology") or cells.get("gpu") or ("h800" if kind.name == "dualpipe_profile" else "")
+    row = Row(cells.get("id") or f"{path.stem}:{line}", path, kind, named)
+    for column in kind.measured:
+        try:
+            if cells.get(column) and (value := _NUMBER.validate_python(cells[column])) > 0:
+                row.measured[column] = value
+        except ValidationError:
+            raise InputError(
+                f"{path}, line {line}: {column} is {cells[column][:40]!r}. Give a positive number with no unit or "
+                "thousands separator, or leave it empty."
+            ) from None
+    try:
+        row.inputs = parse(kind.inputs, {name: cells[name] for name in kind.inputs.model_fields if cells.get(name)})
+    except InputError as error:
+        row.error = f"line {line}: {error}"
+    return row
+
+
+def _find_hardware(rows: list[Row], override: Topology | None) -> None:
+    named = Counter(row.hardware.lower() for row in rows)
+    selects = override is not None and len(named) > 1 and override.preset in named
+    found: dict[tuple[str, Path], Topology] = {}
+    for row in rows:
+        if override and (not selects or row.hardware.lower() in (override.preset, "")):
+            row.topology = override
+            continue
+        key = (row.hardware, row.path.parent)
+        try:
+            if not row.hardware:
+                raise InputError("nothing says what hardware it ran on. Give --topology, such as --topology h100.")
+            row.topology = found[key] = found.get(key) or load_topology(*key)
+        except InputError as error:
+            row.error = row.error or str(error)

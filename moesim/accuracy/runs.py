@@ -1,0 +1,109 @@
+"""Turns a row of a table of runs into a scenario, filling its empty cells as a tuned run would."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from moesim.cost.job import Shared
+from moesim.cost.software import software_of
+from moesim.engine.step import Step, prepare
+from moesim.errors import InputError, divisors
+from moesim.hardware.topology import Topology
+from moesim.plan.fields import Plan
+from moesim.plan.layout import COUNT_ENDS, format_layout, is_layout_string
+from moesim.scenario.scenario import Scenario, from_document
+from moesim.schema import Record
+
+MODEL_COLUMNS = ("layers", "dense_layers", "kv_heads", "mtp_layers")
+_OPTIONAL = ("set", "routing", "placement", *MODEL_COLUMNS, *Plan.model_fields)
+# Cells stay text here; the scenario checks them.
+RunRow: type[Record] = create_model(  # type: ignore[call-overload]
+    "RunRow",
+    __base__=Record,
+    **dict.fromkeys(_OPTIONAL, (str, "")) | dict.fromkeys(("model", "gpus", "global_batch"), (str, ...)),
+)
+
+MICRO_BATCHES = (1, 2, 4, 8)
+VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
+# Ways to save memory, cheapest first.
+_STATE_SAVINGS = ({}, {"optimizer_precision": "bf16"}, {"optimizer_precision": "bf16", "grad_precision": "bf16"})
+_RECOMPUTE = (
+    "none",
+    "mla_up_proj",
+    "layernorm+moe_act",
+    "layernorm+mla_up_proj+moe_act",
+    "layernorm+moe",
+    "mlp",
+    "full",
+)
+
+
+def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
+    """Only what the row states."""
+    cells = {name: cell for name, cell in row.__dict__.items() if cell}
+    document = {
+        "model": {"base": cells["model"], **{name: cells[name] for name in MODEL_COLUMNS if name in cells}},
+        "topology": topology,
+        "plan": {name: cell for name, cell in cells.items() if name in Plan.model_fields},
+        **{name: cells[name] for name in ("gpus", "routing", "placement") if name in cells},
+    }
+    scenario = from_document(document, folder)
+    if "mtp_layers" not in cells and not software_of(scenario.plan.framework).trains_mtp:
+        document["model"]["mtp_layers"] = 0
+        return from_document(document, folder)
+    return scenario
+
+
+def tuned_step(scenario: Scenario, shared: Shared) -> Step:
+    """The fastest way to fill the open cells that fits, saving no more memory than it must."""
+    steps, refusal = [], None
+    for savings in _memory_savings(scenario.plan):
+        for choice in _speed_choices(scenario):
+            try:
+                plan = scenario.plan.replace(**savings, **choice)
+                steps.append(prepare(scenario.with_plan(plan.replace(**_split(scenario, plan))), shared))
+            except InputError as error:
+                refusal = refusal or error
+        if fitting := [step for step in steps if step.fits]:
+            return min(fitting, key=lambda step: step.seconds) if len(fitting) > 1 else fitting[0]
+    if not steps and refusal:
+        raise refusal
+    return min(steps, key=lambda step: step.peak_memory_gib)
+
+
+def _memory_savings(plan: Plan) -> Iterator[dict[str, Any]]:
+    for recompute, states in product(_RECOMPUTE[: 1 if "recompute" in plan.model_fields_set else None], _STATE_SAVINGS):
+        yield {name: v for name, v in {**states, "recompute": recompute}.items() if name not in plan.model_fields_set}
+
+
+def _speed_choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
+    plan, layers = scenario.plan, scenario.model.layers
+    options: dict[str, Any] = {"micro_batch": MICRO_BATCHES}
+    interleaves = plan.schedule == "interleaved" or not (
+        "schedule" in plan.model_fields_set or plan.framework == "deepseek"
+    )
+    if plan.pp > 1 and interleaves and not is_layout_string(plan.layout):
+        even = [count // plan.pp for count in (layers, layers + 2) if count % plan.pp == 0]
+        options["vp"] = divisors(even[0]) if even else VIRTUAL_STAGES
+    if plan.ep > 1 and software_of(plan.framework, plan.release).name.startswith("megatron-2026"):
+        options |= {"dispatcher": ("alltoall", "deepep", "hybridep"), "a2a_overlap": (False, True)}
+    elif plan.ep > 1 and plan.framework == "automodel":
+        options["dispatcher"] = ("deepep",)
+    options = {name: values for name, values in options.items() if name not in plan.model_fields_set}
+    for values in product(*options.values()):
+        yield dict(zip(options, values, strict=True))
+
+
+def _split(scenario: Scenario, plan: Plan) -> dict[str, str]:
+    """Frameworks split the layers evenly where they can, with or without counting the embedding and the loss."""
+    model, stages = scenario.model, plan.pp * plan.vp
+    if "layout" in plan.model_fields_set or stages == 1 or plan.schedule not in ("1f1b", "interleaved"):
+        return {}
+    if model.layers % stages == 0:
+        layout = ["t" * (model.layers // stages)] * stages
+        layout[0], layout[-1] = "E" + layout[0], layout[-1] + "m" * model.mtp_layers + "L"
+        return {"layout": format_layout(tuple(layout))}
+    return {"layout": COUNT_ENDS} if (model.layers + 2) % stages == 0 else {}

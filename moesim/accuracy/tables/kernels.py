@@ -1,0 +1,120 @@
+"""Tables of single kernels, and of one MoE layer on one GPU."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from moesim.accuracy.tables.kind import TableKind, direct
+from moesim.cost.kernels import US, Gpu, expert_rows
+from moesim.cost.software import constants_for
+from moesim.errors import InputError
+from moesim.hardware.topology import Topology
+from moesim.model.architecture import MAX_EXPERTS, Model
+from moesim.model.kernels import BF16_BYTES, FP32_BYTES, Attention, Gemm, GroupedGemm, Memory
+from moesim.model.mlp import moe_operators
+from moesim.model.operators import Shard
+from moesim.schema import AnyCase, Count, CountOrZero, Positive, Record, parse
+
+FOLDS = 5
+Dtype = Annotated[Literal["bf16", "fp8", "fp8-blockwise", "mxfp8", "fp32"], AnyCase]
+RowCounts = Annotated[
+    tuple[CountOrZero, ...],
+    Field(min_length=1, max_length=MAX_EXPERTS),
+    BeforeValidator(lambda cell: cell.split() if isinstance(cell, str) else cell),
+]
+
+
+def gpu_of(topology: Topology, dtype: str = "bf16") -> Gpu:
+    if "fp8" in dtype and not topology.fp8_tflops:
+        raise InputError(f"{topology.name} has no FP8. Set fp8_tflops in its topology.")
+    return Gpu(topology, constants_for(topology))
+
+
+class GemmRow(Record):
+    dtype: Dtype = "bf16"
+    layout: Annotated[Literal["nt", "nn", "tn"], AnyCase] = "nt"
+    m: Count
+    n: Count
+    k: Count
+
+
+def _gemm(row: GemmRow, topology: Topology) -> dict[str, float]:
+    gemm = Gemm(row.m, row.n, row.k, row.dtype, row.layout, FP32_BYTES if row.dtype == "fp32" else BF16_BYTES)
+    return {"time_us": gpu_of(topology, row.dtype).gemms_s([gemm])[0] / US}
+
+
+class GroupedRow(Record):
+    dtype: Dtype = "bf16"
+    direction: Annotated[Literal["fwd", "dgrad", "wgrad"], AnyCase]
+    in_features: Count
+    out_features: Count
+    tokens_per_expert: RowCounts
+
+
+def _grouped(row: GroupedRow, topology: Topology) -> dict[str, float]:
+    gemm = GroupedGemm(row.in_features, row.out_features, row.direction, row.dtype)
+    load = expert_rows(np.array(row.tokens_per_expert, float), exact=True)
+    return {"time_us": float(gpu_of(topology, row.dtype).grouped_gemm_s(gemm, load)) / US}
+
+
+class AttentionRow(Record):
+    batch: Count
+    seq_len: Count
+    heads: Count
+    kv_heads: Count
+    qk_dim: Count
+    v_dim: Count
+
+
+def _attention(row: AttentionRow, topology: Topology) -> dict[str, float]:
+    gpu, kernel = gpu_of(topology), Attention(**row.__dict__)
+    return {"fwd_us": gpu.attention_s(kernel) / US, "bwd_us": gpu.attention_s(kernel._replace(backward=True)) / US}
+
+
+class MemoryRow(Record):
+    op: Annotated[str, AnyCase]
+    columns: CountOrZero = 0
+    least_bytes: Positive
+
+
+_ACCESS: dict[str, Any] = {"rmsnorm": "norm", "layernorm": "norm", "permute": "gather", "fused": "adam"}
+
+
+def _memory(row: MemoryRow, topology: Topology) -> dict[str, float]:
+    kernel = Memory(row.least_bytes, access=_ACCESS.get(row.op.partition("_")[0], "stream"))
+    return {"time_us": gpu_of(topology).memory_s(kernel) / US}
+
+
+class LayerRow(Record):
+    hidden: Count
+    expert_width: Count
+    experts: Count
+    top_k: Count
+    tokens: Count
+    tokens_per_expert: RowCounts
+
+
+def _layer(row: LayerRow, topology: Topology) -> dict[str, float]:
+    if len(row.tokens_per_expert) != row.experts:
+        raise InputError(f"tokens_per_expert has {len(row.tokens_per_expert)} counts for {row.experts} experts.")
+    sizes = {name: getattr(row, name) for name in ("hidden", "expert_width", "experts", "top_k")}
+    model = parse(Model, {"layers": 1, "vocab": 1, "heads": 1, "head_dim": 1, **sizes})
+    operators = moe_operators(model, Shard(seq_len=row.tokens, grad_bytes=BF16_BYTES, fp32_router_input=True))
+    gpu, load = gpu_of(topology), expert_rows(np.array(row.tokens_per_expert, float), exact=True)
+    forward_s = sum(gpu.kernel_s(kernel, load) for op in operators for kernel in op.forward)
+    backward_s = sum(gpu.kernel_s(kernel, load) for op in operators for kernel in (*op.backward, *op.weight))
+    return {
+        "fwd_us": float(forward_s) / US,
+        "fwd_bwd_us": float(forward_s + backward_s) / US,
+        "saved_bytes": float(sum(op.saved_bytes + op.saved_row_bytes * load.rows for op in operators)),
+    }
+
+
+KINDS = (
+    TableKind("memory_ops", MemoryRow, ("time_us",), direct(_memory), group=lambda row: row.columns),
+    TableKind("gemm", GemmRow, ("time_us",), direct(_gemm), group=lambda row: row.m // 128 % FOLDS),
+    TableKind("grouped_gemm", GroupedRow, ("time_us",), direct(_grouped), group=lambda row: row.in_features),
+    TableKind("attention", AttentionRow, ("fwd_us", "bwd_us"), direct(_attention), group=lambda row: row.seq_len),
+    TableKind("moe_layer", LayerRow, ("fwd_us", "fwd_bwd_us", "saved_bytes"), direct(_layer), fitted=lambda row: ()),
+)

@@ -1,0 +1,103 @@
+"""Tables of NCCL collectives, and of the dispatchers."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from moesim.accuracy.tables.kind import Predictor, TableKind
+from moesim.cost.collectives import Network
+from moesim.cost.dispatch import DISPATCHERS, domains_of, exchanges, token_bytes
+from moesim.cost.kernels import US
+from moesim.cost.software import constants_for
+from moesim.errors import InputError
+from moesim.hardware.fabric import Wiring, wire
+from moesim.hardware.routes import ring_of
+from moesim.hardware.topology import MAX_GPUS, Topology
+from moesim.model.architecture import Model
+from moesim.plan.fields import Dispatcher
+from moesim.plan.legality import MAX_EXPERT_RANKS
+from moesim.routing.demand import Batch, balanced_demand
+from moesim.routing.placement import resolve_placement
+from moesim.routing.traffic import route
+from moesim.schema import AnyCase, Count, CountOrZero, NonNegative, Record, parse
+
+LARGE_BYTES = 2**20
+
+
+def wiring_of(topology: Topology, gpus: int, gpus_per_domain: int) -> Wiring:
+    """A benchmark may use only some GPUs of each node, each with the NIC share that it always has."""
+    wiring = wire(topology, gpus)
+    if not gpus_per_domain:
+        return wiring
+    if min(gpus, gpus_per_domain) > topology.gpus_per_domain:
+        raise InputError(f"gpus_per_domain = {gpus_per_domain}, but {topology.name} has {topology.gpus_per_domain}.")
+    used = min(gpus_per_domain, wiring.gpus_per_node)
+    nics = max(wiring.nics_per_node * used // wiring.gpus_per_node, 1)
+    return wiring._replace(gpus_per_domain=gpus_per_domain, gpus_per_node=used, nics_per_node=nics)
+
+
+def network_of(topology: Topology) -> Network:
+    return Network(topology, constants_for(topology))
+
+
+class CollectiveRow(Record):
+    gpus: Count = Field(le=MAX_GPUS)
+    gpus_per_domain: CountOrZero = 0
+    op: Annotated[Literal["alltoall", "all_reduce", "all_gather", "reduce_scatter", "sendrecv"], AnyCase]
+    bytes_per_rank: NonNegative
+
+
+def _collective(row: CollectiveRow, topology: Topology, folder: Path) -> Predictor:
+    ring = ring_of(wiring_of(topology, row.gpus, row.gpus_per_domain), np.arange(row.gpus)[None])
+    return Predictor(
+        lambda hardware: {"time_us": network_of(hardware).collective_s(row.op, ring, row.bytes_per_rank) / US}
+    )
+
+
+class DispatchRow(Record):
+    dispatcher: Annotated[Dispatcher, AnyCase]
+    op: Annotated[Literal["dispatch", "combine"], AnyCase]
+    dtype: Annotated[Literal["bf16", "fp8"], AnyCase] = "bf16"
+    ep: Count = Field(le=MAX_EXPERT_RANKS)
+    gpus_per_domain: CountOrZero = 0
+    tokens_per_rank: Count
+    hidden: Count
+    top_k: Count
+    experts: Count
+    max_nodes_per_token: CountOrZero = 0
+    sms: CountOrZero = 0
+    timed: Annotated[Literal["call", "kernel"], AnyCase] = "call"
+
+
+def _dispatch(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:
+    if row.experts % row.ep:
+        raise InputError(f"ep = {row.ep} does not divide experts = {row.experts}.")
+    wiring, ranks = wiring_of(topology, row.ep, row.gpus_per_domain), range(row.ep)
+    domain_of = domains_of(wiring, ranks)
+    domains = int(domain_of[-1]) + 1
+    limit = {"groups": domains, "top_groups": row.max_nodes_per_token} if 0 < row.max_nodes_per_token < domains else {}
+    sizes = {"hidden": row.hidden, "experts": row.experts, "top_k": row.top_k, **limit}
+    model = parse(Model, {"layers": 1, "vocab": 1, "heads": 1, "head_dim": 1, "expert_width": 1, **sizes})
+    demand = balanced_demand(model, Batch(row.ep, row.tokens_per_rank, row.tokens_per_rank, 1))
+    traffic = route(demand, resolve_placement("contiguous", model, row.ep), model, domain_of, row.tokens_per_rank)
+    dispatcher = DISPATCHERS[row.dispatcher]
+    hops = dispatcher.hops(traffic.copies, domain_of, row.tokens_per_rank)
+    exchange = exchanges(dispatcher, hops, wiring, ranks)[row.op == "combine"]
+    size, sms = token_bytes(row.hidden, row.dtype == "fp8"), row.sms or dispatcher.sms or 0
+    return Predictor(lambda hardware: {"time_us": float(exchange.seconds(network_of(hardware), size, sms)[0]) / US})
+
+
+KINDS = (
+    TableKind(
+        "collectives",
+        CollectiveRow,
+        ("time_us",),
+        _collective,
+        group=lambda row: row.gpus,
+        section=lambda row: "from 1 MiB" if row.bytes_per_rank >= LARGE_BYTES else "under 1 MiB",
+        noise=0.04,
+    ),
+    TableKind("dispatch", DispatchRow, ("time_us",), _dispatch, group=lambda row: row.ep, noise=0.04),
+)
