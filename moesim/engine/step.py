@@ -17,6 +17,7 @@ from moesim.errors import InputError
 from moesim.model.kernels import BF16_BYTES
 from moesim.plan.defaults import complete_plan, degree_candidates
 from moesim.plan.sites import Pipeline
+from moesim.routing.placement import count_slots
 from moesim.scenario.scenario import Scenario
 
 GIB = 2**30
@@ -195,13 +196,14 @@ def prepare(scenario: Scenario, shared: Shared | None = None, fold: bool = True)
     """Settle the plan. With no degree named, take the least model parallelism that fits, or else that comes closest."""
     steps, refusals = [], []
     shared = {} if shared is None else shared
+    slots = count_slots(scenario.placement, scenario.model)
     for candidate in degree_candidates(scenario.plan, scenario.model, scenario.topology, scenario.gpus):
         try:
-            plan = complete_plan(candidate, scenario.model, scenario.topology, scenario.gpus)
+            plan = complete_plan(candidate, scenario.model, scenario.topology, scenario.gpus, slots)
+            step = Step(Job(scenario, plan, shared, fold))
         except InputError as refusal:
             refusals.append(refusal)
             continue
-        step = Step(Job(scenario, plan, shared, fold))
         if candidate is scenario.plan or step.fits:
             return step
         steps.append(step)

@@ -13,7 +13,7 @@ from moesim.plan.legality import check_degrees, check_plan
 MAX_DEFAULT_EP = 64
 
 
-def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int) -> Plan:
+def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots: int = 0) -> Plan:
     """A legal plan with every field settled. `model_fields_set` still names only the user's choices."""
     chosen = plan.model_fields_set
     values = dict(plan.__dict__)
@@ -27,7 +27,7 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int) -> Pl
     if model.experts:
         fitting = [n for n in divisors(model.experts) if gpus % (n * plan.pp * plan.etp) == 0]
         settle(ep=max((n for n in fitting if n <= MAX_DEFAULT_EP), default=1))
-    check_degrees(so_far(), model, gpus)
+    check_degrees(so_far(), model, gpus, slots)
 
     deepseek = plan.framework == "deepseek"
     laid_out_vp = len(parse_layout(plan.layout)) // plan.pp if is_layout_string(plan.layout) else 0
@@ -53,7 +53,7 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int) -> Pl
         dp_overlap=not deepseek,
     )
     complete = so_far()
-    check_plan(complete, model, topology, gpus)
+    check_plan(complete, model, topology, gpus, slots)
     return complete
 
 

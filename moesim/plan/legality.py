@@ -21,9 +21,9 @@ class IllegalPlan(InputError):
         self.rule = rule
 
 
-def check_plan(plan: Plan, model: Model, topology: Topology, gpus: int) -> None:
-    """Raise IllegalPlan unless the completed `plan` can run."""
-    check_degrees(plan, model, gpus)
+def check_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots: int = 0) -> None:
+    """Raise IllegalPlan unless the completed `plan` can run. `slots` counts a layer's experts with redundant ones."""
+    check_degrees(plan, model, gpus, slots)
     _check_batch(plan, gpus)
     _check_stages(plan, model)
     _check_sharding(plan, gpus)
@@ -43,9 +43,10 @@ def _refuse_if(broken: object, message: str) -> None:
         raise IllegalPlan(message, message.split(". ")[0])
 
 
-def check_degrees(plan: Plan, model: Model, gpus: int) -> None:
+def check_degrees(plan: Plan, model: Model, gpus: int, slots: int = 0) -> None:
+    slots = slots or model.experts
     if model.experts:
-        _divides("ep", plan.ep, model.experts, "the experts", also=gpus)
+        _divides("ep", plan.ep, slots, "the experts" if slots == model.experts else "the placement's slots", also=gpus)
         _divides("etp", plan.etp, model.expert_width, "the expert width", also=gpus)
     else:
         _refuse_if(plan.ep * plan.etp > 1, "plan.ep and plan.etp need a model with experts. Set both to 1.")
@@ -56,7 +57,7 @@ def check_degrees(plan: Plan, model: Model, gpus: int) -> None:
     _divides("tp", plan.tp, gpus // plan.pp, "gpus / pp", also=model.heads)
     _divides("cp", plan.cp, gpus // (plan.pp * plan.tp), "gpus / (pp x tp)")
     _divides("etp", plan.etp, gpus // plan.pp, "gpus / pp", also=model.expert_width)
-    _divides("ep", plan.ep, gpus // (plan.pp * plan.etp), "gpus / (pp x etp)", also=model.experts)
+    _divides("ep", plan.ep, gpus // (plan.pp * plan.etp), "gpus / (pp x etp)", also=slots)
     _refuse_if(
         plan.ep * plan.etp > MAX_EXPERT_RANKS, f"plan.ep x etp is over the limit of {MAX_EXPERT_RANKS}. Lower it."
     )
