@@ -14,6 +14,7 @@ from moesim.errors import InputError, divisors
 from moesim.hardware.topology import Topology
 from moesim.plan.fields import Plan
 from moesim.plan.layout import COUNT_ENDS, format_layout, is_layout_string
+from moesim.routing.spec import routing_fields
 from moesim.scenario.scenario import Scenario, from_document
 from moesim.schema import Record
 
@@ -50,6 +51,9 @@ def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
         "plan": {name: cell for name, cell in cells.items() if name in Plan.model_fields},
         **{name: cells[name] for name in ("gpus", "routing", "placement") if name in cells},
     }
+    if "capacity_factor" in (capacity := routing_fields(cells.get("routing", "natural"))):
+        # Published runs with a capacity take as long as balanced ones: they route synthetic tokens, so few are dropped.
+        document["routing"] = {"policy": "balanced", **capacity}
     scenario = from_document(document, folder)
     if "mtp_layers" not in cells and not software_of(scenario.plan.framework).trains_mtp:
         document["model"]["mtp_layers"] = 0

@@ -47,7 +47,8 @@ _PATTERN_KEYS = (
 
 # What each family's code does without saying so in its config.
 _FAMILIES: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "dbrx", "gpt_oss", "phi3")},
+    **{name: {} for name in ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "dbrx", "phi3")},
+    "gpt_oss": {"expert_bias": True},
     **{name: {} for name in ("deepseek", "deepseek_v2", "phimoe", "granite", "granitemoe", "granitemoeshared")},
     **{name: {"qk_norm": True} for name in ("qwen3", "qwen3_moe", "olmoe", "olmo2")},
     **{name: {"score": "sigmoid"} for name in ("deepseek_v3", "kimi_k2", "glm4_moe")},

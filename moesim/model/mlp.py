@@ -67,6 +67,9 @@ def _experts(model: Model, shard: Shard) -> list[Operator]:
     act = activation(shard, model.gated, width, rows=1)
     down = expert_linear(shard, "expert down", width, model.hidden, True, not arrives_cast)
     act.rerun_by, down.freed_by = ("moe_act",), ("moe_act",)
+    if model.expert_bias:  # the fused kernels take neither biases nor a clamp, so both are separate passes
+        unfused = Memory(0, 2 * (2 * width * BF16_BYTES + row), purpose="bias", launches=6)
+        act.forward, act.backward = (*act.forward, unfused), (*act.backward, unfused, unfused)
     inward: tuple[Kernel, ...] = ()
     outward: tuple[Kernel, ...] = ()
     if shard.receiver_permutes:

@@ -24,6 +24,9 @@ cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1},
   fit: {runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
   about: The same for FP8 casts; under 1 where they are fused into their neighbours}
 
+bias_passes: {unit: ratio, range: [0.1, 30], prior: 1, by_scope: {megatron: 6, megatron-2026h2: 3},
+  fit: {runs: [megatron]}, about: The same for experts' biases and clamps}
+
 blockwise_gemm_speed: {unit: ratio, range: [0.4, 1.2], prior: 0.9, fit: {dualpipe_profile: [all]},
   about: A GEMM with DeepSeek's tile scales against one with a scale a tensor}
 blockwise_wgrad_speed: {unit: ratio, range: [0.3, 1.2], prior: 0.75, fit: {dualpipe_profile: [all]},
