@@ -1,0 +1,210 @@
+"""`sweep`: simulates every combination of values of some scenario fields."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moesim import units
+from moesim.engine.simulate import ScenarioSource, as_scenario, simulate
+from moesim.errors import InputError
+from moesim.files import check_output, parse_yaml
+from moesim.routing.placement import Placement
+from moesim.scenario.scenario import Scenario
+from moesim.schema import field_name
+from moesim.search.sweep_file import FIGURES, TEXTS, Row, is_parquet, read_outcomes, write_rows
+from moesim.search.wording import describe_plan
+from moesim.search.workers import run_locally, run_on_dask
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT_VERSION = 1
+MAX_POINTS = 100_000
+SAVE_EVERY_S = 5.0
+
+Progress = Callable[[int, int], None]
+"""Called with the work done and the work in all."""
+Axes = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    fields: list[str]
+    rows: list[Row]
+    """One for each point, the last field changing fastest. A point that cannot run has an `error` and no figures."""
+    resumed: int
+    """Rows that were read from the output file."""
+
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        kinds = dict.fromkeys(FIGURES, "float64") | {"fits": "boolean"}
+        return pd.DataFrame(self.rows, columns=_columns(self.fields)).astype(kinds)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"fields": self.fields, "rows": self.rows, "resumed": self.resumed}
+
+
+def _columns(fields: Iterable[str]) -> list[str]:
+    return ["point", *fields, *FIGURES, *TEXTS]
+
+
+def parse_axes(assignments: Iterable[str]) -> Axes:
+    """`plan.ep=8,16,32`, each as a field and its values."""
+    axes: Axes = {}
+    for assignment in assignments:
+        name, _, values = (part.strip() for part in assignment.partition("="))
+        if not name or not values:
+            raise InputError(f"--vary {assignment!r} needs a field and values, as in --vary plan.ep=8,16,32.")
+        if name in axes:
+            raise InputError(f"{name} is varied twice. List its values once, with commas between them.")
+        parsed = parse_yaml(f"[{values}]", f"--vary {name}")
+        wrapped = len(parsed) == 1 and isinstance(parsed[0], list)
+        axes[name] = parsed[0] if wrapped else parsed
+    return axes
+
+
+def sweep(
+    scenario: ScenarioSource,
+    vary: Mapping[str, Iterable[Any]],
+    *,
+    search: bool = False,
+    output: str | Path | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    dask: Any = None,
+    progress: Progress | None = None,
+) -> Sweep:
+    """`vary` maps dotted fields to values: `{"plan.ep": [8, 16]}`. With `search`, each point gets its best plan.
+
+    `output` (.csv or .parquet) is saved as rows finish and on Ctrl-C, and the same call resumes from it. `dask` is a
+    scheduler's address or a Client.
+    """
+    base, axes = as_scenario(scenario), _checked_axes(vary)
+    if dask is not None and workers is not None:
+        raise InputError("workers counts local processes, and Dask has its own. Give only one of them.")
+    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    inputs = _input_files(base, axes)
+    identify = partial(_identity, base, axes, search, inputs)
+    path, sweep_id = (Path(output), identify()) if output else (None, "")
+    outcomes: dict[int, Row] = {}
+    if path:
+        is_parquet(path)
+        check_output(path, inputs)
+        if path.exists() and not overwrite:
+            outcomes = read_outcomes(path, sweep_id, len(points))
+    resumed, shown = len(outcomes), {name: _shown(values) for name, values in axes.items()}
+    labels = [dict(zip(axes, values, strict=True)) for values in product(*shown.values())]
+
+    def rows() -> list[Row]:
+        return [{"point": at, **labels[at], **outcomes[at]} for at in sorted(outcomes)]
+
+    def save() -> float:
+        """Returns when to do so again, late enough that saving stays a small part of the work."""
+        start_s = time.monotonic()
+        if path and len(outcomes) > resumed:
+            write_rows(path, _columns(axes), rows(), sweep_id, inputs)
+        return start_s + max(SAVE_EVERY_S, 20 * (time.monotonic() - start_s))
+
+    run, jobs = partial(_run_point, base, search), [each for each in enumerate(points) if each[0] not in outcomes]
+    results = run_locally(run, jobs, workers) if dask is None else run_on_dask(run, jobs, dask, identify)
+    save_at_s = save()
+    try:
+        with closing(results):
+            for at, outcome in results:
+                outcomes[at] = outcome
+                if time.monotonic() > save_at_s:
+                    save_at_s = save()
+                if progress:
+                    progress(len(outcomes), len(points))
+    finally:
+        save()
+    return Sweep(list(axes), rows(), resumed)
+
+
+def _checked_axes(vary: Mapping[str, Iterable[Any]]) -> Axes:
+    axes: Axes = {}
+    for written, values in vary.items():
+        name = ".".join(map(field_name, written.split("."))) if ".constants." not in written else written
+        if name in axes:
+            raise InputError(f"{name} is varied twice. List its values once.")
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise InputError(f"{name} needs a list of values to sweep, such as [8, 16].")
+        axes[name] = [_plain(value) for _, value in zip(range(MAX_POINTS + 1), values, strict=False)]
+    if not axes or not all(axes.values()):
+        raise InputError("there is nothing to sweep. Name a field and its values, as in --vary plan.ep=8,16,32.")
+    if prod(map(len, axes.values())) > MAX_POINTS:
+        raise InputError(f"the sweep is over the limit of {MAX_POINTS:,} points. Use fewer values, or split it.")
+    return axes
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers as Python's, and paths as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value) if isinstance(value, Path) else value
+
+
+def _shown(values: list[Any]) -> list[Any]:
+    """A column holds one type, so values that are not all numbers or all switches become text."""
+    numbers = all(type(value) in (int, float) and abs(value) < 2**63 for value in values)
+    if numbers or all(type(value) is bool for value in values):
+        return values
+    return [json.dumps(value, default=str) if isinstance(value, Mapping) else units.setting(value) for value in values]
+
+
+def _input_files(base: Scenario, axes: Axes) -> list[Path]:
+    """Those of the scenario and those that swept values name. A misspelt field is refused here, before any work."""
+    files = base.input_files()
+    for name, values in axes.items():
+        for value in [values[0], *(value for value in values[1:] if isinstance(value, str | Mapping))]:
+            try:
+                files += base.override({name: value}).input_files()
+            except InputError as error:
+                if "unknown " in str(error) and not isinstance(value, Mapping):
+                    raise
+    return list(dict.fromkeys(files))
+
+
+@cache
+def _program_digest() -> bytes:
+    """Of moesim's formulas and constants, so that rows from two versions are never mixed."""
+    package = Path(__file__).parents[1]
+    parts = ("model", "hardware", "plan", "routing", "cost", "engine")
+    files = [path for part in parts for path in sorted((package / part).rglob("*")) if path.suffix in (".py", ".yaml")]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
+
+
+def _identity(base: Scenario, axes: Axes, search: bool, inputs: list[Path]) -> str:
+    digest = hashlib.sha256(_program_digest())
+    settled = [base.model.model_dump(), base.topology.model_dump(), base.plan.given(), base.routing.model_dump()]
+    placement = base.placement.slots.tolist() if isinstance(base.placement, Placement) else base.placement
+    digest.update(json.dumps([settled, base.gpus, placement, base.train_tokens, axes, search], default=str).encode())
+    for path in inputs:
+        if path != base.path:
+            with suppress(OSError), path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"v{FORMAT_VERSION}-{digest.hexdigest()[:16]}"
+
+
+def _run_point(base: Scenario, search: bool, job: tuple[int, dict[str, Any]]) -> tuple[int, Row]:
+    at, changes = job
+    try:
+        scenario = base.override(changes)
+        if search:
+            from moesim.search.plans import best_result
+
+            result = best_result(scenario)
+        else:
+            result = simulate(scenario)
+    except InputError as error:
+        return at, dict.fromkeys(FIGURES) | {"simulated_plan": "", "error": " ".join(str(error).split())}
+    figures = vars(result) | dict(zip(FIGURES[1:3], result.step_time_interval_s, strict=True))
+    row: Row = {name: bool(figures[name]) if name == "fits" else float(figures[name]) for name in FIGURES}
+    return at, row | {"simulated_plan": describe_plan(result.plan), "error": ""}

@@ -1,0 +1,175 @@
+"""`what_if`: what would help a plan most, and how much more skew its memory can take."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from moesim import units
+from moesim.cost.job import Job
+from moesim.engine.accounting import imbalance_of
+from moesim.engine.result import Result
+from moesim.engine.simulate import ScenarioSource, as_scenario, summarise
+from moesim.engine.step import Step, prepare
+from moesim.errors import InputError
+from moesim.plan.layout import is_layout_string
+from moesim.routing.spec import Routing
+from moesim.scenario.scenario import Scenario
+from moesim.search.sweeps import Progress
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_CHANGES = 100
+MAX_SKEW = 10.0
+SKEW_STEP = 0.05
+_RATES = {
+    "2x NIC rate": ("nic_gbps",),
+    "2x NVLink rate": ("nvlink_gb_per_s",),
+    "2x FLOPS": ("bf16_tflops", "fp8_tflops"),
+    "2x HBM rate": ("hbm_tb_per_s",),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """The same plan after one change. Differences are against the scenario as it stands; negative is better."""
+
+    name: str
+    asked: bool
+    """By the caller, beside the usual ones."""
+    step_time_s: float
+    speedup: float
+    """In tokens a second."""
+    days: float
+    cost_usd: float
+    extra_days: float
+    extra_cost_usd: float
+    peak_memory_gib: float
+    fits: bool
+
+
+@dataclass(frozen=True)
+class SkewLimit:
+    """Under natural routing, whose `skew` is 1 for a trained router."""
+
+    verdict: Literal["limited", "always fits", "never fits"]
+    skew: float
+    """The most that fits if limited, and otherwise the end of the range."""
+    rank_imbalance: float
+    """There: the fullest rank's rows over the mean, averaged over layers and micro-batches."""
+    peak_memory_gib: float
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    base: Result
+    changes: list[Change]
+    """Most helpful first."""
+    skew_limit: SkewLimit | None
+    """None where experts are not spread over ranks."""
+
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(map(asdict, self.changes))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "base": self.base.to_dict(),
+            "changes": [asdict(change) for change in self.changes],
+            "skew_limit": self.skew_limit and asdict(self.skew_limit),
+        }
+
+
+def what_if(
+    scenario: ScenarioSource, changes: Iterable[Mapping[str, Any]] = (), progress: Progress | None = None
+) -> WhatIf:
+    """`changes` are tried beside the usual ones, each as `{"topology.nic_gbps": 200}`."""
+    asked = [changes] if isinstance(changes, Mapping) else list(changes)
+    if len(asked) > MAX_CHANGES:
+        raise InputError(f"{len(asked)} changes are over the limit of {MAX_CHANGES}. Use `moesim sweep`.")
+    step = prepare(as_scenario(scenario))
+    trials = [(_name(each), True, _asked_job(step.job, each)) for each in asked]
+    trials += [(name, False, job) for name, job in _usual_jobs(step.job)]
+    base, found = summarise(step), []
+    for name, is_asked, job in trials:
+        found.append(_change(name, is_asked, summarise(Step(job)), base))
+        if progress:
+            progress(len(found), len(trials) + 1)
+    limit = skew_limit(step.job) if step.job.plan.ep > 1 else None
+    if progress:
+        progress(len(trials) + 1, len(trials) + 1)
+    return WhatIf(base, sorted(found, key=lambda change: -change.speedup), limit)
+
+
+def _name(changes: Mapping[str, Any]) -> str:
+    return ", ".join(f"{field}={units.setting(value)}" for field, value in changes.items())
+
+
+def _asked_job(job: Job, changes: Mapping[str, Any]) -> Job:
+    """Degrees that were left open stay as they were settled, so that only the change is measured."""
+    held = {f"plan.{name}": getattr(job.plan, name) for name in ("tp", "pp")}
+    try:
+        changed = job.scenario.override(changes)
+        if not changed.plan.model_fields_set & {"tp", "pp", "ep"} and not is_layout_string(changed.plan.layout):
+            changed = changed.override(held)
+        return prepare(changed, job.shared if changed.model == job.model else None).job
+    except InputError as error:
+        raise InputError(f"with {_name(changes)}: {error}") from None
+
+
+def _varied(job: Job, **changes: Any) -> Job:
+    scenario: Scenario = replace(job.scenario, **changes)
+    return Job(scenario, job.plan, job.shared)
+
+
+def _usual_jobs(job: Job) -> Iterator[tuple[str, Job]]:
+    topology = job.topology
+    for name, fields in _RATES.items():
+        doubled = {field: 2 * getattr(topology, field) for field in fields}
+        yield name, _varied(job, topology=topology.model_copy(update=doubled))
+    if job.model.experts:
+        yield "perfect balance", job.balanced()
+    # No real host is this fast, so the constants' plausible ranges are passed over. The profile's scope wins over all.
+    instant = {f"{job.software.name}.{name}": 0.0 for name in ("host_slowdown", "step_overhead_ms")}
+    constants = tuple((dict(topology.constants) | instant).items())
+    yield "no host overhead", _varied(job, topology=topology.model_copy(update={"constants": constants}))
+    if topology.slow:
+        yield "no slow parts", _varied(job, topology=topology.model_copy(update={"slow": ()}))
+
+
+def skew_limit(job: Job) -> SkewLimit:
+    """By bisection. The scenario's seed and capacity are kept."""
+    kept = {name: getattr(job.routing, name) for name in ("seed", "capacity_factor", "pad_to_capacity")}
+
+    def at(notch: int) -> Step:
+        return Step(Job(replace(job.scenario, routing=Routing(skew=round(notch * SKEW_STEP, 2), **kept)), job.plan))
+
+    low, high = 0, round(MAX_SKEW / SKEW_STEP)
+    verdict: Any = "limited"
+    if not (step := at(low)).fits:
+        verdict = "never fits"
+    elif (most := at(high)).fits:
+        verdict, step = "always fits", most
+    while verdict == "limited" and high - low > 1:
+        middle = (low + high) // 2
+        if (trial := at(middle)).fits:
+            low, step = middle, trial
+        else:
+            high = middle
+    return SkewLimit(verdict, step.job.routing.skew, imbalance_of(step).rank_imbalance, step.peak_memory_gib)
+
+
+def _change(name: str, asked: bool, result: Result, base: Result) -> Change:
+    return Change(
+        name=name,
+        asked=asked,
+        step_time_s=result.step_time_s,
+        speedup=result.tokens_per_s / base.tokens_per_s,
+        days=result.days,
+        cost_usd=result.cost_usd,
+        extra_days=result.days - base.days,
+        extra_cost_usd=result.cost_usd - base.cost_usd,
+        peak_memory_gib=result.peak_memory_gib,
+        fits=result.fits,
+    )
