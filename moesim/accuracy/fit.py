@@ -39,7 +39,7 @@ def scopes_of(row: Row) -> tuple[str, ...]:
     framework = {"runs": getattr(row.inputs, "framework", "") or "megatron", "dualpipe_profile": "deepseek"}
     release = getattr(row.inputs, "release", "") or "latest"
     software = software_of(framework.get(row.kind.name, "pytorch").lower(), release.lower())
-    return ("", row.topology.generation, row.topology.host, *software.scopes)
+    return ("", row.topology.generation, row.topology.preset, row.topology.host, *software.scopes)
 
 
 def with_constants(topology: Topology, values: Mapping[str, float]) -> Topology:

@@ -67,7 +67,7 @@ def tuned_step(scenario: Scenario, shared: Shared) -> Step:
     for savings in _memory_savings(scenario.plan):
         for choice in _speed_choices(scenario):
             try:
-                plan = scenario.plan.replace(**savings, **choice)
+                plan = scenario.plan.replace(**savings | choice)
                 steps.append(prepare(scenario.with_plan(plan.replace(**_split(scenario, plan))), shared))
             except InputError as error:
                 refusal = refusal or error
@@ -86,6 +86,8 @@ def _memory_savings(plan: Plan) -> Iterator[dict[str, Any]]:
 def _speed_choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
     plan, layers = scenario.plan, scenario.model.layers
     options: dict[str, Any] = {"micro_batch": MICRO_BATCHES}
+    if plan.fsdp and plan.framework == "megatron":  # it reduces gradients in every micro-batch
+        options["grad_precision"] = ("bf16",)
     interleaves = plan.schedule == "interleaved" or not (
         "schedule" in plan.model_fields_set or plan.framework == "deepseek"
     )
@@ -102,12 +104,14 @@ def _speed_choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
 
 
 def _split(scenario: Scenario, plan: Plan) -> dict[str, str]:
-    """Frameworks split the layers evenly where they can, with or without counting the embedding and the loss."""
+    """Frameworks give every stage the same number of layers where they can, and the last stage what is left."""
     model, stages = scenario.model, plan.pp * plan.vp
     if "layout" in plan.model_fields_set or stages == 1 or plan.schedule not in ("1f1b", "interleaved"):
         return {}
-    if model.layers % stages == 0:
-        layout = ["t" * (model.layers // stages)] * stages
-        layout[0], layout[-1] = "E" + layout[0], layout[-1] + "m" * model.mtp_layers + "L"
-        return {"layout": format_layout(tuple(layout))}
-    return {"layout": COUNT_ENDS} if (model.layers + 2) % stages == 0 else {}
+    if model.layers % stages and (model.layers + 2) % stages == 0:
+        return {"layout": COUNT_ENDS}
+    each = -(-model.layers // stages)
+    if (rest := model.layers - each * (stages - 1)) < 0:
+        return {}
+    layout = ("E" + "t" * each, *["t" * each] * (stages - 2), "t" * rest + "m" * model.mtp_layers + "L")
+    return {"layout": format_layout(layout)}

@@ -9,11 +9,11 @@ from moesim.hardware.topology import Topology
 class Software(NamedTuple):
     scopes: tuple[str, ...]
     """Of its constants, general first. The last names the profile."""
-    schedules: tuple[str, ...]
     trains_mtp: bool = True
     fp8_dispatch: bool = False
     fp8_saves: bool = False
     fp32_router_input: bool = False
+    recompute_stops_early: bool = False
     reserves_sms: bool = False
     """GEMMs leave the dispatcher's SMs free at all times, and not only while it runs."""
 
@@ -23,21 +23,19 @@ class Software(NamedTuple):
 
 
 _MEGATRON_ERAS = {"2026-06": "megatron-2026h2", "2026": "megatron-2026h1", "": "megatron-2025"}  # by first release
-_PYTORCH_SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb1p", "zbv", "dualpipev")
 
 
 def software_of(framework: str, release: str = "latest") -> Software:
     if framework == "megatron":
         era = next(name for since, name in _MEGATRON_ERAS.items() if release >= since)
-        return Software(("megatron", era), ("1f1b", "interleaved"))
+        return Software(("megatron", era))
     if framework == "deepseek":
-        schedules = ("1f1b", "zb1p", "dualpipe", "dualpipev")
-        return Software(("deepseek",), schedules, fp8_dispatch=True, fp8_saves=True, reserves_sms=True)
+        return Software(("deepseek",), fp8_dispatch=True, fp8_saves=True, reserves_sms=True)
     scope = "pytorch" if framework == "pytorch" else "fsdp-native"
-    return Software((scope,), _PYTORCH_SCHEDULES, trains_mtp=False, fp32_router_input=True)
+    return Software((scope,), trains_mtp=False, fp32_router_input=True, recompute_stops_early=True)
 
 
 def constants_for(topology: Topology, software: Software | None = None) -> Constants:
     """Without `software`, those of the bare kernels."""
     scopes = (software or software_of("pytorch")).scopes
-    return resolve_constants((topology.generation, topology.host, *scopes), topology.constants)
+    return resolve_constants((topology.generation, topology.preset, topology.host, *scopes), topology.constants)

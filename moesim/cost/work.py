@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from moesim.cost.dispatch import Exchange, domains_of, exchanges, token_bytes
+from moesim.cost.host import Host
 from moesim.cost.job import Job
 from moesim.cost.kernels import US, ExpertRows, Seconds, expert_rows
 from moesim.cost.recompute import recomputation
@@ -17,9 +18,6 @@ from moesim.model.kernels import Attention, Gemm, GroupedGemm, Kernel, Memory, T
 from moesim.model.operators import Operator
 from moesim.plan.sites import Site
 
-GRAPH_REPLAY_LAUNCHES = 2
-GEMM_LAUNCHES = 2  # a GEMM library call costs the host about twice a plain kernel
-ATTENTION_LAUNCHES = 4
 _PARTS = {Gemm: "dense_gemm", GroupedGemm: "expert_gemm", Attention: "attention", Memory: "elementwise"}
 
 
@@ -37,6 +35,10 @@ class Work:
     kernels: list[tuple[str, str, Seconds]] = field(default_factory=list)
     """Operator, part of the breakdown, and time, in order."""
 
+    @cached_property
+    def mean_s(self) -> float:
+        return float(self.seconds.mean()) if isinstance(self.seconds, np.ndarray) else self.seconds
+
     def add(self, name: str, part: str, seconds: Seconds) -> None:
         self.seconds = self.seconds + seconds
         self.parts[part] = self.parts.get(part, 0.0) + seconds
@@ -47,7 +49,7 @@ class SiteCosts:
     """Times are floats where every rank and draw is alike, and otherwise arrays over [draws, expert-parallel ranks]."""
 
     def __init__(self, job: Job, site: Site) -> None:
-        self.job, self.site = job, site
+        self.job, self.site, self.host = job, site, Host(job)
         self.slowdown: Any = np.array([site.slowdown]) if site.slowdown else 1.0
         self._works: dict[Block, dict[tuple[str, str], Work]] = {}
         operators = [op for block in set(job.blocks) for op in block.operators]
@@ -92,15 +94,6 @@ class SiteCosts:
             times.append(float(seconds[0]) if len(seconds) == 1 else seconds[:, None])
         return times[0], times[1]
 
-    def is_graphed(self, scope: str) -> bool:
-        graphs = self.job.plan.cuda_graphs
-        if "on" in graphs:  # whatever has fixed shapes
-            return scope != "ends" and (scope != "moe" or self.job.routing.capacity_factor is not None)
-        return "full_iteration" in graphs or scope in graphs or ("moe" in graphs and scope.startswith("moe"))
-
-    def launches_s(self, launches: float) -> float:
-        return launches * self.job.constants.launch_us * self.job.constants.host_slowdown * US
-
     def works(self, block: Block) -> dict[tuple[str, str], Work]:
         """By (segment, phase). Those with nothing to do are absent."""
         if block not in self._works:
@@ -119,31 +112,24 @@ class SiteCosts:
         return self._works[block]
 
     def _work(self, work: Work, steps: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> Work:
-        graphed = set()
+        graphed = False
         for operator, kernels in steps:
-            if self.is_graphed(operator.scope):
-                graphed.add(operator.scope)
+            if self.host.is_graphed(operator.scope):
+                graphed = True
             else:
-                work.host_s += sum(map(self._host_s, kernels))
+                work.host_s += sum(map(self.host.kernel_s, kernels))
             for kernel in kernels:
                 if isinstance(kernel, Transfer):
-                    work.add(
-                        f"{operator.name} {kernel.op}",
-                        "cp" if kernel.group == "cp" else "tp",
-                        self._exposed_s(kernel, kernels),
-                    )
+                    part = "cp" if kernel.group == "cp" else "tp"
+                    work.add(f"{operator.name} {kernel.op}", part, self._exposed_s(kernel, kernels))
                     continue
-                seconds = self._seconds(kernel) * self.slowdown
-                name = (
-                    f"{operator.name} cast"
-                    if isinstance(kernel, Memory) and kernel.purpose == "cast"
-                    else operator.name
-                )
-                work.add(name, "recompute" if work.phase == "R" else _PARTS[type(kernel)], seconds)
-                if not isinstance(kernel, Memory):
-                    work.tensor_core_s = work.tensor_core_s + seconds
-        if graphed and "full_iteration" not in self.job.plan.cuda_graphs:
-            work.host_s += self.launches_s(GRAPH_REPLAY_LAUNCHES)
+                seconds, part = self._seconds(kernel) * self.slowdown, _PARTS[type(kernel)]
+                if isinstance(kernel, Memory):
+                    name = f"{operator.name} cast" if kernel.purpose.endswith("cast") else operator.name
+                else:
+                    name, work.tensor_core_s = operator.name, work.tensor_core_s + seconds
+                work.add(name, "recompute" if work.phase == "R" else part, seconds)
+        work.host_s += self.host.graph_replay_s * graphed + self.host.scheduling_s
         if self._jitter:
             work.add("slower ranks", "waiting", work.tensor_core_s * self._jitter)
         return work
@@ -151,6 +137,8 @@ class SiteCosts:
     def _seconds(self, kernel: Kernel) -> Seconds:
         if kernel not in self._kernel_s:
             seconds = self.job.gpu.kernel_s(kernel, self.rows)
+            if isinstance(kernel, GroupedGemm) or (isinstance(kernel, Memory) and kernel.purpose == "expert_cast"):
+                seconds = seconds + self.rows.experts * self.job.constants.expert_kernel_us * US
             self._kernel_s[kernel] = seconds if isinstance(seconds, np.ndarray) else float(seconds)
         return self._kernel_s[kernel]
 
@@ -161,15 +149,3 @@ class SiteCosts:
             return seconds
         cover_s = sum(self._seconds(kernel) for kernel in beside if isinstance(kernel, Gemm | Attention))
         return seconds - self.job.constants.tp_hidden_share * min(seconds, cover_s)
-
-    def _host_s(self, kernel: Kernel) -> float:
-        c = self.job.constants
-        match kernel:
-            case Memory():
-                per_expert_us = c.fp8_expert_launch_us if kernel.purpose == "cast" and kernel.row_bytes else 0
-                return self.launches_s(kernel.launches + self.job.local_experts * per_expert_us / c.launch_us)
-            case GroupedGemm():
-                return self.launches_s(GEMM_LAUNCHES + self.job.local_experts * c.expert_launch_us / c.launch_us)
-            case Attention():
-                return self.launches_s(ATTENTION_LAUNCHES * kernel.ring)
-        return self.launches_s(GEMM_LAUNCHES)

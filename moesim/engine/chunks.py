@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from moesim.cost.job import Job
-from moesim.cost.kernels import US, Seconds
+from moesim.cost.kernels import Seconds
 from moesim.cost.weights import RankWeights
 from moesim.cost.work import SiteCosts, Work
 from moesim.engine.order import ALL_TO_ALLS, BACKWARD, FORWARD, WEIGHT_TRAFFIC, Habits, Item, issue_order
 from moesim.engine.program import Kind
+from moesim.engine.schedules import sends_block
 from moesim.engine.streams import COMPUTE, Streams, Task
 from moesim.plan.sites import Site
 
@@ -55,6 +56,7 @@ class Chunks:
             gathers=job.gathers_every_micro_batch,
             scatters=job.scatters_every_micro_batch,
             prefetches=plan.dp_overlap,
+            stops_early=job.software.recompute_stops_early,
         )
         self._costs: dict[Site, SiteCosts] = {}
         self._times: dict[tuple[object, ...], ChunkTime] = {}
@@ -108,7 +110,8 @@ class Chunks:
                     parts_s[part] += _mean(part_s if job.shares_draws else _pick(part_s, layer_draws))
         self._slow_down(tasks, works, paired, parts_s)
 
-        streams = Streams(any(isinstance(task.seconds, np.ndarray) for task in tasks), record)
+        arrays = any(isinstance(task.seconds, np.ndarray) for task in tasks)
+        streams = Streams(arrays, self._host_lead_s(costs, blocks, paired), job.constants.host_serial_share, record)
         last_input_gradient = max((at for at, item, _, _ in works if item.phase == "B"), default=-1)
         gradients_s = None
         for at, task in enumerate(tasks):
@@ -141,23 +144,31 @@ class Chunks:
         return found
 
     def _all_to_all(self, item: Item, costs: SiteCosts, draws: Any, paired: bool) -> Task:
-        job, c = self.job, self.job.constants
         returns = (item.what == "combine") != (item.phase == "B")
-        seconds = _pick(costs.all_to_all_s[returns], draws) * (c.overlapped_transfer_slowdown if paired else 1)
-        eager = not costs.is_graphed("moe")
-        reads_counts = (
-            eager and not returns and item.phase != "B" and job.dispatcher.host_reads_counts and not job.padded_rows
-        )
+        slowdown = self.job.constants.overlapped_transfer_slowdown if paired else 1
         return Task(
             name=f"{item.what} {item.phase}",
             stream="all-to-all",
             chain=item.chain,
-            seconds=seconds,
-            host_s=costs.launches_s(job.dispatcher.launches * eager),
+            seconds=_pick(costs.all_to_all_s[returns], draws) * slowdown,
+            host_s=costs.host.all_to_all_s,
             key=item.chain,
             part="all_to_all",
-            sync_s=c.sync_us * c.host_slowdown * US if reads_counts else None,
+            sync_s=costs.host.sync_s if item.what == "dispatch" and item.phase != "B" else None,
         )
+
+    def _host_lead_s(self, costs: SiteCosts, blocks: list[Any], paired: bool) -> float:
+        """How far ahead of the GPU the chunk before leaves the host. A send that blocks takes the lead away."""
+        plan = self.job.plan
+        if plan.pp > 1 and sends_block(plan.schedule, plan.a2a_overlap):
+            return 0.0
+        if blocks[FORWARD] is not None and not paired:  # after a backward, in which the host waits for nothing
+            before = [work for block in blocks[FORWARD] for work in costs.works(block).values() if work.phase != "F"]
+        else:  # after whatever followed the last time that the host read token counts
+            last = [block for block in blocks[BACKWARD] if block.is_layer][:1]
+            wanted = (("main", "B"), ("main", "W")) if paired else (("experts", "F"),)
+            before = [work for block in last for key, work in costs.works(block).items() if key in wanted]
+        return max(sum(work.mean_s - work.host_s for work in before), 0.0)
 
     def _weight_traffic(self, item: Item, weights: RankWeights, block: Any) -> Task:
         time_of = weights.gather_s if item.what == "gather" else weights.scatter_s
@@ -195,7 +206,7 @@ class Chunks:
             )
         ]
         tokens_loss = loss(job.dispatcher_sms, "all_to_all", beneath, reserved) if beneath else 0
-        nccl_sms = min(job.constants.nccl_sms, job.topology.sms / 2)
+        nccl_sms = min(job.constants.ring_sms, job.topology.sms / 2)
         weights_loss = loss(nccl_sms, "dp", works) if self.habits.scatters and plan.dp_overlap else 0
         slowed = {at for at, *_ in beneath}
         for at, _, work, draws in works if weights_loss else beneath:

@@ -2,6 +2,7 @@
 
 from moesim.engine.result import PARTS, AllToAll, Imbalance
 from moesim.engine.step import Step
+from moesim.plan.frameworks import FRAMEWORKS
 from moesim.plan.layout import AUTO, format_layout
 from moesim.units import setting
 
@@ -54,7 +55,7 @@ def assumptions_of(step: Step) -> list[str]:
         notes.append(
             f"the job uses {job.wiring.gpus_per_domain} of the {job.topology.gpus_per_domain} GPUs in each domain"
         )
-    if plan.schedule not in job.software.schedules:
+    if plan.schedule not in FRAMEWORKS[plan.framework].schedules:
         notes.append(f"{plan.framework} has no {plan.schedule} schedule; it is simulated as if it had")
     if job.model.mtp_layers and not job.software.trains_mtp:
         notes.append(f"{plan.framework} does not train MTP layers; they are costed all the same")

@@ -31,6 +31,8 @@ class Habits(NamedTuple):
     gathers: bool
     scatters: bool
     prefetches: bool
+    stops_early: bool
+    """Recomputation ends at the last tensor that backward needs, which is before the combine."""
 
 
 # One layer of an overlapped pair, as in DeepSeek's profile: each all-to-all runs beneath the other chunk's compute.
@@ -72,7 +74,8 @@ def _backward(block: Block, weights: bool, habits: Habits) -> list[tuple[str, st
         middle = combine + of("shared", True) + of("experts") + weight("experts") + dispatch + weight("shared")
     else:
         middle = of("shared") + weight("shared") + combine + of("experts") + weight("experts") + dispatch
-    return _forward("R", habits) * repeats + of("tail") + middle + of("main") + weight("main")
+    again = _forward("R", habits)[: -2 if habits.stops_early else None]
+    return again * repeats + of("tail") + middle + of("main") + weight("main")
 
 
 def _chain(chain: int, blocks: Sequence[Block], phases: str, habits: Habits) -> list[list[Item]]:

@@ -179,3 +179,8 @@ SCHEDULES = {
     "dualpipe": Schedule(dualpipe, sends_block=True),
     "dualpipev": Schedule(dualpipev, sends_block=True),
 }
+
+
+def sends_block(schedule: str, overlap: bool) -> bool:
+    """Overlapped 1F1B is run by the interleaved schedule's code."""
+    return SCHEDULES[schedule].sends_block and not (schedule == "1f1b" and overlap)

@@ -12,7 +12,7 @@ from moesim.cost.weights import RankWeights
 from moesim.engine.chunks import Chunks, ChunkTime
 from moesim.engine.events import Timing, run_events
 from moesim.engine.program import Kind, compile_program, peak_held
-from moesim.engine.schedules import SCHEDULES
+from moesim.engine.schedules import sends_block
 from moesim.errors import InputError
 from moesim.model.kernels import BF16_BYTES
 from moesim.plan.defaults import complete_plan, degree_candidates
@@ -135,7 +135,7 @@ class Step:
         by_link = {link: job.network.collective_s("sendrecv", link, size) for link in set(pipeline.links)}
         link_s = [by_link[link] for link in pipeline.links]
         gates_s = self._weights_arrive_s(chunks)
-        blocks = SCHEDULES[job.plan.schedule].sends_block and not (job.plan.schedule == "1f1b" and job.plan.a2a_overlap)
+        blocks = sends_block(job.plan.schedule, job.plan.a2a_overlap)
         timings, send_s = [], []
         for kind, chunk in zip(kinds, chunks, strict=True):
             flights_s = [self._flight_s(kind, to, link_s) for _, to in kind.sends]

@@ -42,10 +42,12 @@ class Flight(NamedTuple):
 
 
 class Streams:
-    def __init__(self, arrays: bool, record: bool = False) -> None:
+    def __init__(self, arrays: bool, host_lead_s: float, serial_share: float, record: bool = False) -> None:
+        """`serial_share` of a task's host time passes before its first large kernel is launched."""
+        self.serial_share = serial_share
         self.latest: Callable[[Any, Any], Any] = np.maximum if arrays else max
         self.compute_s: Seconds = 0.0
-        self.host_s: Seconds = 0.0
+        self.host_s: Seconds = -host_lead_s
         self.idle_s: dict[str, Seconds] = defaultdict(float)
         """Why the compute stream stood still."""
         self.spans: list[tuple[Task, Seconds, Seconds, Seconds]] | None = [] if record else None
@@ -64,7 +66,7 @@ class Streams:
             return
         for key in task.awaits:
             self._await(key)
-        start_s = self.latest(self.compute_s, self.host_s)
+        start_s = self.latest(self.compute_s, self.host_s + self.serial_share * task.host_s)
         self.host_s = self.host_s + task.host_s
         end_s = self.latest(start_s + task.seconds, self.host_s)  # the last kernel cannot run before it is launched
         self.idle_s["host"] = self.idle_s["host"] + (end_s - self.compute_s - task.seconds)

@@ -24,7 +24,7 @@ SOFTWARE_SCOPES = (
     "fsdp-native",
     "pytorch",
 )
-SCOPES = ("ampere", "hopper", "blackwell", "cdna3", "cpu", "x86", "grace", *SOFTWARE_SCOPES)
+SCOPES = ("ampere", "hopper", "blackwell", "cdna3", "cpu", "b200", "x86", "grace", *SOFTWARE_SCOPES)
 
 
 class Constant(NamedTuple):
@@ -92,6 +92,6 @@ def resolve_constants(scopes: tuple[str, ...], overrides: tuple[tuple[str, float
     """`scopes` run from the most general to the most specific, which wins."""
     values: dict[str, float] = {}
     for source in (priors() | fitted(), dict(overrides)):
-        for scope in ("", *scopes):
+        for scope in dict.fromkeys(("", *scopes)):
             values |= {key.rpartition(".")[2]: v for key, v in source.items() if key.rpartition(".")[0] == scope}
     return Constants(values)

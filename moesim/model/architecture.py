@@ -43,7 +43,9 @@ class Model(Record):
     experts: CountOrZero = Field(0, le=MAX_EXPERTS, description="Routed experts in a layer; 0 for a dense model.")
     top_k: CountOrZero = Field(0, description="Routed experts that a token picks.")
     expert_width: CountOrZero = Field(0, le=2**22, description="Inner width of a routed expert.")
-    expert_bias: bool = Field(False, description="Routed experts add biases and clamp their activation, as gpt-oss's do.")
+    expert_bias: bool = Field(
+        False, description="Routed experts add biases and clamp their activation, as gpt-oss's do."
+    )
     shared_experts: CountOrZero = Field(0, le=1024, description="Experts that every token uses.")
     shared_width: CountOrZero = Field(0, le=2**22, description="Inner width of each; 0 for `expert_width`.")
     dense_layers: CountOrZero = Field(0, description="Dense layers before the first MoE layer.")

@@ -109,7 +109,7 @@ def _cast(precision: str, elements: int, row_elements: int = 0) -> tuple[Kernel,
     """Read BF16, write FP8 by rows and by columns."""
     if precision == "bf16":
         return ()
-    return (Memory(4 * elements, 4 * row_elements, purpose="cast", launches=2),)
+    return (Memory(4 * elements, 4 * row_elements, purpose="expert_cast" if row_elements else "cast", launches=2),)
 
 
 def linear(

@@ -17,7 +17,7 @@ gemm_floor_us: {unit: us, range: [0.1, 200], prior: 2.2, fit: {gemm: [all]},
 gemm_burst: {unit: share of peak, range: [0.05, 1], prior: 0.97, fit: {gemm: [all]},
   about: Rate of one SM's main loop before the power limit bites}
 gemm_bf16_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.76,
-  by_scope: {ampere: 1.0, blackwell: 0.72, cdna3: 0.52}, fit: {gemm: [hopper], runs: [blackwell]},
+  by_scope: {ampere: 1.0, blackwell: 0.72, b200: 0.5, cdna3: 0.52}, fit: {gemm: [hopper], runs: [blackwell, b200]},
   about: BF16 rate that the power limit alone would allow}
 gemm_fp8_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.66,
   by_scope: {blackwell: 0.66, cdna3: 0.48}, fit: {gemm: [hopper], runs: [blackwell]},

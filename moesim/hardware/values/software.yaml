@@ -1,48 +1,55 @@
 # Constants of training software. See kernels.yaml for the layout. `pytorch` is moesim's own measuring stack: the bare
 # kernels, with nothing fitted to published runs.
 
-launch_us: {unit: us, range: [1, 200], prior: 30, by_scope: {deepseek: 10, fsdp-native: 20, pytorch: 12},
+launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, fsdp-native: 25, pytorch: 12},
   fit: {runs: [megatron]}, about: Host time to launch one kernel through the framework}
-expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 10},
+expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 12},
   fit: {runs: [megatron]}, about: Host time for each expert of a grouped GEMM}
-fp8_expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 10},
-  fit: {runs: [megatron-2025, megatron-2026h1, megatron-2026h2]}, about: Host time to quantise each expert's rows}
-host_slowdown: {unit: ratio, range: [0.3, 4], prior: 1, by_scope: {grace: 1.2}, fit: {runs: [grace]},
+fp8_expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 15},
+  fit: {runs: [megatron]}, about: Host time to quantise each expert's rows}
+overlap_node_us: {unit: us, range: [0.01, 1000], prior: 20, by_scope: {megatron: 100},
+  fit: {runs: [megatron]}, about: Host time to schedule one segment of an overlapped layer}
+host_serial_share: {unit: share, range: [0.01, 1], prior: 0.25, by_scope: {pytorch: 0.05}, fit: {runs: [megatron]},
+  about: Share of a segment's host time that passes before its large kernels start}
+host_slowdown: {unit: ratio, range: [0.3, 4], prior: 1, by_scope: {grace: 1.15}, fit: {runs: [grace]}, spread: 0.15,
   about: This CPU's launch time over an x86 server's}
-sync_us: {unit: us, range: [5, 3000], prior: 100, by_scope: {deepseek: 20, pytorch: 50}, fit: {runs: [megatron]},
+sync_us: {unit: us, range: [5, 3000], prior: 100, by_scope: {deepseek: 20, pytorch: 50},
   about: From the token counts being ready to the host launching the dispatch}
 step_overhead_ms: {unit: ms, range: [0.01, 500], prior: 5, by_scope: {pytorch: 0.01}, fit: {runs: [megatron]},
   about: Host work once a step such as loading data and logging}
 
 elementwise_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1},
-  fit: {dualpipe_profile: [deepseek], runs: [megatron, fsdp-native]},
+  fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
   about: Memory traffic of norms and activations and RoPE over that of one fused kernel each}
-permute_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1},
-  fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026h1, megatron-2026h2, fsdp-native]},
+permute_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1, fsdp-native: 1.2},
+  fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
   about: The same for the permutes and activations around the experts}
-cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1},
+cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1, fsdp-native: 3},
+  fit: {runs: [megatron, fsdp-native]}, about: The same for FP8 casts; under 1 where they are fused into their neighbours}
+expert_cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1, megatron-2025: 2.5, megatron-2026h2: 0.8},
   fit: {runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
-  about: The same for FP8 casts; under 1 where they are fused into their neighbours}
-
+  about: The same for the experts' rows with the padding that FP8 needs}
 bias_passes: {unit: ratio, range: [0.1, 30], prior: 1, by_scope: {megatron: 6, megatron-2026h2: 3},
   fit: {runs: [megatron]}, about: The same for experts' biases and clamps}
+expert_kernel_us: {unit: us, range: [0.01, 50], prior: 0.01, by_scope: {megatron: 3, megatron-2026h2: 0.01},
+  fit: {runs: [megatron]}, about: GPU time lost for each expert where each has its own GEMM and cast kernels}
 
 blockwise_gemm_speed: {unit: ratio, range: [0.4, 1.2], prior: 0.9, fit: {dualpipe_profile: [all]},
   about: A GEMM with DeepSeek's tile scales against one with a scale a tensor}
 blockwise_wgrad_speed: {unit: ratio, range: [0.3, 1.2], prior: 0.75, fit: {dualpipe_profile: [all]},
   about: The same for weight gradients where both inputs have fine scales}
-expert_gemm_speed: {unit: ratio, range: [0.4, 1.4], prior: 1, by_scope: {pytorch: 1},
-  fit: {runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
-  about: The framework's grouped GEMM against PyTorch's}
-attention_speed: {unit: ratio, range: [0.3, 1.5], prior: 1, fit: {dualpipe_profile: [deepseek], runs: [fsdp-native]},
+expert_gemm_speed: {unit: ratio, range: [0.4, 1.4], prior: 1, by_scope: {megatron: 1.05}, spread: 0.15,
+  fit: {runs: [megatron]}, about: The framework's grouped GEMM against PyTorch's}
+attention_speed: {unit: ratio, range: [0.3, 1.5], prior: 1, fit: {dualpipe_profile: [deepseek]},
   about: The framework's attention kernel against cuDNN's}
 
 sm_contention: {unit: ratio, range: [0.2, 4], prior: 1.8, by_scope: {deepseek: 1}, fit: {runs: [megatron]},
   about: Slowdown of tensor-core kernels over the share of SMs that communication holds}
-overlapped_transfer_slowdown: {unit: ratio, range: [1, 2.5], prior: 1.15, by_scope: {pytorch: 1},
+ring_sms: {unit: SMs, range: [1, 64], prior: 8, about: SMs that NCCL holds to gather weights or scatter gradients}
+overlapped_transfer_slowdown: {unit: ratio, range: [1, 2.5], prior: 1.15, by_scope: {pytorch: 1}, spread: 0.2,
   fit: {dualpipe_profile: [deepseek], runs: [megatron]},
   about: An all-to-all beneath compute against the same one alone}
-tp_hidden_share: {unit: share, range: [0.05, 1], prior: 0.7, fit: {runs: [all]},
+tp_hidden_share: {unit: share, range: [0.05, 1], prior: 0.7, fit: {runs: [all]}, spread: 0.3,
   about: How much of an overlapped TP or CP transfer its kernel hides}
 rank_jitter: {unit: share, range: [0.0001, 0.2], prior: 0.01, by_scope: {pytorch: 0.0001}, fit: {runs: [all]},
   about: Standard deviation of compute time between GPUs that wait for one another}
