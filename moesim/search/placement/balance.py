@@ -10,6 +10,7 @@ from moesim.errors import InputError
 Slots = NDArray[np.int64]
 Loads = NDArray[np.floating]
 
+SHARPNESS = 32
 MAX_SWAPS = 48
 CLOSE_TO_EVEN = 1.0003
 SWAP_CELLS = 2**13
@@ -139,3 +140,10 @@ def swap(layers: Slots, one: Slots | int, other: Slots, *arrays: NDArray) -> Non
     """Exchange two slots in each of `layers`, in place."""
     for array in arrays:
         array[layers, one], array[layers, other] = array[layers, other], array[layers, one]
+
+
+def sharpen(values: Loads) -> Loads:
+    """To the power SHARPNESS, so that a sum stands in for a maximum and still feels the runners-up."""
+    for _ in range(SHARPNESS.bit_length() - 1):
+        values = values * values
+    return values
