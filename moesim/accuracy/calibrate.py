@@ -128,6 +128,8 @@ def _free(table: str, rows: Sequence[Row], base: Topology) -> list[Free]:
         for name, own_spread in spreads.items():
             constant = declared()[name]
             named = {*constant.by_scope, *(scope for each in constant.fit.values() for scope in each)}
-            key = f"{scopes[-1]}.{name}" if named.intersection(SOFTWARE_SCOPES) else name
+            software = [scope for scope in scopes if scope in SOFTWARE_SCOPES]
+            scope = next((scope for scope in reversed(software) if scope in named), software[0])
+            key = f"{scope}.{name}" if named.intersection(SOFTWARE_SCOPES) else name
             free[key] = Free(key, getattr(current, name), own_spread)
     return list(free.values())

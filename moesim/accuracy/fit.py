@@ -36,10 +36,8 @@ def fitted_columns(row: Row) -> list[str]:
 
 def scopes_of(row: Row) -> tuple[str, ...]:
     """The scopes whose constants can move this row's prediction, general first."""
-    framework = {"runs": getattr(row.inputs, "framework", "") or "megatron", "dualpipe_profile": "deepseek"}
-    release = getattr(row.inputs, "release", "") or "latest"
-    software = software_of(framework.get(row.kind.name, "pytorch").lower(), release.lower())
-    return ("", row.topology.generation, row.topology.preset, row.topology.host, *software.scopes)
+    software = row.predictor.software_scopes or software_of().scopes
+    return ("", row.topology.generation, row.topology.preset, row.topology.host, *software)
 
 
 def with_constants(topology: Topology, values: Mapping[str, float]) -> Topology:

@@ -54,8 +54,10 @@ def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
     if "capacity_factor" in (capacity := routing_fields(cells.get("routing", "natural"))):
         # Published runs with a capacity take as long as balanced ones: they route synthetic tokens, so few are dropped.
         document["routing"] = {"policy": "balanced", **capacity}
+    elif cells.get("set", "").lower() == "cluster" and cells.get("framework", "").lower() != "deepseek":
+        document.setdefault("routing", "balanced")  # as benchmarks force it
     scenario = from_document(document, folder)
-    if "mtp_layers" not in cells and not software_of(scenario.plan.framework).trains_mtp:
+    if "mtp_layers" not in cells and not software_of(scenario.plan).trains_mtp:
         document["model"]["mtp_layers"] = 0
         return from_document(document, folder)
     return scenario
@@ -94,7 +96,7 @@ def _speed_choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
     if plan.pp > 1 and interleaves and not is_layout_string(plan.layout):
         even = [count // plan.pp for count in (layers, layers + 2) if count % plan.pp == 0]
         options["vp"] = divisors(even[0]) if even else VIRTUAL_STAGES
-    if plan.ep > 1 and software_of(plan.framework, plan.release).name.startswith("megatron-2026"):
+    if plan.ep > 1 and "megatron-2026" in software_of(plan).scopes:
         options |= {"dispatcher": ("alltoall", "deepep", "hybridep"), "a2a_overlap": (False, True)}
     elif plan.ep > 1 and plan.framework == "automodel":
         options["dispatcher"] = ("deepep",)

@@ -44,7 +44,7 @@ class Job:
         ):
             raise InputError("routing and placement need a model with experts. Leave them out.")
 
-        self.software = software_of(plan.framework, plan.release)
+        self.software = software_of(plan)
         self.constants = constants_for(self.topology, self.software)
         self.gpu, self.network = Gpu(self.topology, self.constants), Network(self.topology, self.constants)
         self.lockstep = lcm(plan.tp * plan.cp, plan.etp * plan.ep)
@@ -54,6 +54,8 @@ class Job:
 
         self.dispatcher = DISPATCHERS[plan.dispatcher]
         usual_sms = self.constants.nccl_sms if self.dispatcher.sms is None else self.dispatcher.sms
+        if plan.dispatcher == "hybridep" and not plan.a2a_overlap:  # no compute beside it needs them
+            usual_sms *= 2
         self.dispatcher_sms = plan.dispatcher_sms or min(round(usual_sms), (self.topology.sms + 1) // 2)
         self.fp8_dispatch = plan.precision != "bf16" and self.software.fp8_dispatch and self.dispatcher.can_send_fp8
 

@@ -143,5 +143,7 @@ class Gpu:
         c = self.constants
         efficiency, passes = getattr(c, f"{kernel.access}_efficiency"), getattr(c, f"{kernel.purpose}_passes")
         moved = kernel.bytes + kernel.row_bytes * rows if kernel.row_bytes else kernel.bytes
-        seconds_per_byte = (1 if kernel.access == "adam" else passes) / (self.hbm_bytes_per_s * efficiency)
+        seconds_per_byte = (1 if kernel.access == "adam" else passes) / (
+            self.hbm_bytes_per_s * efficiency * c.memory_kernel_speed
+        )
         return kernel.launches * c.kernel_floor_us * US + moved * seconds_per_byte

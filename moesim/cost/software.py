@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from moesim.hardware.constants import Constants, resolve_constants
 from moesim.hardware.topology import Topology
+from moesim.plan.fields import Plan
 
 
 class Software(NamedTuple):
@@ -22,20 +23,23 @@ class Software(NamedTuple):
         return self.scopes[-1]
 
 
-_MEGATRON_ERAS = {"2026-06": "megatron-2026h2", "2026": "megatron-2026h1", "": "megatron-2025"}  # by first release
-
-
-def software_of(framework: str, release: str = "latest") -> Software:
-    if framework == "megatron":
-        era = next(name for since, name in _MEGATRON_ERAS.items() if release >= since)
-        return Software(("megatron", era))
+def software_of(plan: Plan | None = None) -> Software:
+    """Without a plan, the bare kernels of moesim's own measuring stack."""
+    framework = plan.framework if plan else "pytorch"
+    if plan and framework == "megatron":
+        if plan.release < "2026":
+            return Software(("megatron", "megatron-2025"))
+        # MXFP8 experts run as one fused kernel chain: first where whole iterations were captured, later everywhere.
+        fused = plan.precision == "mxfp8" and (plan.release >= "2026-06" or "full_iteration" in plan.cuda_graphs)
+        return Software(("megatron", "megatron-2026", *["megatron-fused"] * fused))
     if framework == "deepseek":
         return Software(("deepseek",), fp8_dispatch=True, fp8_saves=True, reserves_sms=True)
-    scope = "pytorch" if framework == "pytorch" else "fsdp-native"
-    return Software((scope,), trains_mtp=False, fp32_router_input=True, recompute_stops_early=True)
+    return Software(
+        (framework,), trains_mtp=False, fp32_router_input=framework != "automodel", recompute_stops_early=True
+    )
 
 
 def constants_for(topology: Topology, software: Software | None = None) -> Constants:
     """Without `software`, those of the bare kernels."""
-    scopes = (software or software_of("pytorch")).scopes
+    scopes = (software or software_of()).scopes
     return resolve_constants((topology.generation, topology.preset, topology.host, *scopes), topology.constants)

@@ -16,15 +16,10 @@ from moesim.errors import InputError, suggest_name
 FOLDER = Path(__file__).with_name("values")
 FITTED_FILE = FOLDER / "fitted.yaml"
 SOFTWARE_SCOPES = (
-    "megatron",
-    "megatron-2025",
-    "megatron-2026h1",
-    "megatron-2026h2",
-    "deepseek",
-    "fsdp-native",
-    "pytorch",
+    *("megatron", "megatron-2025", "megatron-2026", "megatron-fused"),
+    *("deepseek", "torchtitan", "automodel", "pytorch"),
 )
-SCOPES = ("ampere", "hopper", "blackwell", "cdna3", "cpu", "b200", "x86", "grace", *SOFTWARE_SCOPES)
+SCOPES = ("ampere", "hopper", "blackwell", "cdna3", "cpu", "b200", "gb300-nvl72", "x86", "grace", *SOFTWARE_SCOPES)
 
 
 class Constant(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import ceil, log1p
+from math import ceil, tanh
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,10 @@ from moesim.routing.spec import Routing
 
 POOL_CELLS = 2**20
 POOL_DRAWS = (16, 512)
-# Spread of the log-popularity of experts within one sequence, per unit of log(1 + experts / COARSE_EXPERTS).
-# It reproduces the spread of expert rows in DeepSeek's profile (256 experts) and Mixtral's small skew (8).
-SEQUENCE_SKEW = 0.45
-COARSE_EXPERTS = 32
+# Spread of the log-popularity of experts within one sequence. It reproduces the spread of expert rows in DeepSeek's
+# profile (256 experts), and falls away for few, coarse experts, as Mixtral's small skew (8) shows.
+SEQUENCE_SKEW = 1.05
+COARSE_EXPERTS = 80
 
 
 class Batch(NamedTuple):
@@ -27,6 +27,10 @@ class Batch(NamedTuple):
     """On each source."""
     seq_len: int
     micro_batches: int
+
+    @property
+    def sources_per_sequence(self) -> int:
+        return max(self.seq_len // self.tokens, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,14 +68,10 @@ def natural_demand(
     """
     layers, random = len(model.moe_layer_ids), np.random.default_rng(routing.seed)
     sequences = max(batch.tokens // batch.seq_len, 1)
-    sources_per_sequence = max(batch.seq_len // batch.tokens, 1)
-    distinct = ceil(batch.sources / sources_per_sequence)
+    distinct = ceil(batch.sources / batch.sources_per_sequence)
     scale = pool_cells // POOL_CELLS
     draws = scale * int(np.clip(POOL_CELLS // (batch.sources * max(model.experts, batch.sources)), *POOL_DRAWS))
-    if by_layer:
-        draw_of = np.arange(layers * ceil(draws / layers)).reshape(layers, -1)
-    else:
-        draw_of = random.permuted(np.tile(np.arange(draws), (layers, 1)), axis=1)
+    draw_of = spread_draws(random, layers, draws, by_layer)
 
     spread = sequence_spread(model, routing.skew)
     # The sum of several sequences' log-normal popularities is close to one narrower log-normal.
@@ -79,12 +79,19 @@ def natural_demand(
         np.logaddexp(spread**2 - np.log(sequences), np.log1p(-1 / sequences) if sequences > 1 else -np.inf)
     )
     counts = lognormal_rates(random, (int(draw_of.max()) + 1, distinct), spread, model) * np.float32(batch.tokens)
-    return Demand(draw_of, np.repeat(counts, sources_per_sequence, axis=1)[:, : batch.sources])
+    return Demand(draw_of, np.repeat(counts, batch.sources_per_sequence, axis=1)[:, : batch.sources])
+
+
+def spread_draws(random: np.random.Generator, layers: int, draws: int, by_layer: bool) -> NDArray[np.int64]:
+    """`Demand.draw_of` for layers that are alike."""
+    if by_layer:
+        return np.arange(layers * ceil(draws / layers)).reshape(layers, -1)
+    return random.permuted(np.tile(np.arange(draws), (layers, 1)), axis=1)
 
 
 def sequence_spread(model: Model, skew: float) -> float:
     """The standard deviation of the experts' log-popularity within one sequence."""
-    return skew * SEQUENCE_SKEW * log1p(model.experts / COARSE_EXPERTS)
+    return skew * SEQUENCE_SKEW * tanh(model.experts / COARSE_EXPERTS)
 
 
 def lognormal_rates(

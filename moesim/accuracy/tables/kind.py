@@ -13,12 +13,14 @@ class Predictor(NamedTuple):
 
     values: Callable[[Topology], dict[str, float]]
     details: Callable[[Topology], dict[str, Any]] | None = None
+    software_scopes: tuple[str, ...] = ()
+    """Of the constants that it uses, if not those of the bare kernels."""
 
 
 class TableKind(NamedTuple):
     name: str
     inputs: type[Record]
-    """A row without its id and its measured cells: all that a prediction sees. Its required fields identify the table."""
+    """A row without its id and its measured cells: all that a prediction sees. Required fields identify the table."""
     measured: tuple[str, ...]
     predictor: Callable[[Any, Topology, Path], Predictor]
     """From the inputs, the hardware and the table's folder."""

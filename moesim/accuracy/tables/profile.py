@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Annotated
 
 import numpy as np
 
-from moesim.accuracy.tables.kind import TableKind, direct
+from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.cost.job import Shared
 from moesim.cost.kernels import US
 from moesim.engine.step import prepare
@@ -80,7 +80,7 @@ KINDS = (
         "dualpipe_profile",
         PhaseRow,
         ("span_us", "gemm_busy_us", "flash_us", "transfer_us"),
-        direct(_phase),
+        lambda row, topology, folder: Predictor(partial(_phase, row), software_scopes=("deepseek",)),
         fitted=_fitted,
         noise=0.05,
     ),

@@ -45,7 +45,7 @@ def _run(row: Any, topology: Topology, folder: Path) -> Predictor:
             "assumptions": tuning + result.assumptions,
         }
 
-    return Predictor(values, details)
+    return Predictor(values, details, tuned.software.scopes)
 
 
 def _fitted(row: Any) -> tuple[str, ...]:

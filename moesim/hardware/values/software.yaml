@@ -1,7 +1,7 @@
 # Constants of training software. See kernels.yaml for the layout. `pytorch` is moesim's own measuring stack: the bare
 # kernels, with nothing fitted to published runs.
 
-launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, fsdp-native: 25, pytorch: 12},
+launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, torchtitan: 20, automodel: 25, pytorch: 12},
   fit: {runs: [megatron]}, about: Host time to launch one kernel through the framework}
 expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 12},
   fit: {runs: [megatron]}, about: Host time for each expert of a grouped GEMM}
@@ -15,33 +15,35 @@ host_slowdown: {unit: ratio, range: [0.3, 4], prior: 1, by_scope: {grace: 1.15},
   about: This CPU's launch time over an x86 server's}
 sync_us: {unit: us, range: [5, 3000], prior: 100, by_scope: {deepseek: 20, pytorch: 50},
   about: From the token counts being ready to the host launching the dispatch}
-step_overhead_ms: {unit: ms, range: [0.01, 500], prior: 5, by_scope: {pytorch: 0.01}, fit: {runs: [megatron]},
+step_overhead_ms: {unit: ms, range: [0.01, 500], prior: 8, by_scope: {pytorch: 0.01},
   about: Host work once a step such as loading data and logging}
 
-elementwise_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1},
-  fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
+elementwise_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1, megatron-2026: 1.2, automodel: 1.2},
+  fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026]},
   about: Memory traffic of norms and activations and RoPE over that of one fused kernel each}
-permute_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1, fsdp-native: 1.2},
-  fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
+permute_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1, torchtitan: 1.2, automodel: 1.2},
+  fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026, megatron-fused]},
   about: The same for the permutes and activations around the experts}
-cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1, fsdp-native: 3},
-  fit: {runs: [megatron, fsdp-native]}, about: The same for FP8 casts; under 1 where they are fused into their neighbours}
-expert_cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1, megatron-2025: 2.5, megatron-2026h2: 0.8},
-  fit: {runs: [megatron-2025, megatron-2026h1, megatron-2026h2]},
+cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1, torchtitan: 3},
+  fit: {runs: [megatron]}, about: The same for FP8 casts; under 1 where they are fused into their neighbours}
+expert_cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytorch: 1, megatron-2025: 2.5, megatron-fused: 0.8},
+  fit: {runs: [megatron-2025, megatron-2026, megatron-fused]},
   about: The same for the experts' rows with the padding that FP8 needs}
-bias_passes: {unit: ratio, range: [0.1, 30], prior: 1, by_scope: {megatron: 6, megatron-2026h2: 3},
+bias_passes: {unit: ratio, range: [0.1, 30], prior: 1, by_scope: {megatron: 6, megatron-fused: 3},
   fit: {runs: [megatron]}, about: The same for experts' biases and clamps}
-expert_kernel_us: {unit: us, range: [0.01, 50], prior: 0.01, by_scope: {megatron: 3, megatron-2026h2: 0.01},
+expert_kernel_us: {unit: us, range: [0.01, 50], prior: 0.01, by_scope: {megatron: 3, megatron-fused: 0.01},
   fit: {runs: [megatron]}, about: GPU time lost for each expert where each has its own GEMM and cast kernels}
 
+memory_kernel_speed: {unit: ratio, range: [0.3, 1.2], prior: 1, by_scope: {blackwell: 0.8}, fit: {runs: [blackwell]},
+  spread: 0.25, about: The share of HBM's rate that memory-bound kernels reach against the H100's share}
 blockwise_gemm_speed: {unit: ratio, range: [0.4, 1.2], prior: 0.9, fit: {dualpipe_profile: [all]},
   about: A GEMM with DeepSeek's tile scales against one with a scale a tensor}
 blockwise_wgrad_speed: {unit: ratio, range: [0.3, 1.2], prior: 0.75, fit: {dualpipe_profile: [all]},
   about: The same for weight gradients where both inputs have fine scales}
-expert_gemm_speed: {unit: ratio, range: [0.4, 1.4], prior: 1, by_scope: {megatron: 1.05}, spread: 0.15,
-  fit: {runs: [megatron]}, about: The framework's grouped GEMM against PyTorch's}
-attention_speed: {unit: ratio, range: [0.3, 1.5], prior: 1, fit: {dualpipe_profile: [deepseek]},
-  about: The framework's attention kernel against cuDNN's}
+expert_gemm_speed: {unit: ratio, range: [0.4, 1.4], prior: 1, by_scope: {megatron: 1.05, megatron-fused: 1.15},
+  spread: 0.15, fit: {runs: [megatron, megatron-fused]}, about: The framework's grouped GEMM against PyTorch's}
+attention_speed: {unit: ratio, range: [0.3, 1.5], prior: 1, by_scope: {torchtitan: 0.6}, spread: 0.2,
+  fit: {dualpipe_profile: [deepseek], runs: [torchtitan]}, about: The framework's attention kernel against cuDNN's}
 
 sm_contention: {unit: ratio, range: [0.2, 4], prior: 1.8, by_scope: {deepseek: 1}, fit: {runs: [megatron]},
   about: Slowdown of tensor-core kernels over the share of SMs that communication holds}
