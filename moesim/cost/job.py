@@ -85,6 +85,10 @@ class Job:
         )
         return model_blocks(self.model, shard)
 
+    def sm_loss(self, sms: float) -> float:
+        """How much longer tensor-core kernels take while communication holds `sms`, as a share of their time."""
+        return self.constants.sm_contention * sms / max(self.topology.sms - sms, 1)
+
     @property
     def gathers_every_micro_batch(self) -> bool:
         return self.plan.zero == 3 and self.plan.fsdp_reshard
@@ -146,9 +150,15 @@ class Job:
         return Batch(self.plan.ep, self.plan.tokens_per_rank * self.plan.etp, self.plan.seq_len, self.micro_batches)
 
     @cached_property
+    def pool_key(self) -> tuple[object, ...]:
+        """Equal for jobs that draw the same demand. The plain pools do not depend on the step's length."""
+        plain = not self.routing.trace and self.routing.policy in ("natural", "balanced")
+        return (self.routing, self.batch._replace(micro_batches=0) if plain else self.batch)
+
+    @cached_property
     def demand(self) -> Demand:
         by_layer = self.placement.varies_by_layer
-        key = ("demand", self.routing, self.batch, by_layer)
+        key = ("demand", *self.pool_key, by_layer)
         if key not in self.shared:
             self.shared[key] = sample_demand(self.routing, self.model, self.batch, by_layer)
         return self.shared[key]  # type: ignore[return-value]
@@ -160,7 +170,7 @@ class Job:
     def traffic(self, ep_group: range | None = None) -> Traffic:
         """Of an expert-parallel group; the first by default. Rows are the same in every group, copies are not."""
         domain_of = domains_of(self.wiring, ep_group or self.pipelines[0].sites[0].ep_groups[0])
-        key = ("traffic", self.routing, self.batch, self.scenario.placement, domain_of.tobytes())
+        key = ("traffic", *self.pool_key, self.scenario.placement, domain_of.tobytes())
         if key not in self.shared:
             self.shared[key] = route(
                 self.demand, self.placement, self.model, domain_of, self.batch.tokens, self.padded_rows

@@ -1,6 +1,6 @@
 """Times the operators of each block on one site, and adds them up by segment and phase."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import log, sqrt
@@ -18,6 +18,7 @@ from moesim.model.kernels import Attention, Gemm, GroupedGemm, Kernel, Memory, T
 from moesim.model.operators import Operator
 from moesim.plan.sites import Site
 
+PHASES = ("F", "R", "B", "W")
 _PARTS = {Gemm: "dense_gemm", GroupedGemm: "expert_gemm", Attention: "attention", Memory: "elementwise"}
 
 
@@ -56,7 +57,7 @@ class SiteCosts:
         gemms = list({k for op in operators for k in (*op.forward, *op.backward, *op.weight) if isinstance(k, Gemm)})
         self._kernel_s: dict[Any, Seconds] = dict(zip(gemms, job.gpu.gemms_s(gemms), strict=True))
         # The slowest of n ranks runs about sqrt(2 ln n) standard deviations late.
-        self._jitter = job.constants.rank_jitter * sqrt(2 * log(job.lockstep))
+        self.jitter = job.constants.rank_jitter * sqrt(2 * log(job.lockstep))
 
     @cached_property
     def rows(self) -> ExpertRows:
@@ -99,17 +100,22 @@ class SiteCosts:
         if block not in self._works:
             rerun = recomputation(block, self.job.plan.recompute).rerun
             self._works[block] = works = {}
-            for phase, steps in (
-                ("F", [(op, op.forward) for op in block.operators]),
-                ("R", [(op, op.forward) for op in rerun]),
-                ("B", [(op, op.backward) for op in reversed(block.operators)]),
-                ("W", [(op, op.weight) for op in reversed(block.operators)]),
-            ):
-                for segment in dict.fromkeys(op.segment for op, kernels in steps if kernels):
+            for phase in PHASES:
+                operators = rerun if phase == "R" else block.operators
+                for segment in dict.fromkeys(op.segment for op in operators):
+                    own = [op for op in operators if op.segment == segment]
                     name = segment if segment != "main" else "attention" if block.moe else block.name
-                    own = [(op, kernels) for op, kernels in steps if op.segment == segment]
-                    works[segment, phase] = self._work(Work(name, phase), own)
+                    if work := self.work_of(name, phase, own):
+                        works[segment, phase] = work
         return self._works[block]
+
+    def work_of(self, name: str, phase: str, operators: Sequence[Operator]) -> Work | None:
+        """One phase of some operators of a segment, or None if they have nothing to do in it."""
+        if phase in "FR":
+            steps = [(op, op.forward) for op in operators]
+        else:
+            steps = [(op, op.backward if phase == "B" else op.weight) for op in reversed(operators)]
+        return self._work(Work(name, phase), steps) if any(kernels for _, kernels in steps) else None
 
     def _work(self, work: Work, steps: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> Work:
         graphed = False
@@ -130,8 +136,8 @@ class SiteCosts:
                     name, work.tensor_core_s = operator.name, work.tensor_core_s + seconds
                 work.add(name, "recompute" if work.phase == "R" else part, seconds)
         work.host_s += self.host.graph_replay_s * graphed + self.host.scheduling_s
-        if self._jitter:
-            work.add("slower ranks", "waiting", work.tensor_core_s * self._jitter)
+        if self.jitter:
+            work.add("slower ranks", "waiting", work.tensor_core_s * self.jitter)
         return work
 
     def _seconds(self, kernel: Kernel) -> Seconds:

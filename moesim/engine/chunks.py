@@ -90,7 +90,7 @@ class Chunks:
         for item in items:
             block, layer_draws = blocks[item.chain][item.block], draws.get((item.chain, item.block))
             if item.what in ALL_TO_ALLS:
-                tasks.append(self._all_to_all(item, costs, layer_draws, paired))
+                tasks.append(self.all_to_all(item, costs, layer_draws, paired))
             elif item.what in WEIGHT_TRAFFIC:
                 tasks.append(self._weight_traffic(item, weights, block))
             elif work := costs.works(block).get((item.what, item.phase)):
@@ -143,7 +143,7 @@ class Chunks:
                 found.update(zip(routed, draws, strict=True))
         return found
 
-    def _all_to_all(self, item: Item, costs: SiteCosts, draws: Any, paired: bool) -> Task:
+    def all_to_all(self, item: Item, costs: SiteCosts, draws: Any, paired: bool) -> Task:
         returns = (item.what == "combine") != (item.phase == "B")
         slowdown = self.job.constants.overlapped_transfer_slowdown if paired else 1
         return Task(
@@ -190,7 +190,7 @@ class Chunks:
             transfer_s = sum(_mean(task.seconds) for task in tasks if task.part == part)
             compute_s = sum(_mean(tasks[at].seconds) for at, *_ in beneath)
             share = 1 if always else min(transfer_s / compute_s, 1) if compute_s else 0
-            return job.constants.sm_contention * share * sms / max(job.topology.sms - sms, 1)
+            return share * job.sm_loss(sms)
 
         reserved = job.software.reserves_sms and plan.ep > 1 and plan.a2a_overlap
         overlapping = plan.a2a_overlap or plan.shared_expert_overlap
