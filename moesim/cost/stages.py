@@ -12,11 +12,13 @@ from moesim.model.architecture import Model
 from moesim.model.blocks import Block, model_blocks
 from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
 from moesim.model.operators import Shard
-from moesim.plan.fields import Plan
+from moesim.plan.fields import TWO_STAGE_SCHEDULES, Plan
 from moesim.plan.layout import Layout, block_letters
 
 FLOPS_PER_HBM_BYTE = 400
 FLOPS_PER_DISPATCHED_BYTE = 2000
+HEAVIEST_STAGE_WEIGHT = 0.25  # its neighbours wait for it, though only in part
+MOST_GIVERS = 4
 
 
 def _work(kernel: Kernel, rows: int) -> float:
@@ -42,12 +44,15 @@ def _block_work(block: Block, model: Model, tokens: int, dispatches: bool) -> fl
 
 
 def balanced_layout(model: Model, plan: Plan) -> Layout:
-    return _balance(model, Shard(seq_len=plan.seq_len, precision=plan.precision), plan.ep > 1, plan.stages)
+    stages = range(plan.stages)
+    folded = plan.schedule in TWO_STAGE_SCHEDULES
+    rank_of = tuple(min(stage, stages[-1] - stage) if folded else stage % plan.pp for stage in stages)
+    return _balance(model, Shard(seq_len=plan.seq_len, precision=plan.precision), plan.ep > 1, rank_of)
 
 
 @lru_cache(maxsize=1024)
-def _balance(model: Model, shard: Shard, dispatches: bool, stages: int) -> Layout:
-    blocks, letters = model_blocks(model, shard), block_letters(model)
+def _balance(model: Model, shard: Shard, dispatches: bool, rank_of: tuple[int, ...]) -> Layout:
+    blocks, letters, stages = model_blocks(model, shard), block_letters(model), len(rank_of)
     if stages == 1:
         return (letters,)
     work = {block: _block_work(block, model, shard.tokens, dispatches) for block in set(blocks)}
@@ -73,4 +78,23 @@ def _balance(model: Model, shard: Shard, dispatches: bool, stages: int) -> Layou
     _, cuts = cheapest(
         np.where(legal & (stage_work <= heaviest + 1e-12), np.round(stage_work**2 * 2**36), np.inf), np.add
     )
+    if len(set(rank_of)) not in (1, stages):
+        cuts = _even_out_ranks(np.array(cuts), np.where(legal, stage_work, 1e3), np.array(rank_of))
     return tuple(letters[start:end] for start, end in pairwise(cuts))
+
+
+def _even_out_ranks(cuts: np.ndarray, stage_work: np.ndarray, rank_of: np.ndarray) -> list[int]:
+    """Where a rank holds several stages, their sum sets the pace too. Hand blocks on while that helps."""
+    on_rank, boundary = rank_of[:, None] == np.unique(rank_of), np.arange(len(cuts))
+    while True:
+        work = stage_work[cuts[:-1], cuts[1:]]
+        giver = np.flatnonzero(on_rank[:, (work @ on_rank).argmax()])
+        giver = giver[np.argsort(-work[giver], kind="stable")[:MOST_GIVERS], None, None]
+        taker = np.arange(len(rank_of))[:, None]
+        shifts = ((taker < boundary) & (boundary <= giver)).astype(int) - ((giver < boundary) & (boundary <= taker))
+        options = np.vstack([cuts, (cuts + shifts).reshape(-1, len(cuts))[::-1]])
+        work = stage_work[options[:, :-1], options[:, 1:]]
+        pace = (work @ on_rank).max(1) + HEAVIEST_STAGE_WEIGHT * work.max(1)
+        if (best := np.round(pace, 9).argmin()) == 0:
+            return cuts.tolist()
+        cuts = options[best]

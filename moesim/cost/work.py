@@ -28,6 +28,8 @@ class Work:
 
     name: str
     phase: str
+    in_layer: bool
+    """The embedding and the loss run outside the pattern that overlaps all-to-alls."""
     seconds: Seconds = 0.0
     tensor_core_s: Seconds = 0.0
     """The part that slows down when communication takes SMs."""
@@ -115,7 +117,7 @@ class SiteCosts:
             steps = [(op, op.forward) for op in operators]
         else:
             steps = [(op, op.backward if phase == "B" else op.weight) for op in reversed(operators)]
-        return self._work(Work(name, phase), steps) if any(kernels for _, kernels in steps) else None
+        return self._work(Work(name, phase, block.is_layer), steps) if any(kernels for _, kernels in steps) else None
 
     def _work(self, work: Work, steps: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> Work:
         graphed = False

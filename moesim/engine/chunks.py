@@ -193,17 +193,12 @@ class Chunks:
             return share * job.sm_loss(sms)
 
         reserved = job.software.reserves_sms and plan.ep > 1 and plan.a2a_overlap
-        overlapping = plan.a2a_overlap or plan.shared_expert_overlap
+        # Outside a pair, only these run beneath their own chunk's all-to-all.
+        hidden = ("shared", "experts") if plan.a2a_overlap else ("shared",) if plan.shared_expert_overlap else ()
         beneath = [
             (at, item, work, draws)
             for at, item, work, draws in works
-            if paired
-            or reserved
-            or (
-                overlapping
-                and item.independent
-                and (item.what == "shared" or (plan.a2a_overlap and item.what == "experts"))
-            )
+            if work.in_layer and (paired or reserved or (item.independent and item.what in hidden))
         ]
         tokens_loss = loss(job.dispatcher_sms, "all_to_all", beneath, reserved) if beneath else 0
         nccl_sms = min(job.constants.ring_sms, job.topology.sms / 2)

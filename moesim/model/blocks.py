@@ -81,7 +81,10 @@ def _loss(model: Model, shard: Shard) -> Block:
         head.scratch_bytes = head.parameters * BF16_BYTES + shard.tokens * model.hidden * BF16_BYTES * (shard.tp > 1)
         head.parameters = 0
         reduce = (Transfer("all_reduce", "tp", shard.tokens * FP32_BYTES),) * 2 if shard.tp > 1 else ()
-        forward, backward = Memory(3 * logits, launches=6), Memory(2 * logits, launches=2)
+        forward, backward = (
+            Memory(3 * logits, purpose="loss", launches=6),
+            Memory(2 * logits, purpose="loss", launches=2),
+        )
         operators += [head, Operator("cross entropy", (forward, *reduce), (backward,), saved_bytes=logits)]
     for operator in operators:
         operator.scope = "ends"

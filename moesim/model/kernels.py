@@ -57,7 +57,7 @@ class Memory(NamedTuple):
     bytes: float
     row_bytes: float = 0
     access: Literal["stream", "norm", "gather", "adam"] = "stream"
-    purpose: Literal["elementwise", "permute", "cast", "expert_cast", "bias"] = "elementwise"
+    purpose: Literal["elementwise", "permute", "cast", "expert_cast", "bias", "loss"] = "elementwise"
     launches: int = 1
 
 

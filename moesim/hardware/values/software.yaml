@@ -31,6 +31,8 @@ expert_cast_passes: {unit: ratio, range: [0.05, 8], prior: 1.2, by_scope: {pytor
   about: The same for the experts' rows with the padding that FP8 needs}
 bias_passes: {unit: ratio, range: [0.1, 30], prior: 1, by_scope: {megatron: 6, megatron-fused: 3},
   fit: {runs: [megatron]}, about: The same for experts' biases and clamps}
+loss_passes: {unit: ratio, range: [0.3, 12], prior: 1, by_scope: {megatron: 1.5},
+  about: The same for the cross entropy}
 expert_kernel_us: {unit: us, range: [0.01, 50], prior: 0.01, by_scope: {megatron: 3, megatron-fused: 0.01},
   fit: {runs: [megatron]}, about: GPU time lost for each expert where each has its own GEMM and cast kernels}
 
