@@ -117,7 +117,8 @@ class SiteCosts:
             steps = [(op, op.forward) for op in operators]
         else:
             steps = [(op, op.backward if phase == "B" else op.weight) for op in reversed(operators)]
-        return self._work(Work(name, phase, block.is_layer), steps) if any(kernels for _, kernels in steps) else None
+        work = Work(name, phase, in_layer=any(op.scope != "ends" for op, _ in steps))
+        return self._work(work, steps) if any(kernels for _, kernels in steps) else None
 
     def _work(self, work: Work, steps: Iterable[tuple[Operator, tuple[Kernel, ...]]]) -> Work:
         graphed = False
