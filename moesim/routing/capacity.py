@@ -1,11 +1,14 @@
 """Expert capacity: what one source may send to one expert in a micro-batch, and what becomes of the rest."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.routing.demand import Demand, share_out
+from moesim.model.architecture import Model
+from moesim.routing.demand import Demand, capacity_rows, share_out
+from moesim.routing.spec import Routing
 
 Ids = NDArray[np.integer]
 NO_PICK = -1
@@ -48,6 +51,14 @@ def count_picks(ids: Ids, experts: int) -> NDArray[np.intp]:
     return np.bincount(_bins(ids.ravel(), experts), minlength=experts + 1)[:experts]
 
 
+def join_picks(parts: Sequence[Ids]) -> NDArray[np.int16]:
+    """The tokens of all parts, padded to the widest."""
+    joined = np.full((sum(map(len, parts)), max(part.shape[1] for part in parts)), NO_PICK, np.int16)
+    for part, end in zip(parts, np.cumsum([len(part) for part in parts]), strict=True):
+        joined[end - len(part) : end, : part.shape[1]] = part
+    return joined
+
+
 def _bins(picks: Ids, experts: int) -> NDArray[np.int16]:
     """What is no pick goes to one more bin. 16 bits let a stable sort take linear time."""
     bins = picks.astype(np.int16)
@@ -63,8 +74,11 @@ def _admit(picks: Ids, room: NDArray[np.integer]) -> NDArray[np.int16]:
     return bins
 
 
-def limit_demand(demand: Demand, experts: int, capacity: int, spill: bool) -> Demand:
+def limit_demand(demand: Demand, routing: Routing, model: Model, tokens: int) -> Demand:
     """Capacity for a demand without router scores. Spilled picks go to experts in proportion to their popularity."""
+    experts, capacity, spill = model.experts, capacity_rows(routing, model, tokens), routing.spills
+    if capacity is None:
+        return demand
     counts, ids = demand.counts, demand.ids
     if counts is None:
         assert ids is not None

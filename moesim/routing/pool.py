@@ -3,9 +3,10 @@
 from functools import lru_cache
 from pathlib import Path
 
+from moesim.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.capacity import limit_demand
-from moesim.routing.demand import Batch, Demand, balanced_demand, capacity_rows, natural_demand
+from moesim.routing.demand import Batch, Demand, balanced_demand, natural_demand
 from moesim.routing.spec import Routing
 from moesim.routing.trace import Trace
 
@@ -27,8 +28,7 @@ def sample_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool =
         from moesim.routing.policies.pooling import policy_demand
 
         return policy_demand(routing, model, batch, by_layer)
-    capacity = capacity_rows(routing, model, batch.tokens)
-    return demand if capacity is None else limit_demand(demand, model.experts, capacity, routing.spills)
+    return limit_demand(demand, routing, model, batch.tokens)
 
 
 def trace_of(routing: Routing, model: Model) -> Trace:
@@ -38,11 +38,16 @@ def trace_of(routing: Routing, model: Model) -> Trace:
         return routing.trace
     files = [path.stat() for path in (routing.trace, *routing.trace.glob("**/*")) if path.is_file()]
     stamps = tuple((file.st_ino, file.st_mtime_ns, file.st_size) for file in files)
-    return _read(routing.trace, None if routing.adapt else model, stamps)  # an adapted trace is another model's
+    return _read(routing.trace, model, routing.adapt, stamps)
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, model: Model | None, stamps: object) -> Trace:
+def _read(path: Path, model: Model, adapt: bool, stamps: object) -> Trace:
     from moesim.routing.formats import read_trace
 
-    return read_trace(path, model)
+    try:
+        return read_trace(path, model)
+    except InputError:
+        if not adapt:
+            raise
+    return read_trace(path)  # another model's trace

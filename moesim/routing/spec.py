@@ -20,12 +20,12 @@ POLICIES: tuple[str, ...] = get_args(Policy)
 FIXED_TOP_K = {"switch": 1, "gshard": 2}
 
 _GROUPED = ("deepseek-v2", "deepseek-v3")
-_SCORED = ("softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", *_GROUPED, "sinkhorn", "base", "expert-choice")
+SCORED = ("softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", *_GROUPED, "sinkhorn", "base", "expert-choice")
 _CAN_OVERFLOW = ("a trace", *(name for name in POLICIES if name not in ("base", "expert-choice")))
 _APPLIES_TO = {
     "adapt": ("a trace",),
-    "skew": ("natural", *_SCORED),
-    "lasting_skew": _SCORED,
+    "skew": ("natural", *SCORED),
+    "lasting_skew": SCORED,
     "noise": ("noisy",),
     "temperature": ("sampled",),
     "groups": _GROUPED,
@@ -34,7 +34,7 @@ _APPLIES_TO = {
     "hot_experts": ("collapsed",),
     "hot_share": ("collapsed",),
     "capacity_factor": _CAN_OVERFLOW,
-    "overflow": tuple(name for name in _CAN_OVERFLOW if name != "hash"),
+    "overflow": tuple(name for name in _CAN_OVERFLOW if name not in ("hash", "balanced")),
 }
 # These fields default to None, so that one given to the wrong policy is refused whatever its value.
 DEFAULTS = {"lasting_skew": 0.5, "noise": 1.0, "temperature": 1.0, "exponent": 1.0, "hot_share": 0.9}

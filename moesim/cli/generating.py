@@ -1,0 +1,59 @@
+"""trace generate."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import moesim
+from moesim.cli.common import JsonOption, console, errors, print_json
+
+
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A preset, a config.json, or a Hugging Face id.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The trace file to write.")],
+    policy: Annotated[
+        str,
+        typer.Option(
+            help="natural, balanced, softmax, sigmoid, noisy, sampled, switch, gshard, deepseek-v2, deepseek-v3, "
+            "sinkhorn, base, expert-choice, hash, random, zipf or collapsed."
+        ),
+    ] = "natural",
+    tokens: Annotated[int, typer.Option(help="Tokens in the trace.")] = 32768,
+    seq_len: Annotated[int, typer.Option(help="Tokens in a sequence; capacity applies to each.")] = 4096,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="FIELD=VALUE",
+            help="A routing or model field, as in seed=1, capacity_factor=1.25 or model.layers=8. Repeatable.",
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the trace that a routing policy would give."""
+    from rich.progress import Progress
+
+    from moesim.routing.formats import check_trace_output
+    from moesim.scenario.scenario import apply_changes, parse_assignments
+
+    check_trace_output(output, [Path(model).expanduser(), Path(model).expanduser() / "config.json"])
+    changes = {
+        key if key.lower().startswith(("model.", "routing.")) else f"routing.{key}": value
+        for key, value in parse_assignments(overrides or ()).items()
+    }
+    document = apply_changes({"model": model, "routing": policy}, changes)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("Routing layers")
+        trace = moesim.generate_trace(
+            *(document["model"], document["routing"], tokens, seq_len),
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    moesim.write_trace(trace, output)
+    if as_json:
+        sizes = {"tokens": tokens, "layers": trace.layers, "experts": trace.experts, "top_k": trace.top_k}
+        return print_json({"path": str(output), "name": trace.name, **sizes, "notes": list(trace.notes)})
+    console.print(f"Wrote {output}: {tokens:,} tokens, {trace.layers} MoE layers of {trace.experts} experts")
+    for note in trace.notes:
+        console.print(f"- {note}")
+    return None

@@ -1,0 +1,49 @@
+"""Synthetic router logits: what all tokens of a layer prefer, what a sequence prefers, and each token's own part."""
+
+from math import expm1, hypot, pi, sqrt
+from statistics import NormalDist
+
+import numpy as np
+
+from moesim.model.architecture import Model
+from moesim.routing.demand import sequence_spread
+from moesim.routing.policies.select import Scores
+
+
+class Logits:
+    """Standard normal, and split so that plain top-k is as skewed as natural routing with the same `skew`."""
+
+    def __init__(self, model: Model, skew: float, lasting_skew: float, random: np.random.Generator) -> None:
+        lasting = _shared_variance(model, lasting_skew)
+        shared = _shared_variance(model, hypot(skew, lasting_skew))
+        # Quantiles in place of a sample, since one profile stands for every layer.
+        quantiles = [NormalDist().inv_cdf((at + 0.5) / model.experts) for at in range(model.experts)]
+        self.lasting = sqrt(lasting) * random.permutation(quantiles).astype(np.float32)
+        self.sequence_std, self.token_std = sqrt(shared - lasting), sqrt(1 - shared)
+
+    def of_sequence(self, random: np.random.Generator) -> Scores:
+        """[experts]: the mean of one sequence's logits."""
+        return self.lasting + self.sequence_std * random.standard_normal(len(self.lasting), np.float32)
+
+    def of_tokens(self, random: np.random.Generator, means: Scores) -> Scores:
+        return means + self.token_std * random.standard_normal(means.shape, np.float32)
+
+    def of_global_batch(self, random: np.random.Generator, tokens: int) -> Scores:
+        """Tokens that each come from another sequence."""
+        noise = random.standard_normal((tokens, len(self.lasting)), np.float32)
+        return self.lasting + hypot(self.sequence_std, self.token_std) * noise
+
+
+def _shared_variance(model: Model, skew: float) -> float:
+    """The share of the logits' variance that tokens must have in common for the loads to vary as `skew` says.
+
+    The variance of an expert's pick rate is the covariance of two correlated logits both passing the top-k threshold,
+    which is an integral over the arcsine of their correlation.
+    """
+    rate = model.top_k / model.experts
+    if rate == 1:
+        return 0.0
+    angles, step = np.linspace(0, 0.45 * pi, 512, retstep=True)
+    slopes = np.exp(-(NormalDist().inv_cdf(rate) ** 2) / (1 + np.sin(angles))) / (2 * pi)
+    wanted = rate**2 * expm1(min(sequence_spread(model, skew) ** 2, 50))
+    return float(np.sin(np.interp(wanted, (np.cumsum(slopes) - slopes) * step, angles)))

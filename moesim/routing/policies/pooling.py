@@ -1,0 +1,70 @@
+"""A policy's demand, from a bounded pool of routed micro-batches.
+
+A draw never holds one micro-batch twice under the same expert ids, which would inflate the skew, and micro-batches have
+their real size, so their sampling noise is real too.
+"""
+
+from math import ceil
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moesim.model.architecture import Model
+from moesim.routing.capacity import join_picks, limit_demand
+from moesim.routing.demand import Batch, Demand, spread_draws
+from moesim.routing.policies.notes import dropped_share, policy_notes
+from moesim.routing.policies.router import Router
+from moesim.routing.spec import Routing
+
+POOL_LOGITS = 2**24
+POOL_SEQUENCES = (12, 256)
+POOL_PICKS = 2**25
+POOL_DRAWS = (16, 256)
+_POOL, _LAYER, _DRAW = 2, 3, 4  # streams of random numbers
+
+
+def policy_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool, scale: int = 1) -> Demand:
+    """`scale` multiplies the size of the pool."""
+    router, layers = Router(routing, model), len(model.moe_layer_ids)
+    if router.fixed_rates is not None:
+        return _load_demand(router, router.fixed_rates, batch)
+
+    sharing = min(batch.sources_per_sequence, batch.sources)
+    distinct = ceil(batch.sources / sharing)
+    size = int(np.clip(POOL_LOGITS // (sharing * batch.tokens * model.experts), *POOL_SEQUENCES))
+    size = scale * (max(size, distinct) if router.has_hot_experts else size)
+    random = router.random(_POOL)
+    routed = [each for _ in range(size) for each in router.route(random, batch.tokens, batch.seq_len, sharing)]
+    pool = join_picks([each.ids for each in routed]).reshape(size, sharing, batch.tokens, -1)
+
+    draws = scale * int(np.clip(POOL_PICKS // (batch.sources * batch.tokens * model.top_k), *POOL_DRAWS))
+    if router.has_hot_experts:  # they stay hot in every micro-batch, so a draw belongs to one kind of layer
+        kinds = layers if by_layer else min(layers, draws)
+        samples = max(draws // kinds, 1)
+        draw_of = np.arange(kinds * samples).reshape(kinds, samples)[np.arange(layers) % kinds]
+    else:
+        draw_of = spread_draws(random, layers, draws, by_layer)
+
+    def ids(draw: int) -> NDArray[np.integer]:
+        random = router.random(_DRAW, draw)
+        if router.has_hot_experts:
+            relabelling = layer_relabelling(router, draw // draw_of.shape[1])
+            parts = [relabelling.take(pool[at]) for at in random.permutation(size)[:distinct]]
+        else:  # all experts are alike, so new ids make a new sequence
+            parts = [router.relabelling(random).take(pool[at]) for at in random.integers(size, size=distinct)]
+        return np.concatenate(parts)[: batch.sources]
+
+    return Demand(draw_of, ids=ids, dropped_share=dropped_share(routed), notes=policy_notes(router, model, routed))
+
+
+def layer_relabelling(router: Router, moe_layer: int) -> NDArray[np.int16]:
+    return router.relabelling(router.random(_LAYER, moe_layer))
+
+
+def _load_demand(router: Router, rates: NDArray[np.float32], batch: Batch) -> Demand:
+    """All tokens are alike, so each layer has one draw of expected counts."""
+    model, layers = router.model, range(len(router.model.moe_layer_ids))
+    counts = np.stack([rates[layer_relabelling(router, layer)[:-1].argsort()] for layer in layers]) * batch.tokens
+    counts = np.repeat(counts[:, None], batch.sources, axis=1)
+    demand = Demand(np.array(layers)[:, None], counts, notes=policy_notes(router, model))
+    return limit_demand(demand, router.routing, model, batch.tokens)
