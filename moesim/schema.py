@@ -4,9 +4,11 @@ import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from moesim.errors import InputError, suggest_name
+
+MAX_COUNT = 2**32
 
 
 def _number(value: Any) -> Any:
@@ -20,14 +22,21 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _bounded(count: int) -> int:
+    """Not a `le` constraint, which would replace a field's own tighter one."""
+    if count > MAX_COUNT:
+        raise ValueError(f"it is over the limit of {MAX_COUNT:,}. Check the number.")
+    return count
+
+
 def _word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 Numeric = BeforeValidator(_number)
 AnyCase = BeforeValidator(_word)
-Count = Annotated[int, Field(gt=0, le=2**31), Numeric]
-CountOrZero = Annotated[int, Field(ge=0, le=2**31), Numeric]
+Count = Annotated[int, Field(gt=0), Numeric, AfterValidator(_bounded)]
+CountOrZero = Annotated[int, Field(ge=0), Numeric, AfterValidator(_bounded)]
 Positive = Annotated[float, Field(ge=1e-6, le=1e18), Numeric]
 NonNegative = Annotated[float, Field(ge=0, le=1e18), Numeric]
 

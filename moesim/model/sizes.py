@@ -42,7 +42,8 @@ def model_sizes(source: ModelSource, seq_len: int = 4096) -> ModelSizes:
     parts = {"embeddings": table_parameters(model, 1) * (1 if model.tied_embeddings else 2)}
     for operator in (operator for block in (*layers, blocks[-1]) for operator in block.operators):
         part = {"experts": "routed_experts", "shared": "shared_experts"}.get(operator.segment)
-        part = part or {"attn": "attention", "mlp": "dense_mlps"}.get(operator.scope, "routers_and_norms")
+        part = part or {"attn": "attention", "mlp": "dense_mlps"}.get(operator.scope)
+        part = part if part and operator.weight else "routers_and_norms"
         parts[part] = parts.get(part, 0) + operator.parameters * (model.experts if part == "routed_experts" else 1)
     idle = sum(block.parameters(True) for block in layers) * (model.experts - model.top_k)
     return ModelSizes(
