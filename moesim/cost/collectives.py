@@ -1,11 +1,25 @@
 """The time of NCCL's collectives, in seconds. `size_bytes` is the whole buffer, as nccl-tests counts it."""
 
+from math import ceil, log2
 from typing import Any
 
-from moesim.cost.kernels import US, Seconds
+import numpy as np
+
+from moesim.cost.kernels import US, Seconds, soft_max
 from moesim.hardware.constants import Constants
 from moesim.hardware.routes import Ring
 from moesim.hardware.topology import Topology
+
+CHANNELS = 32  # peers that one rank serves at once
+COPY_OVERLAP = 8
+SWITCH_OVERLAP = 3
+LL_PAYLOAD = 0.5  # the low-latency protocol sends a flag with every word
+TREE_LEVEL_HOPS = 8  # a level of the tree between domains, in hops inside one
+
+
+def ramped(transfer_s: Seconds, ramp_us: float) -> Seconds:
+    """With the best chunk size, filling and draining a pipeline costs the square root of the transfer's time."""
+    return transfer_s + (transfer_s * (ramp_us * US)) ** 0.5
 
 
 class Network:
@@ -18,29 +32,36 @@ class Network:
         """Even traffic. `sendrecv` passes the whole buffer to the next member."""
         if ring.size == 1:
             return 0.0
-        c, local = self.constants, ring.size / ring.domains
+        c, local, crosses = self.constants, ring.size / ring.domains, ring.domains > 1
         others, other_domains = 1 - 1 / ring.size, 1 - 1 / ring.domains
-        # What crosses one GPU's NVLink and one domain's NICs, as shares of the buffer.
+        # For a byte through one GPU's NVLink, and through one domain's NICs.
+        nvlink_s = 1 / (ring.nvlink_lanes * self.nvlink_bytes_per_s * c.nvlink_efficiency) if ring.nvlink_lanes else 0
+        nic_s = 1 / (ring.nic_lanes * self.nic_bytes_per_s * c.nic_efficiency) if ring.nic_lanes else 0
+        if op == "sendrecv":
+            return self.direct_s(size_bytes * max(nvlink_s, local * nic_s), size_bytes, 2, crosses)
         if op == "alltoall":
-            nvlink, nic = (1 - 1 / local) / (1 if ring.domains == 1 else ring.domains), other_domains * local
-        elif op == "sendrecv":
-            nvlink, nic = 1, local
-        elif op == "all_reduce":
-            nvlink, nic = min(2 * others, (1 + 1 / local) / c.switch_reduce_efficiency), 2 * other_domains
-        else:
-            nvlink, nic = others, others
-        nvlink_s = nvlink / (ring.nvlink_lanes * self.nvlink_bytes_per_s) if ring.nvlink_lanes else 0
-        nic_s = nic / (ring.nic_lanes * self.nic_bytes_per_s) if ring.nic_lanes else 0
-        per_byte_s = max(nvlink_s / c.nvlink_efficiency, nic_s / c.nic_efficiency, self.copy_s(op == "alltoall"))
-        steps = {"all_reduce": 2 * ring.size, "sendrecv": 2}.get(op, ring.size)
-        return self.call_s(size_bytes * per_byte_s, steps, ring.domains > 1)
+            byte_s = max((1 - 1 / local) * nvlink_s, other_domains * local * nic_s)
+            return self.direct_s(size_bytes * byte_s, size_bytes, ring.size, crosses)
+        byte_s = others * max(nvlink_s, nic_s)
+        if op != "all_reduce":
+            return self.ring_s(size_bytes * byte_s, size_bytes * others, ring.size - 1, crosses)
+        in_switch_s = soft_max(SWITCH_OVERLAP, nvlink_s / c.switch_reduce_efficiency, 2 * other_domains * nic_s)
+        hops = 2 * min(ring.size - 1, local - 1 + TREE_LEVEL_HOPS * log2(ring.domains))
+        return self.ring_s(size_bytes * min(2 * byte_s, in_switch_s), size_bytes * 2 * others, hops, crosses)
 
-    def copy_s(self, size_bytes: Any) -> Seconds:
-        """NCCL's channels copy a rank's own slice too, which limits small groups."""
-        return size_bytes / (self.nvlink_bytes_per_s * self.constants.nccl_copy_rate)
-
-    def call_s(self, transfer_s: Seconds, steps: int, leaves_domain: bool) -> Seconds:
-        """A whole NCCL call around `transfer_s` on its busiest link."""
+    def direct_s(self, wire_s: Seconds, copied_bytes: Any, ranks: int, crosses: bool) -> Seconds:
+        """Sends between pairs that take `wire_s` on the busiest link. A rank copies its own slice too."""
         c = self.constants
-        latency_us = c.nccl_latency_us + c.nccl_hop_us * steps + c.nic_latency_us * leaves_domain
-        return latency_us * US + transfer_s + (transfer_s * c.nccl_ramp_us * US) ** 0.5
+        idle_channels = ceil(ranks / CHANNELS) * CHANNELS / max(ranks, CHANNELS)  # in the last round
+        copy_s = copied_bytes * (idle_channels / (c.nccl_copy_gb_per_s * 1e9))
+        latency_us = c.nccl_latency_us + c.nccl_peer_us * ranks + c.nic_latency_us * crosses
+        return latency_us * US + ramped(soft_max(COPY_OVERLAP, wire_s, copy_s), c.nccl_ramp_us)
+
+    def ring_s(self, wire_s: Seconds, sent_bytes: Any, hops: float, crosses: bool) -> Seconds:
+        """A ring or a tree, with the faster of the low-latency and the bulk protocol."""
+        c = self.constants
+        flagged_s = np.maximum(wire_s / LL_PAYLOAD, sent_bytes / (c.nccl_ll_gb_per_s * 1e9))
+        low_latency_s = c.nccl_ll_hop_us * hops * US + flagged_s * (c.nccl_ll_nic_slowdown if crosses else 1)
+        ramp_us = c.nccl_ramp_us * (1 if crosses else c.nccl_ring_ramp)
+        bulk_s = (c.nccl_bulk_us + c.nccl_hop_us * hops) * US + ramped(wire_s, ramp_us)
+        return (c.nccl_latency_us + c.nic_latency_us * crosses) * US + np.minimum(low_latency_s, bulk_s)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.cost.collectives import Network
+from moesim.cost.collectives import Network, ramped
 from moesim.cost.kernels import US, soft_max
 from moesim.hardware.fabric import Wiring
 from moesim.hardware.routes import Routes, compile_routes
@@ -16,6 +16,7 @@ from moesim.routing.traffic import Copies, Counts
 
 Floats = NDArray[np.float64]
 FP8_SCALE_BLOCK = 128
+HYBRIDEP_SMS = 16
 
 
 class Load(NamedTuple):
@@ -63,38 +64,49 @@ def _one_per_domain(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -
     return hops
 
 
-def _nccl_s(network: Network, load: Load) -> Floats:
+def _links_s(network: Network, load: Load, nvlink_speed: float = 1, nic_speed: float = 1) -> tuple[Floats, Floats]:
+    """On NVLink and on the NICs, at speeds relative to NCCL's, so that a slow fabric slows every dispatcher."""
     c = network.constants
-    wire_s = np.maximum(load.nvlink_s / c.nvlink_efficiency, load.nic_s / c.nic_efficiency)
-    return network.call_s(
-        np.maximum(wire_s, network.copy_s(load.copies * load.token_bytes)), load.ranks, load.domains > 1
-    )
+    return load.nvlink_s / min(c.nvlink_efficiency * nvlink_speed, 1), load.nic_s / min(c.nic_efficiency * nic_speed, 1)
+
+
+def _alltoall_s(network: Network, load: Load) -> Floats:
+    wire_s = np.maximum(*_links_s(network, load))
+    return network.direct_s(wire_s, load.copies * load.token_bytes, load.ranks, load.domains > 1)
+
+
+def _allgather_s(network: Network, load: Load) -> Floats:
+    wire_s, sent_bytes = np.maximum(*_links_s(network, load)), load.copies * load.token_bytes * (1 - 1 / load.ranks)
+    return network.ring_s(wire_s, sent_bytes, load.ranks - 1, load.domains > 1)
 
 
 def _deepep_s(network: Network, load: Load) -> Floats:
-    c = network.constants
-    rate = c.deepep_dispatch_gb_per_sm_s
+    c, local, crosses = network.constants, load.ranks / load.domains, load.domains > 1
+    latency_us = c.deepep_latency_us + c.deepep_nic_latency_us * crosses
     if load.combine:
-        rate = c.deepep_combine_gb_per_sm_s / (1 + c.deepep_peer_slowdown * max(load.ranks / load.domains - 8, 0))
-        rate /= c.deepep_forwarding_slowdown if load.domains > 1 else 1
-    sm_s = load.copies * (load.token_bytes + c.deepep_token_bytes) / (load.sms * rate * 1e9)
-    limits = (load.nvlink_s / c.deepep_nvlink_efficiency, load.nic_s / c.deepep_nic_efficiency, sm_s)
-    return c.deepep_latency_us * US + soft_max(c.deepep_overlap, *limits)
+        rate = c.deepep_combine_gb_per_sm_s / (1 + c.deepep_peer_slowdown * max(local - 8, 0))
+        rate /= c.deepep_combine_forwarding if crosses else 1
+        latency_us, ramp_us = latency_us * c.deepep_combine_latency, c.deepep_combine_ramp_us
+    else:
+        rate = c.deepep_dispatch_gb_per_sm_s / (c.deepep_dispatch_forwarding if crosses else 1)
+        ramp_us = c.deepep_dispatch_ramp_us
+    copy_s = (load.token_bytes + c.deepep_token_bytes) * (1 + c.deepep_few_peers / local) / (load.sms * rate * 1e9)
+    links_s = _links_s(network, load, c.deepep_nvlink_speed, c.deepep_nic_speed)
+    return latency_us * US + ramped(soft_max(c.deepep_overlap, *links_s, load.copies * copy_s), ramp_us)
 
 
 def _low_latency_s(network: Network, load: Load) -> Floats:
     c = network.constants
-    wire_s = np.maximum(load.nvlink_s / c.low_latency_nvlink_efficiency, load.nic_s / c.deepep_nic_efficiency)
+    wire_s = np.maximum(*_links_s(network, load, c.low_latency_nvlink_speed, c.low_latency_nic_speed))
     return (c.low_latency_us + c.low_latency_nic_us * (load.domains > 1)) * US + wire_s
 
 
 def _hybridep_s(network: Network, load: Load) -> Floats:
     c = network.constants
-    sm_s = load.copies * load.token_bytes / (load.sms * c.hybridep_gb_per_sm_s * 1e9)
-    wire_s = soft_max(
-        c.hybridep_overlap, load.nvlink_s / c.hybridep_nvlink_efficiency, load.nic_s / c.hybridep_nic_efficiency
-    )
-    return (c.hybridep_latency_us + c.hybridep_peer_us * load.ranks) * US + soft_max(c.deepep_overlap, wire_s, sm_s)
+    sm_s = load.copies * (load.token_bytes + c.hybridep_token_bytes) / (load.sms * c.hybridep_gb_per_sm_s * 1e9)
+    wire_s = soft_max(c.hybridep_overlap, *_links_s(network, load, c.hybridep_nvlink_speed, c.hybridep_nic_speed))
+    scan_us = c.hybridep_peer_us * load.ranks * (HYBRIDEP_SMS / load.sms) ** 0.5
+    return (c.hybridep_latency_us + scan_us) * US + soft_max(c.deepep_overlap, wire_s, sm_s)
 
 
 class Dispatcher(NamedTuple):
@@ -112,13 +124,15 @@ class Dispatcher(NamedTuple):
 
 
 DISPATCHERS = {
-    "alltoall": Dispatcher(_one_per_pick, _nccl_s, None, 6, uses_pxn=True, sender_permutes=True, can_send_fp8=False),
-    "allgather": Dispatcher(_everything_everywhere, _nccl_s, None, 6, can_send_fp8=False),
+    "alltoall": Dispatcher(
+        _one_per_pick, _alltoall_s, None, 6, uses_pxn=True, sender_permutes=True, can_send_fp8=False
+    ),
+    "allgather": Dispatcher(_everything_everywhere, _allgather_s, None, 6, can_send_fp8=False),
     "deepep": Dispatcher(_one_per_domain, _deepep_s, 20, 6),
     "deepep-low-latency": Dispatcher(
         _one_per_pick, _low_latency_s, 0, 2, receiver_permutes=False, host_reads_counts=False
     ),
-    "hybridep": Dispatcher(_one_per_domain, _hybridep_s, 16, 4),
+    "hybridep": Dispatcher(_one_per_domain, _hybridep_s, HYBRIDEP_SMS, 4),
 }
 
 

@@ -1,4 +1,4 @@
-"""The time of one kernel on an otherwise idle GPU, in seconds. Formulas and worked examples: docs/model.md."""
+"""The time of one kernel on an otherwise idle GPU, in seconds. Formulas and worked examples: docs/costs.md."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,19 +8,28 @@ from numpy.typing import NDArray
 
 from moesim.hardware.constants import Constants
 from moesim.hardware.topology import Topology
-from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
+from moesim.model.kernels import BF16_BYTES, FP32_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
 
 Seconds = Any  # a float where ranks are alike, otherwise an array over [draws, ranks]
 US = 1e-6
 
-# Tile rows, tile columns and split-K of the kernels that cuBLAS chooses among.
-_TILE_M, _TILE_N, _SPLIT_K = np.array(
-    [
-        *((256, 128, 1), (128, 256, 1), (192, 128, 1), (128, 192, 1), (160, 128, 1), (128, 128, 1)),
-        *((128, 64, 1), (64, 128, 1), (64, 64, 1), (64, 64, 4), (128, 64, 4), (128, 128, 8)),
-    ],
-    float,
-).T
+
+def _gemm_kernels() -> NDArray[np.float64]:
+    """Tile rows, tile columns, split-K and cluster width of the kernels that a library chooses among.
+
+    The two tiles of a cluster lie side by side and load their left operand once.
+    """
+    most_accumulators = 320 * 128  # what an SM's registers hold
+    tiles = {(long, short) for long in range(64, 321, 64) for short in range(32, 257, 32)}
+    whole = [(m, n, 1, 2) for m, n in sorted(tiles | {tile[::-1] for tile in tiles}) if m * n <= most_accumulators]
+    split = [(m, n, parts, 1) for m in (64, 128) for n in (64, 128) for parts in (2, 3, 4, 8)]
+    return np.array(whole + split, float).T
+
+
+_TILE_M, _TILE_N, _SPLIT_K, _CLUSTER = _gemm_kernels()
+# Operands loaded for each product, against a lone 128 x 128 tile's.
+_SHARED_MEMORY_LOAD = 64 / _TILE_M + 64 / _TILE_N
+_L2_LOAD = 64 / _TILE_M + 64 / (_TILE_N * _CLUSTER)
 GROUPED_TILE = (256, 128)
 GROUPED_K_STEP = 64
 ATTENTION_TILE = 128
@@ -68,7 +77,8 @@ class Gpu:
         if dtype == "fp32":
             return self.bf16_flops_per_s * c.fp32_gemm_share, 1, 4
         scaled = c.blockwise_wgrad_speed if weight_gradient else c.blockwise_gemm_speed
-        return self.fp8_flops_per_s * (scaled if dtype == "fp8-blockwise" else 1), c.gemm_fp8_sustained, 1
+        speed = scaled if dtype == "fp8-blockwise" else 1
+        return self.fp8_flops_per_s * min(speed, 1), c.gemm_fp8_sustained * max(speed, 1), 1
 
     def kernel_s(self, kernel: Kernel, load: ExpertRows) -> Seconds:
         """Any kernel but a transfer, whose time depends on the network."""
@@ -87,15 +97,24 @@ class Gpu:
         c = self.constants
         table = np.array([(g.m, g.n, g.k, g.output_bytes, *self._rates(g.dtype, g.layout == "tn")) for g in gemms])
         m, n, k, output_bytes, peak, sustained, input_bytes = table.T[..., None]
-        tiles = np.ceil(m / _TILE_M) * np.ceil(n / _TILE_N) * _SPLIT_K
-        multiply_s = 2 * _TILE_M * _TILE_N * k / _SPLIT_K / (peak / self.sms)
-        load = c.gemm_tile_traffic * (64 / _TILE_M + 64 / _TILE_N)
-        write_s = _TILE_M * _TILE_N * output_bytes * self.sms / (self.hbm_bytes_per_s * c.gemm_epilogue_efficiency)
-        waves_s = np.ceil(tiles / self.sms) * (multiply_s * np.maximum(1 / c.gemm_burst, load) + write_s)
-        waves_s += (_SPLIT_K > 1) * (c.gemm_split_us * US + 4 * m * n * _SPLIT_K / self.hbm_bytes_per_s)
-        memory_s = ((m + n) * k * input_bytes + m * n * output_bytes) / (self.hbm_bytes_per_s * c.stream_efficiency)
-        power_s = tiles * multiply_s / self.sms / sustained * (1 + load) / (1 + 0.75 * c.gemm_tile_traffic)
-        return (c.gemm_floor_us * US + soft_max(c.gemm_overlap, waves_s, memory_s, power_s).min(1)).tolist()
+        fp8 = input_bytes == 1
+        tiles = np.ceil(m / _TILE_M) * np.ceil(n / (_TILE_N * _CLUSTER)) * (_CLUSTER * _SPLIT_K)
+        multiply_s = (2 * _TILE_M * _TILE_N / _SPLIT_K) * (k * self.sms / peak)
+        burst = c.gemm_burst * np.where(fp8, c.gemm_fp8_burst, 1)
+        traffic = np.where(input_bytes == FP32_BYTES, 2 * c.fp32_gemm_share, 1)  # its slow products hide their loads
+        loop_s = multiply_s * np.maximum(1 / burst, c.gemm_tile_traffic * traffic * _SHARED_MEMORY_LOAD)
+        waves_s = np.ceil(tiles / self.sms) * (loop_s + self._tile_end_s(_TILE_M * _TILE_N * output_bytes))
+        memory_s = ((m + n) * k * input_bytes + m * n * output_bytes) / self.hbm_bytes_per_s
+        energy = (1 + c.gemm_l2_energy * _L2_LOAD) / (1 + c.gemm_l2_energy * _L2_LOAD.min())
+        power_s = tiles * multiply_s * energy / (self.sms * sustained) + c.gemm_memory_energy * memory_s
+        floor_s = (c.gemm_floor_us + c.gemm_fp8_floor_us * fp8) * US
+        busy_s = floor_s + soft_max(c.gemm_overlap, waves_s, memory_s / c.gemm_memory_efficiency)
+        return (soft_max(c.gemm_overlap, busy_s, power_s) + (_SPLIT_K > 1) * c.gemm_split_us * US).min(1).tolist()
+
+    def _tile_end_s(self, tile_bytes: Any) -> Seconds:
+        """Every SM writes its finished tile, and starts the next."""
+        c = self.constants
+        return tile_bytes * (self.sms / (self.hbm_bytes_per_s * c.gemm_epilogue_efficiency)) + c.gemm_wave_us * US
 
     def grouped_gemm_s(self, gemm: GroupedGemm, load: ExpertRows) -> Seconds:
         c = self.constants
@@ -110,15 +129,15 @@ class Gpu:
             depth, width = (gemm.in_features, gemm.out_features)[:: 1 if gemm.direction == "fwd" else -1]
             tiles = load.row_tiles * -(-width // tile_n)
             moved = load.rows * (depth * input_bytes + width * gemm.output_bytes) + load.experts * weights * input_bytes
-        multiply_s = depth * (2 * tile_m * tile_n * self.sms / (peak * c.gemm_burst))
-        write_s = tile_m * tile_n * gemm.output_bytes * self.sms / (self.hbm_bytes_per_s * c.gemm_epilogue_efficiency)
-        waves_s = np.ceil(tiles / self.sms) * (multiply_s + write_s)
-        memory_s = moved / self.hbm_bytes_per_s
-        power_s = (
-            load.rows * (2 * weights / (peak * sustained * c.grouped_sustained)) + c.grouped_memory_energy * memory_s
-        )
+        multiply_s = depth * (2 * tile_m * tile_n * self.sms / peak)
+        tile_s = multiply_s / c.gemm_burst + self._tile_end_s(tile_m * tile_n * gemm.output_bytes)
+        waves_s = np.ceil(tiles / self.sms) * tile_s
+        useful_s, memory_s = load.rows * (2 * weights / peak), moved / self.hbm_bytes_per_s
+        energy_s = useful_s + c.grouped_padding_energy * (tiles * multiply_s / self.sms - useful_s)
+        power_s = energy_s / (sustained * c.grouped_sustained) + c.grouped_memory_energy * memory_s
         floor_s = (c.grouped_floor_us + c.grouped_expert_us * load.experts) * US
-        return floor_s + soft_max(c.grouped_overlap, waves_s, power_s) / c.expert_gemm_speed
+        busy_s = soft_max(c.grouped_overlap, waves_s, power_s) / c.expert_gemm_speed
+        return floor_s + np.maximum(busy_s, np.maximum(useful_s, memory_s))
 
     def attention_s(self, kernel: Attention) -> float:
         """Products and softmax for each score in the tiles that the mask touches, and traffic for each query."""
@@ -127,23 +146,32 @@ class Gpu:
         edges = 2 if 0 < kernel.window < kernel.seq_len and not kernel.chunked else 1
         scores = queries * (kernel.keys_per_query + edges * ATTENTION_TILE / 2)
         if kernel.backward:
-            width = (3 * kernel.qk_dim + 2 * kernel.v_dim) / c.attention_backward_efficiency
-            softmax_ps, passes = c.attention_backward_softmax_ps, c.attention_backward_passes
-            floor_us = c.attention_backward_floor_us
+            width, efficiency = 3 * kernel.qk_dim + 2 * kernel.v_dim, c.attention_backward_efficiency
+            softmax_ps, floor_us = c.attention_backward_softmax_ps, c.attention_backward_floor_us
+            passes = c.attention_backward_passes
             slowdown = c.attention_wide_head_slowdown if kernel.qk_dim > 128 else 1
         else:
-            width, slowdown = kernel.qk_dim + kernel.v_dim, 1
-            softmax_ps, passes, floor_us = c.attention_softmax_ps, c.attention_passes, c.attention_floor_us
-        score_s = 2 * width / (self.bf16_flops_per_s * c.attention_efficiency)
+            width, efficiency, slowdown = kernel.qk_dim + kernel.v_dim, 1, 1
+            softmax_ps, floor_us = c.attention_softmax_ps, c.attention_floor_us
+            passes = c.attention_passes * (1 + kernel.kv_heads / kernel.heads)
+        product_s = 2 * width / self.bf16_flops_per_s
+        score_s = product_s / (c.attention_efficiency * efficiency)
         score_s += softmax_ps * 1e-12 / self.sms * 16 / self.exp_per_sm_clock
+        # SMs idle while the last tiles of queries finish, and those take longer the more keys they see.
+        idle_scores = (
+            c.attention_tail * self.sms * ATTENTION_TILE * min(kernel.window or kernel.seq_len, kernel.seq_len)
+        )
         query_s = passes * (kernel.qk_dim + kernel.v_dim) * BF16_BYTES / self.hbm_bytes_per_s
-        return (scores * score_s * slowdown + kernel.ring * (queries * query_s + floor_us * US)) / c.attention_speed
+        total_s = (scores + idle_scores) * score_s * slowdown + kernel.ring * (queries * query_s + floor_us * US)
+        return max(total_s / c.attention_speed, scores * product_s)
 
     def memory_s(self, kernel: Memory, rows: Any = 0) -> Seconds:
         c = self.constants
         efficiency, passes = getattr(c, f"{kernel.access}_efficiency"), getattr(c, f"{kernel.purpose}_passes")
         moved = kernel.bytes + kernel.row_bytes * rows if kernel.row_bytes else kernel.bytes
-        seconds_per_byte = (1 if kernel.access == "adam" else passes) / (
-            self.hbm_bytes_per_s * efficiency * c.memory_kernel_speed
-        )
-        return kernel.launches * c.kernel_floor_us * US + moved * seconds_per_byte
+        size = (moved / (c.l2_resident_mb * 1e6)) ** 4
+        # A kernel that fits in L2 ends before its writes reach memory. Row reductions gain nothing from that.
+        spilled = 1 if kernel.access == "norm" else size / (1 + size)
+        full_rate_s = moved * ((1 if kernel.access == "adam" else passes) / self.hbm_bytes_per_s)
+        in_l2, in_hbm = 1 / min(c.memory_kernel_speed, 1), 1 / min(c.memory_kernel_speed * efficiency, 1)
+        return kernel.launches * c.kernel_floor_us * US + full_rate_s * (in_l2 + spilled * (in_hbm - in_l2))

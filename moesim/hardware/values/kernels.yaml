@@ -1,7 +1,7 @@
 # Constants of single kernels. `prior` and `by_scope` are starting values; `fit` names the table that settles each scope.
 # Values fitted for `all` on the H100 carry over to other GPUs as shares of their own data sheets.
 
-kernel_floor_us: {unit: us, range: [0.1, 200], prior: 1.6, fit: {memory_ops: [all]},
+kernel_floor_us: {unit: us, range: [0.1, 200], prior: 1, fit: {memory_ops: [all]},
   about: Time of the smallest memory-bound kernel}
 stream_efficiency: {unit: share of HBM rate, range: [0.02, 1], prior: 0.89, fit: {memory_ops: [all]},
   about: Element-wise kernels}
@@ -11,10 +11,18 @@ gather_efficiency: {unit: share of HBM rate, range: [0.02, 1], prior: 0.65, fit:
   about: Permutes that copy each token to several rows}
 adam_efficiency: {unit: share of HBM rate, range: [0.02, 1], prior: 0.78, fit: {memory_ops: [all]},
   about: The fused Adam update}
+l2_resident_mb: {unit: MB, range: [0.1, 500], prior: 45, fit: {memory_ops: [all]},
+  about: Traffic at which half of a memory-bound kernel's loss against the HBM rate appears}
 
-gemm_floor_us: {unit: us, range: [0.1, 200], prior: 2.2, fit: {gemm: [all]},
+gemm_floor_us: {unit: us, range: [0.1, 200], prior: 2, fit: {gemm: [all]},
   about: Start and drain of a GEMM}
-gemm_burst: {unit: share of peak, range: [0.05, 1], prior: 0.97, fit: {gemm: [all]},
+gemm_fp8_floor_us: {unit: us, range: [0.01, 200], prior: 0.7, fit: {gemm: [all]},
+  about: Added by an FP8 GEMM's scales}
+gemm_wave_us: {unit: us, range: [0.001, 50], prior: 0.2, fit: {gemm: [all]},
+  about: Refilling the pipeline for each wave of tiles}
+gemm_fp8_burst: {unit: share of BF16's burst, range: [0.05, 1], prior: 1, by_scope: {hopper: 0.8}, fit: {gemm: [hopper]},
+  about: The FP8 main loop pauses to add its partial sums in FP32}
+gemm_burst: {unit: share of peak, range: [0.05, 1], prior: 0.98, fit: {gemm: [all]},
   about: Rate of one SM's main loop before the power limit bites}
 gemm_bf16_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.76,
   by_scope: {ampere: 1.0, blackwell: 0.72, b200: 0.5, cdna3: 0.52}, fit: {gemm: [hopper], runs: [blackwell, b200]},
@@ -22,13 +30,19 @@ gemm_bf16_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.76,
 gemm_fp8_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.66,
   by_scope: {blackwell: 0.66, cdna3: 0.48}, fit: {gemm: [hopper], runs: [blackwell]},
   about: FP8 rate that the power limit alone would allow}
-gemm_tile_traffic: {unit: ratio, range: [0.01, 3], prior: 0.5, fit: {gemm: [all]},
-  about: Time and energy to load the operands of a 128 x 128 tile over that of multiplying them}
-gemm_epilogue_efficiency: {unit: share of HBM rate, range: [0.05, 4], prior: 0.95, fit: {gemm: [all]},
+gemm_tile_traffic: {unit: ratio, range: [0.01, 3], prior: 0.95, fit: {gemm: [all]},
+  about: Time to load the operands of a 128 x 128 tile over that of multiplying them}
+gemm_l2_energy: {unit: ratio, range: [0.01, 3], prior: 0.3, fit: {gemm: [all]},
+  about: Energy to fetch those operands from L2 over that of multiplying them}
+gemm_memory_energy: {unit: ratio, range: [0.01, 2], prior: 0.3, fit: {gemm: [all]},
+  about: Share of a GEMM's memory time that adds to its power-limited time}
+gemm_memory_efficiency: {unit: share of HBM rate, range: [0.02, 1], prior: 0.87, fit: {gemm: [all]},
+  about: Memory-bound GEMMs}
+gemm_epilogue_efficiency: {unit: share of HBM rate, range: [0.05, 4], prior: 1.05, fit: {gemm: [all]},
   about: Rate at which finished tiles are written}
 gemm_split_us: {unit: us, range: [0.1, 50], prior: 3, fit: {gemm: [all]},
   about: The extra reduction of a split-K GEMM}
-gemm_overlap: {unit: exponent, range: [1, 20], prior: 4.5, fit: {gemm: [all]},
+gemm_overlap: {unit: exponent, range: [1, 20], prior: 5.3, fit: {gemm: [all]},
   about: How sharply the largest of the wave and memory and power limits takes over}
 fp32_gemm_share: {unit: share of BF16 peak, range: [0.005, 2], prior: 0.04,
   about: GEMMs in FP32 without tensor cores}
@@ -41,23 +55,27 @@ grouped_sustained: {unit: share of dense rate, range: [0.3, 1.6], prior: 1.15, f
   about: The grouped kernel's power limit against the dense one's}
 grouped_memory_energy: {unit: ratio, range: [0.01, 2], prior: 0.25, fit: {grouped_gemm: [all]},
   about: Share of a grouped GEMM's memory time that adds to its power-limited time}
+grouped_padding_energy: {unit: ratio, range: [0.01, 1], prior: 0.2, fit: {grouped_gemm: [all]},
+  about: Energy of multiplying a tile's padding against that of real rows}
 grouped_overlap: {unit: exponent, range: [1, 20], prior: 2.3, fit: {grouped_gemm: [all]},
   about: As gemm_overlap for the grouped kernel}
 
-attention_efficiency: {unit: share of peak, range: [0.02, 1], prior: 0.73,
-  by_scope: {blackwell: 0.7, cdna3: 0.4}, fit: {attention: [hopper], runs: [blackwell]},
+attention_efficiency: {unit: share of peak, range: [0.02, 1], prior: 0.83,
+  by_scope: {ampere: 0.78, blackwell: 0.78, cdna3: 0.4}, fit: {attention: [hopper], runs: [blackwell]},
   about: Rate of the matrix products in fused attention}
-attention_softmax_ps: {unit: ps a score on one SM, range: [0.1, 2000], prior: 29, fit: {attention: [all]},
+attention_softmax_ps: {unit: ps a score on one SM, range: [0.1, 2000], prior: 34, fit: {attention: [all]},
   about: Softmax that the products do not hide at 16 exponentials a clock}
-attention_floor_us: {unit: us, range: [0.1, 200], prior: 12, fit: {attention: [all]},
+attention_tail: {unit: share of the longest tile, range: [0.01, 1], prior: 0.33, fit: {attention: [all]},
+  about: How long the average SM idles while the last tiles of queries finish}
+attention_floor_us: {unit: us, range: [0.1, 200], prior: 6, fit: {attention: [all]},
   about: Start and drain of the forward kernel}
-attention_passes: {unit: passes, range: [0.01, 20], prior: 0.6, fit: {attention: [all]},
-  about: Exposed traffic over queries and outputs in forward}
+attention_passes: {unit: passes, range: [0.01, 20], prior: 0.5, fit: {attention: [all]},
+  about: Exposed traffic over queries and keys and values and outputs in forward}
 attention_backward_efficiency: {unit: share of forward rate, range: [0.3, 2], prior: 0.97, fit: {attention: [all]},
   about: Rate of the products in backward}
 attention_backward_softmax_ps: {unit: ps a score on one SM, range: [0.1, 2000], prior: 72, fit: {attention: [all]},
   about: Softmax and its gradient in backward}
-attention_backward_floor_us: {unit: us, range: [0.1, 400], prior: 60, fit: {attention: [all]},
+attention_backward_floor_us: {unit: us, range: [0.1, 400], prior: 40, fit: {attention: [all]},
   about: Start and drain of the backward kernels}
 attention_backward_passes: {unit: passes, range: [0.1, 20], prior: 5, fit: {attention: [all]},
   about: Traffic over queries and outputs in backward with its FP32 accumulator}
