@@ -17,7 +17,7 @@ from moesim.engine.simulate import ScenarioSource, as_scenario
 from moesim.engine.step import prepare
 from moesim.errors import InputError
 from moesim.routing.formats import trace_files
-from moesim.routing.placement import NAMED_PLACEMENTS, contiguous, count_slots
+from moesim.routing.placement import NAMED_PLACEMENTS, contiguous, count_slots, resolve_placement
 from moesim.routing.policies.router import Router
 from moesim.routing.pool import sample_demand, trace_of
 from moesim.routing.spec import Routing, load_routing
@@ -32,7 +32,7 @@ from moesim.search.placement.result import PlacementResult
 from moesim.search.placement.scoring import Score, Workload, moving_cost, perfect_balance
 
 HOLDOUT = 0.3
-STAGES = 6
+STAGES = 5
 LEAST_GAIN = 1e-3
 LAYER_WEIGHT = 0.02
 """Where the host or another stage sets the pace, steps tie, and the faster MoE layer wins."""
@@ -84,9 +84,7 @@ def place(
     current, in_order = for_layers(job.placement.slots), for_layers(contiguous(model.experts, plan.ep).slots)
     origin = Origin(current, model.experts, plan.ep)
     problem = Problem(
-        evidence_of(fitted.demand, model.experts)
-        if fitted.demand
-        else Evidence(relative(np.ones((len(current), model.experts))), None),
+        _evidence(fitted),
         slots,
         domains_of(job.wiring, job.pipelines[0].sites[0].ep_groups[0]),
         model.groups if model.top_groups < model.groups else 1,
@@ -141,8 +139,9 @@ def place(
 
 
 def input_files(scenario: Scenario, test: Trace | str | Path | None) -> list[Path]:
-    """What the written placement must not replace."""
-    return [*scenario.input_files(), *(trace_files(test) if isinstance(test, str | Path) else ())]
+    """What the written placement must not replace. A trace may be a set of files."""
+    traces = [trace for trace in (scenario.routing.trace, test) if isinstance(trace, str | Path)]
+    return replace(scenario, routing=Routing()).input_files() + [file for each in traces for file in trace_files(each)]
 
 
 def _test_routing(routing: Routing, test: Trace | str | Path | None, holdout: float | None) -> Routing | None:
@@ -162,11 +161,9 @@ def _starting_job(scenario: Scenario, options: Options) -> tuple[Job, int]:
     model, ep = scenario.model, scenario.plan.ep
     if not model.experts:
         raise InputError(f"{model.name} has no experts to place. Choose a model with experts, or upcycle this one.")
-    if scenario.placement == "contiguous" and model.experts % ep and options.redundant is not None:
-        check_slots(model.experts + options.redundant, model.experts, ep)
-        scenario = replace(scenario, placement=contiguous(model.experts, ep))
-    elif scenario.placement in NAMED_PLACEMENTS:
-        check_slots(model.experts, model.experts, ep)
+    if scenario.placement in NAMED_PLACEMENTS and model.experts % ep:  # legal only with the slots that are added
+        check_slots(model.experts + (options.redundant or 0), model.experts, ep)
+        scenario = replace(scenario, placement=resolve_placement(scenario.placement, model, ep))
     job, held = prepare(scenario).job, count_slots(scenario.placement, model)
     slots = held if options.redundant is None else model.experts + options.redundant
     check_slots(slots, model.experts, job.plan.ep)
@@ -212,6 +209,13 @@ def _workloads(
             raise InputError(f"holdout: {whole.name} is too short to split, or holds only totals. Give a test trace.")
     fitted = of(job.routing)
     return fitted, of(test) if test else fitted
+
+
+def _evidence(fitted: Workload) -> Evidence:
+    model, routing = fitted.scenario.model, fitted.scenario.routing
+    if not fitted.demand:
+        return Evidence(relative(np.ones((len(model.moe_layer_ids), model.experts))))
+    return evidence_of(fitted.demand, model.experts, trace_of(routing, model).tokens if routing.trace else None)
 
 
 def _fastest_of(found: list[Slots], defaults: list[Slots], fitted: Workload, whole: Workload) -> Slots:

@@ -49,12 +49,17 @@ def replica_counts(slots: Slots, experts: int) -> Slots:
 
 
 def slot_loads(loads: Loads, slots: Slots) -> Loads:
-    return take(loads / replica_counts(slots, loads.shape[1]), slots)
+    """`loads` may have further axes after [layers, experts]."""
+    return take((loads.T / replica_counts(slots, loads.shape[1]).T).T, slots)
 
 
 def imbalance(loads: Loads, slots: Slots, ranks: int) -> Loads:
     """The fullest rank's load over the mean, for each layer."""
-    return slot_loads(relative(loads), slots).reshape(len(slots), ranks, -1).sum(-1).max(1) * ranks
+    return fullest(relative(loads), slots, ranks) * ranks
+
+
+def fullest(loads: Loads, slots: Slots, ranks: int) -> Loads:
+    return slot_loads(loads, slots).reshape(len(slots), ranks, -1, *loads.shape[2:]).sum(2).max(1)
 
 
 def relative(loads: Loads) -> Loads:
@@ -82,7 +87,7 @@ def _arrange(
         order = packer(loads.reshape(layers, groups, -1).sum(-1), nodes)
         members = take(members.reshape(layers, groups, -1), order).reshape(layers, -1)
         # From here on each node is a problem of its own.
-        loads, members = (each.reshape(layers * nodes, -1) for each in (take(loads, members), members))
+        loads, members = take(loads, members).reshape(layers * nodes, -1), members.reshape(layers * nodes, -1)
         slots, ranks = slots // nodes, ranks // nodes
     held = _replicate(loads, slots)
     return take(members, take(held, packer(slot_loads(loads, held), ranks))).reshape(layers, -1)
@@ -121,14 +126,14 @@ def pack(weights: Loads, bins: int) -> Slots:
     for _ in range(MAX_SWAPS):
         own, rows = sizes[active], np.arange(len(active))
         totals = own.sum(-1)
-        fullest, others = totals.argmax(1), np.argsort(totals, axis=1)[:, :partners]
+        hottest, others = totals.argmax(1), np.argsort(totals, axis=1)[:, :partners]
         half_gap = (totals.max(1, keepdims=True) - take(totals, others)).repeat(room, 1)[:, None] / 2
-        shifted = own[rows, fullest][:, :, None] - take(own, others).reshape(len(rows), 1, -1)
+        shifted = own[rows, hottest][:, :, None] - take(own, others).reshape(len(rows), 1, -1)
         gains = (half_gap - np.abs(shifted - half_gap)).reshape(len(rows), -1)
         best = gains.argmax(1)
         useful = (gains[rows, best] > 1e-6 * totals[:, 0]) & (totals.max(1) > CLOSE_TO_EVEN * totals.mean(1))
         mine, partner, theirs = np.unravel_index(best, (room, partners, room))
-        one, other = (fullest * room + mine)[useful], (others[rows, partner] * room + theirs)[useful]
+        one, other = (hottest * room + mine)[useful], (others[rows, partner] * room + theirs)[useful]
         active = active[useful]
         if not len(active):
             break
@@ -144,6 +149,7 @@ def swap(layers: Slots, one: Slots | int, other: Slots, *arrays: NDArray) -> Non
 
 def sharpen(values: Loads) -> Loads:
     """To the power SHARPNESS, so that a sum stands in for a maximum and still feels the runners-up."""
-    for _ in range(SHARPNESS.bit_length() - 1):
-        values = values * values
-    return values
+    powers = values * values
+    for _ in range(SHARPNESS.bit_length() - 2):
+        powers *= powers
+    return powers

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from moesim.search.placement.balance import Loads, Slots, balance, eplb_style, imbalance, keeps_groups
+from moesim.search.placement.balance import Loads, Slots, balance, eplb_style, fullest, imbalance, keeps_groups
 from moesim.search.placement.evidence import Evidence
 from moesim.search.placement.locality import anneal
 from moesim.search.placement.moves import Origin, relieve, spend
@@ -66,12 +66,13 @@ class Problem:
 
         def consider(slots: Slots) -> None:
             found.append(slots)
-            times.append(workload.layer_times(slots))
+            experts_s, all_to_all_s = workload.layer_times(slots)
+            times.append(LayerTimes(experts_s * self._risk(slots), all_to_all_s))
 
         for slots in self._by_load():
             consider(slots)
         advance()
-        if self.evidence.ids is not None and self.domain_of.any():
+        if self.evidence.tokens:
             start = np.argmin([each.experts_s.sum() + each.all_to_all_s.sum() for each in times])
             share = times[start].all_to_all_s / (times[start].experts_s + times[start].all_to_all_s)
             for slots in self._by_locality(found[start] if self.max_moves is None else found[0], share, effort):
@@ -81,6 +82,11 @@ class Problem:
             self._compose(found, np.array([each.experts_s + exposed * each.all_to_all_s for each in times]))
             for exposed in EXPOSED_SHARES
         ]
+
+    def _risk(self, slots: Slots) -> Loads | float:
+        """How much fuller the fullest rank is likely to be on other tokens than on those fitted."""
+        loads, tokens = self.evidence
+        return fullest(tokens.outlooks, slots, self.ranks).mean(1) / fullest(loads, slots, self.ranks) if tokens else 1
 
     def _balanced(self, grouping: tuple[int, int]) -> Slots:
         return self.origin.align(balance(self.evidence.loads, self.slots, self.ranks, *grouping), self.domain_of)
@@ -104,15 +110,14 @@ class Problem:
         return [slots for step, slots in enumerate(path, 1) if step in STEPS_KEPT or step == len(path)]
 
     def _by_locality(self, start: Slots, share: Loads, effort: float) -> Iterator[Slots]:
-        loads, ids = self.evidence
-        assert ids is not None
+        tokens = self.evidence.tokens
+        assert tokens
         if self.max_moves is None:
-            for weight in (share / 2, share):
-                yield self.origin.align(anneal(start, loads, ids, self.domain_of, weight, effort), self.domain_of)
+            yield self.origin.align(anneal(start, tokens, self.domain_of, share, effort), self.domain_of)
         elif self.max_moves:
             for toll in TOLLS:
                 price = toll * TOLL * start.size / self.max_moves
-                yield anneal(start, loads, ids, self.domain_of, share, effort / 2, (self.origin, price))
+                yield anneal(start, tokens, self.domain_of, share, effort / len(TOLLS), (self.origin, price))
 
     def _compose(self, found: list[Slots], costs: Loads) -> Slots:
         if self.max_moves is None:

@@ -10,30 +10,46 @@ from moesim.routing.trace import Ids, Trace
 from moesim.search.placement.balance import Loads, relative
 
 SAMPLE_TOKENS = 4096
+OUTLOOKS = 16
+SWING = 0.5
+"""How much of a short run's departure from the mean an outlook keeps."""
 LEAST_TOKENS_TO_SPLIT = 64
+
+
+class Tokens(NamedTuple):
+    ids: Ids
+    """[layers, SAMPLE_TOKENS, k]."""
+    outlooks: Loads
+    """[layers, experts, OUTLOOKS]: shares as they may be on other tokens, after those of short runs of the routing."""
 
 
 class Evidence(NamedTuple):
     loads: Loads
     """[layers, experts]: shares."""
-    ids: Ids | None
-    """[layers, SAMPLE_TOKENS, k], where the routing tells which experts a token picks together."""
+    tokens: Tokens | None = None
+    """Where the routing tells which experts a token picks together."""
 
 
-def evidence_of(demand: Demand, experts: int) -> Evidence:
+def evidence_of(demand: Demand, experts: int, recorded_tokens: int | None = None) -> Evidence:
+    """`recorded_tokens` are those behind a demand that may repeat them. The fewer, the less sure are the loads."""
     if demand.ids is None:
         assert demand.counts is not None
-        return Evidence(relative(demand.counts.sum(1, dtype=float)[demand.draw_of].sum(1)), None)
-    random, loads, samples = np.random.default_rng(0), np.zeros((len(demand.draw_of), experts)), []
+        return Evidence(relative(demand.counts.sum(1, dtype=float)[demand.draw_of].sum(1)))
+    random, loads, samples, runs = np.random.default_rng(0), np.zeros((len(demand.draw_of), experts)), [], []
     for layer, draws in enumerate(demand.draw_of):
         sample = []
-        for draw in draws.tolist():
+        for number, draw in enumerate(draws.tolist()):
             ids = demand.ids(draw)
             ids = ids.reshape(-1, ids.shape[-1])
             loads[layer] += _tally(ids, experts)
             sample.append(ids[random.integers(len(ids), size=-(-SAMPLE_TOKENS // len(draws)))])
+            length = max(min(recorded_tokens or len(ids), len(ids)) // OUTLOOKS, 1)
+            starts = random.integers(len(ids) - length + 1, size=len(range(number, OUTLOOKS, len(draws))))
+            runs += [_tally(ids[start : start + length], experts) for start in starts]
         samples.append(np.concatenate(sample)[:SAMPLE_TOKENS])
-    return Evidence(relative(loads), np.stack(samples))
+    shares, swings = relative(loads), relative(np.reshape(runs, (len(loads), OUTLOOKS, experts)))
+    outlooks = np.maximum(shares[:, None] + SWING * (swings - swings.mean(1, keepdims=True)), 0)
+    return Evidence(shares, Tokens(np.stack(samples), outlooks.swapaxes(1, 2)))
 
 
 def _tally(ids: Ids, experts: int) -> Loads:

@@ -3,10 +3,13 @@
 The tokens of a slot are a bit set, so the tokens that a domain would receive after a swap are counted exactly.
 """
 
+from itertools import groupby, pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
 from moesim.search.placement.balance import SHARPNESS, Loads, Slots, replica_counts, sharpen, slot_loads, swap
+from moesim.search.placement.evidence import Tokens
 from moesim.search.placement.moves import Origin
 
 Bits = NDArray[np.uint64]
@@ -20,22 +23,21 @@ HOT, COLD = 0.5, 0.005
 
 def anneal(
     start: Slots,
-    loads: Loads,
-    ids: NDArray[np.integer],
+    tokens: Tokens,
     domain_of: Slots,
     traffic_weight: Loads,
     effort: float = 1,
     toll: tuple[Origin, float] | None = None,
 ) -> Slots:
-    """`loads` holds shares, and `ids` is [layers, tokens, k] with a multiple of 64 tokens, under 65,536.
+    """`traffic_weight` is the share of each layer's time at `start` that is taken to follow the domains reached.
 
-    `traffic_weight` is the share of each layer's time at `start` that is taken to follow the domains reached.
     `toll` prices each move away from an origin, in the unit of the temperatures.
     """
     slots, (layers, size), ranks = start.copy(), start.shape, len(domain_of)
     random = np.random.default_rng(0)
-    load = _Load(slot_loads(loads, slots), ranks)
-    reach = _Reach(_token_bits(slots, ids, loads.shape[1], random), domain_of.repeat(size // ranks))
+    load = _Load(slot_loads(tokens.outlooks, slots), ranks)
+    bins = domain_of if domain_of.any() else np.arange(ranks)  # inside one domain, a token is sent once to each rank
+    reach = _Reach(_token_bits(slots, tokens.ids, tokens.outlooks.shape[1], random), bins.repeat(size // ranks))
     load_weight = size * (1 - traffic_weight[:, None]) / load.after_swaps(0)[:, :1]
     reach_weight = size * traffic_weight[:, None] / reach.after_swaps(0)[:, :1]
     sweeps = max(round(effort * min(WORD_BUDGET / (reach.bits.size * size), SWEEPS)), 2)
@@ -56,40 +58,53 @@ def _norm_after(now: Loads, bin_of: Slots, slot: int, here: Loads, there: Loads)
     others = powers.sum(1, keepdims=True) - powers[:, bin_of[slot], None] - powers[:, bin_of]
     after = np.maximum(others, 0) + sharpen(here) + sharpen(there)
     after[:, bin_of == bin_of[slot]] = powers.sum(1, keepdims=True)
-    return after ** (1 / SHARPNESS)
+    for _ in range(SHARPNESS.bit_length() - 1):
+        np.sqrt(after, out=after)
+    return after
 
 
 class _Load:
     def __init__(self, sizes: Loads, ranks: int) -> None:
-        self.sizes, self.ranks, self.rank_of = sizes * ranks, ranks, np.arange(ranks).repeat(sizes.shape[1] // ranks)
+        self.sizes, self.rank_of = np.ascontiguousarray(sizes * ranks), np.arange(ranks).repeat(sizes.shape[1] // ranks)
+        self.membership = (np.arange(ranks)[:, None] == self.rank_of).astype(float)
 
     def after_swaps(self, slot: int) -> Loads:
-        """[layers, partner]: the fullest rank's load."""
-        now, gained = self.sizes.reshape(len(self.sizes), self.ranks, -1).sum(2), self.sizes - self.sizes[:, slot, None]
+        """[layers, partner]: the fullest rank's load, averaged over the outlooks."""
+        now = self.membership @ self.sizes
+        gained = self.sizes - self.sizes[:, slot, None]
         here, there = now[:, self.rank_of[slot], None] + gained, now[:, self.rank_of] - gained
-        return _norm_after(now, self.rank_of, slot, here, there)
+        return _norm_after(now, self.rank_of, slot, here, there).mean(-1)
 
 
 class _Reach:
     def __init__(self, bits: Bits, domain_of: Slots) -> None:
-        self.bits, self.domain_of = bits, domain_of
-        self.firsts = np.flatnonzero(np.diff(domain_of, prepend=-1))
+        self.bits, self.domain_of, sizes = bits, domain_of, np.bincount(domain_of)
+        # Neighbouring domains of one size are worked on together; only the first and the last can differ.
+        ends = np.cumsum([size * len(list(same)) for size, same in groupby(sizes)]).tolist()
+        self.runs = [(slice(first, stop), sizes[domain_of[first]]) for first, stop in pairwise([0, *ends])]
+        self.without, self.scratch = np.empty_like(bits), np.empty_like(bits)
 
     def after_swaps(self, slot: int) -> Loads:
         """[layers, partner]. A NIC receives its own domain's tokens and sends the others', so both count."""
-        bits, domain_of = self.bits, self.domain_of
-        without, whole = np.empty_like(bits), []
-        for first, stop in zip(self.firsts, (*self.firsts[1:], len(domain_of)), strict=True):
-            own = bits[:, first:stop]
-            so_far = np.bitwise_or.accumulate(own, axis=1)
-            twice = np.bitwise_or.reduce(own[:, 1:] & so_far[:, :-1], axis=1, keepdims=True)
-            np.bitwise_xor(so_far[:, -1:], own & ~twice, out=without[:, first:stop])
-            whole.append(so_far[:, -1])
-        now = _share(np.stack(whole, 1))
-        here, there = _share(without[:, slot, None] | bits), _share(without | bits[:, slot, None])
+        bits, without, domain_of = self.bits, self.without, self.domain_of
+        now = np.concatenate([self._refresh(span, size) for span, size in self.runs], axis=1)
+        here = _share(np.bitwise_or(without[:, slot, None], bits, out=self.scratch))
+        there = _share(np.bitwise_or(without, bits[:, slot, None], out=self.scratch))
         change = (here + there - now[:, domain_of[slot], None] - now[:, domain_of]) * (domain_of != domain_of[slot])
-        mean = (now.sum(1, keepdims=True) + change) / len(self.firsts)
+        mean = (now.sum(1, keepdims=True) + change) / now.shape[1]
         return mean + _norm_after(now, domain_of, slot, here, there) + 1e-9
+
+    def _refresh(self, span: slice, size: int) -> Loads:
+        """The share of tokens that each domain receives. `without` gets those that it would without each slot."""
+        layers, _, words = self.bits.shape
+        own, without = (each[:, span].reshape(layers, -1, size, words) for each in (self.bits, self.without))
+        once, twice = own[:, :, 0].copy(), np.zeros_like(own[:, :, 0])
+        for member in range(1, size):
+            twice |= once & own[:, :, member]
+            once |= own[:, :, member]
+        np.bitwise_and(own, ~twice[:, :, None], out=without)
+        without ^= once[:, :, None]
+        return _share(once)
 
 
 def _share(bits: Bits) -> Loads:
