@@ -22,7 +22,9 @@ pxn: true                 # cross-rail traffic changes rail over the scale-up li
 
 usd_per_gpu_hour: 1.2     # a placeholder; set yours
 
-constants:                # with so few tensor cores, power is no limit
+constants:                # with so few tensor cores, neither power nor loads limit them
   gemm_bf16_sustained: 1.2
   gemm_fp8_sustained: 1.2
-  attention_efficiency: 0.85
+  gemm_fp8_burst: 1
+  gemm_tile_traffic: 0.25
+  attention_efficiency: 0.9

@@ -25,12 +25,12 @@ gemm_fp8_burst: {unit: share of BF16's burst, range: [0.05, 1], prior: 1, by_sco
 gemm_burst: {unit: share of peak, range: [0.05, 1], prior: 0.98, fit: {gemm: [all]},
   about: Rate of one SM's main loop before the power limit bites}
 gemm_bf16_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.76,
-  by_scope: {ampere: 1.0, blackwell: 0.72, b200: 0.5, cdna3: 0.52}, fit: {gemm: [hopper], runs: [blackwell, b200]},
+  by_scope: {ampere: 1.05, blackwell: 0.72, b200: 0.5, cdna3: 0.52}, fit: {gemm: [hopper], runs: [blackwell, b200]},
   about: BF16 rate that the power limit alone would allow}
 gemm_fp8_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.66,
   by_scope: {blackwell: 0.66, cdna3: 0.48}, fit: {gemm: [hopper], runs: [blackwell]},
   about: FP8 rate that the power limit alone would allow}
-gemm_tile_traffic: {unit: ratio, range: [0.01, 3], prior: 0.95, fit: {gemm: [all]},
+gemm_tile_traffic: {unit: ratio, range: [0.01, 3], prior: 0.95, by_scope: {ampere: 0.5}, fit: {gemm: [all]},
   about: Time to load the operands of a 128 x 128 tile over that of multiplying them}
 gemm_l2_energy: {unit: ratio, range: [0.01, 3], prior: 0.3, fit: {gemm: [all]},
   about: Energy to fetch those operands from L2 over that of multiplying them}
@@ -45,7 +45,7 @@ gemm_split_us: {unit: us, range: [0.1, 50], prior: 3, fit: {gemm: [all]},
 gemm_overlap: {unit: exponent, range: [1, 20], prior: 5.3, fit: {gemm: [all]},
   about: How sharply the largest of the wave and memory and power limits takes over}
 fp32_gemm_share: {unit: share of BF16 peak, range: [0.005, 2], prior: 0.04,
-  about: GEMMs in FP32 without tensor cores}
+  fit: {gemm: []}, about: GEMMs in FP32 without tensor cores}
 
 grouped_floor_us: {unit: us, range: [0.1, 500], prior: 5, fit: {grouped_gemm: [all]},
   about: Start and drain of a grouped GEMM}

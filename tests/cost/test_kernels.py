@@ -1,0 +1,133 @@
+"""Kernel times against closed forms, and properties that hold for any constants in range."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moesim.cost.kernels import US, Gpu, expert_rows
+from moesim.cost.software import constants_for
+from moesim.hardware.constants import Constants, declared
+from moesim.hardware.topology import load_topology
+from moesim.model.kernels import Attention, Gemm, GroupedGemm, Memory
+
+H100 = load_topology("h100")
+ROUNDING = 1 + 1e-9
+sizes = st.integers(1, 30_000)
+dtypes = st.sampled_from(["bf16", "fp8", "fp8-blockwise"])
+presets = st.sampled_from(["h100", "h20", "gb200-nvl72", "mi300x"]).map(load_topology)
+written = st.sampled_from([2, 4, 8])
+kernels = st.one_of(
+    st.builds(Gemm, sizes, sizes, sizes, dtypes, st.sampled_from(["nt", "tn"]), written),
+    st.builds(GroupedGemm, sizes, sizes, st.sampled_from(["fwd", "dgrad", "wgrad"]), dtypes, written),
+    st.builds(lambda batch, length, back: Attention(batch, length, 16, 2, 128, 128, back), sizes, sizes, st.booleans()),
+    st.builds(lambda *given: Memory(*given), st.floats(0, 1e10), sizes, st.sampled_from(["stream", "norm", "gather"])),
+)
+rows = st.lists(st.integers(0, 9000), min_size=1, max_size=8).map(lambda counts: np.array(counts, float))
+
+
+def shipped_gpu(topology):
+    return Gpu(topology, constants_for(topology))
+
+
+def any_gpu(seed):
+    rng = np.random.default_rng(seed)
+    return Gpu(H100, Constants({name: float(rng.choice([*c.range, c.prior])) for name, c in declared().items()}))
+
+
+def paper_gpu(**constants):
+    """The GPU of docs/costs.md."""
+    sheet = {"bf16_tflops": 1000, "sms": 128, "hbm_tb_per_s": 4}
+    return Gpu(H100.model_copy(update=sheet), Constants(vars(constants_for(H100)) | constants))
+
+
+PAPER_TILES = {"gemm_burst": 1, "gemm_epilogue_efficiency": 1, "gemm_wave_us": 0, "gemm_bf16_sustained": 0.8}
+
+
+def test_gemm_worked_example():
+    gpu = paper_gpu(
+        **PAPER_TILES,
+        gemm_tile_traffic=1,
+        gemm_l2_energy=0,
+        gemm_memory_energy=0.2,
+        gemm_memory_efficiency=1,
+        gemm_floor_us=2,
+        gemm_overlap=5,
+    )
+    assert gpu.gemms_s([Gemm(4096, 4096, 4096)])[0] / US == pytest.approx(189.4, abs=0.2)
+
+
+def test_grouped_worked_example():
+    gpu = paper_gpu(
+        **PAPER_TILES,
+        grouped_sustained=1,
+        grouped_padding_energy=0.5,
+        grouped_memory_energy=0.2,
+        grouped_overlap=3,
+        grouped_floor_us=5,
+        grouped_expert_us=0.125,
+    )
+    load = expert_rows(np.full(8, 1000.0), exact=True)
+    assert gpu.grouped_gemm_s(GroupedGemm(4096, 2048, "fwd"), load) / US == pytest.approx(214.6, abs=0.2)
+
+
+def test_attention_worked_example():
+    gpu = paper_gpu(
+        attention_efficiency=0.8,
+        attention_softmax_ps=32,
+        attention_tail=0.25,
+        attention_passes=0.5,
+        attention_floor_us=5,
+    )
+    assert gpu.attention_s(Attention(1, 4096, 32, 32, 128, 128)) / US == pytest.approx(283.1, abs=0.2)
+
+
+def test_memory_worked_example():
+    gpu = paper_gpu(kernel_floor_us=1, stream_efficiency=0.8, l2_resident_mb=50)
+    assert gpu.memory_s(Memory(100e6)) / US == pytest.approx(31.9, abs=0.05)
+
+
+@given(presets, kernels, rows, st.sampled_from(["bf16_tflops", "fp8_tflops", "hbm_tb_per_s"]), st.floats(0.2, 1))
+def test_slower_hardware_is_never_faster(topology, kernel, counts, field, share):
+    slower, load = topology.model_copy(update={field: getattr(topology, field) * share}), expert_rows(counts, True)
+    assert shipped_gpu(topology).kernel_s(kernel, load) <= shipped_gpu(slower).kernel_s(kernel, load) * ROUNDING
+
+
+@given(st.integers(0, 999), kernels, rows, st.integers(1, 500), st.booleans())
+def test_more_work_is_never_faster(seed, kernel, counts, more, exact):
+    gpu, larger = any_gpu(seed), type(kernel)(kernel[0] + more, *kernel[1:])
+    before = gpu.kernel_s(kernel, expert_rows(counts, exact))
+    assert before <= gpu.kernel_s(larger, expert_rows(counts, exact)) * ROUNDING
+    assert before <= gpu.kernel_s(kernel, expert_rows(counts + more, exact)) * ROUNDING
+
+
+@given(st.integers(0, 999), sizes, sizes, sizes, dtypes)
+def test_no_constants_beat_the_data_sheet(seed, m, n, k, dtype):
+    gpu = any_gpu(seed)
+    peak, width = (gpu.bf16_flops_per_s, 2) if dtype == "bf16" else (gpu.fp8_flops_per_s, 1)
+    roofline_s = max(2 * m * n * k / peak, ((m + n) * k * width + 2 * m * n) / gpu.hbm_bytes_per_s) / ROUNDING
+    assert gpu.gemms_s([Gemm(m, n, k, dtype)])[0] >= roofline_s
+    assert gpu.grouped_gemm_s(GroupedGemm(k, n, "fwd", dtype), expert_rows(np.array([m], float), True)) >= roofline_s
+    assert gpu.attention_s(Attention(1, m, 64, 8, 128, 128)) >= 64 * m * m * 256 / gpu.bf16_flops_per_s
+    assert gpu.memory_s(Memory(m * n, access="adam")) >= m * n / gpu.hbm_bytes_per_s
+
+
+@given(kernels)
+def test_arrays_match_single_ranks_even_with_no_rows(kernel):
+    gpu, counts = shipped_gpu(H100), np.random.default_rng(0).integers(0, 3000, (2, 3, 4)).astype(float)
+    counts[0, 0] = 0
+    each = [[gpu.kernel_s(kernel, expert_rows(rank, True)) for rank in draw] for draw in counts]
+    assert np.isfinite(each).all()
+    np.testing.assert_allclose(np.broadcast_to(gpu.kernel_s(kernel, expert_rows(counts, True)), (2, 3)), each)
+
+
+def test_empty_kernels_take_their_floor():
+    gpu = shipped_gpu(H100)
+    assert gpu.memory_s(Memory(0)) == pytest.approx(gpu.constants.kernel_floor_us * US)
+    assert gpu.gemms_s([Gemm(0, 0, 4096)])[0] == pytest.approx(gpu.constants.gemm_floor_us * US)
+
+
+@pytest.mark.parametrize(("name", "measured_tflops"), [("a100", 271.2), ("mi300x", 668.4)])
+def test_large_gemms_reach_the_published_rate(name, measured_tflops):
+    seconds = shipped_gpu(load_topology(name)).gemms_s([Gemm(16384, 16384, 16384)])[0]
+    assert 2 * 16384**3 / seconds / 1e12 == pytest.approx(measured_tflops, rel=0.04)

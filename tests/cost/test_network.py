@@ -1,0 +1,117 @@
+"""Collectives and dispatchers against closed forms, and properties that hold for any constants in range."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moesim.cost.collectives import Network
+from moesim.cost.dispatch import DISPATCHERS, Load, exchanges
+from moesim.cost.kernels import US
+from moesim.cost.software import constants_for
+from moesim.hardware.constants import Constants, declared
+from moesim.hardware.fabric import wire
+from moesim.hardware.routes import ring_of
+from moesim.hardware.topology import load_topology
+
+H100 = load_topology("h100")
+ROUNDING = 1 + 1e-9
+OPS = ["alltoall", "all_reduce", "all_gather", "reduce_scatter", "sendrecv"]
+ops, counts, seeds = st.sampled_from(OPS), st.sampled_from([2, 4, 8, 16, 64, 512]), st.integers(0, 999)
+links, sizes = st.sampled_from(["nvlink_gb_per_s", "nic_gbps"]), st.floats(0, 1e10)
+
+
+def network(topology=H100, **constants):
+    return Network(topology, Constants(vars(constants_for(topology)) | constants))
+
+
+def any_constants(seed):
+    rng = np.random.default_rng(seed)
+    return {name: float(rng.choice([*each.range, each.prior])) for name, each in declared().items()}
+
+
+def ring(gpus):
+    return ring_of(wire(H100, gpus), np.arange(gpus)[None])
+
+
+def exchange(name, gpus, copies=512, combine=False):
+    """Every rank sends `copies` to every rank."""
+    hops = np.full((1, gpus, gpus), copies, np.float32)
+    return exchanges(DISPATCHERS[name], hops, wire(H100, gpus), range(gpus))[combine]
+
+
+@pytest.fixture
+def paper():
+    """The cluster of docs/costs.md."""
+    links = {"nvlink_efficiency": 0.8, "nic_efficiency": 0.8, "nic_latency_us": 30}
+    nccl = {"latency_us": 10, "peer_us": 0.25, "ramp_us": 10, "copy_gb_per_s": 1000}
+    rings = {"bulk_us": 10, "hop_us": 2, "ring_ramp": 0.4, "ll_hop_us": 1, "ll_gb_per_s": 200}
+    deepep = {"nvlink_speed": 1, "nic_speed": 1, "latency_us": 20, "nic_latency_us": 10, "overlap": 10, "few_peers": 0}
+    deepep |= {"dispatch_ramp_us": 10, "dispatch_gb_per_sm_s": 50, "dispatch_forwarding": 1, "token_bytes": 10_000}
+    hybrid = {"nvlink_speed": 1, "nic_speed": 1, "latency_us": 50, "peer_us": 10, "overlap": 2}
+    hybrid |= {"gb_per_sm_s": 100, "token_bytes": 6000}
+    low = {"us": 15, "nic_us": 10, "nvlink_speed": 1, "nic_speed": 1}
+    families = {"nccl": nccl | rings, "deepep": deepep, "hybridep": hybrid, "low_latency": low}
+    named = {f"{family}_{name}": value for family, values in families.items() for name, value in values.items()}
+    return network(H100.model_copy(update={"nvlink_gb_per_s": 500}), **links, **named)
+
+
+def test_collective_worked_examples(paper):
+    assert paper.collective_s("alltoall", ring(16), 80e6) / US == pytest.approx(1144, abs=0.5)
+    assert paper.collective_s("all_gather", ring(8), 80e6) / US == pytest.approx(235.5, abs=0.1)
+    assert paper.collective_s("all_gather", ring(8), 0.8e6) / US == pytest.approx(20.5, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "sms", "us"), [("deepep", 20, 1147), ("hybridep", 16, 1328), ("deepep-low-latency", 0, 1025)]
+)
+def test_dispatcher_worked_examples(paper, name, sms, us):
+    load = Load(np.array([400 * US]), np.array([800 * US]), np.array([30e3]), 10e3, False, 16, 2, sms)
+    assert DISPATCHERS[name].seconds(paper, load)[0] / US == pytest.approx(us, abs=6)
+
+
+@pytest.mark.parametrize("gpus", [2, 8, 16, 64])
+def test_even_alltoall_is_the_same_as_a_collective_and_as_a_dispatcher(gpus):
+    as_collective = network().collective_s("alltoall", ring(gpus), gpus * 512 * 4096)
+    assert exchange("alltoall", gpus).seconds(network(), 4096, 16)[0] == pytest.approx(as_collective, rel=1e-6)
+
+
+@given(seeds, ops, counts, sizes, sizes, links)
+def test_collectives_are_monotonic(seed, op, gpus, size, more, link):
+    constants, slower = any_constants(seed), H100.model_copy(update={link: 100})
+    before = network(**constants).collective_s(op, ring(gpus), size)
+    assert before <= network(**constants).collective_s(op, ring(gpus), size + more) * ROUNDING
+    assert before <= network(slower, **constants).collective_s(op, ring(gpus), size) * ROUNDING
+
+
+@given(seeds, ops, counts)
+def test_no_collective_beats_its_links(seed, op, gpus):
+    size, domains = 1e12, -(-gpus // 8)
+    nvlink_s, nic_s = size * (1 - 1 / min(gpus, 8)) / 450e9, size * (1 - 1 / domains) / 50e9
+    least_s = max(nvlink_s, nic_s * {"alltoall": 1, "sendrecv": 1, "all_reduce": 2 / 8}.get(op, 1 / 8))
+    assert network(**any_constants(seed)).collective_s(op, ring(gpus), size) >= least_s
+
+
+@given(seeds, st.sampled_from(list(DISPATCHERS)), st.sampled_from([4, 16]), st.booleans(), links)
+def test_dispatchers_are_monotonic_and_never_beat_their_links(seed, name, gpus, combine, link):
+    constants, slower = any_constants(seed), H100.model_copy(update={link: 100})
+    times = [exchange(name, gpus, n, combine).seconds(network(**constants), 8192, 20)[0] for n in (0, 1, 10**6)]
+    assert 0 < times[0] <= times[1] <= times[2]
+    assert times[2] >= 8192e6 * (8 / 50e9 if gpus == 16 else 3 / 450e9)
+    assert times[2] <= exchange(name, gpus, 10**6, combine).seconds(network(slower, **constants), 8192, 20)[0]
+
+
+@pytest.mark.parametrize("name", DISPATCHERS)
+def test_a_fabric_calibrated_to_half_speed_slows_every_dispatcher(name):
+    usual, slow = network(), network(nic_efficiency=constants_for(H100).nic_efficiency / 2)
+    traffic = exchange(name, 32)
+    assert traffic.seconds(slow, 14336, 24)[0] / traffic.seconds(usual, 14336, 24)[0] == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_arrays_match_floats_even_with_no_bytes(op):
+    table = np.array([[0, 1e3], [1e6, 1e9]])
+    each = [[network().collective_s(op, ring(16), float(size)) for size in row] for row in table]
+    assert np.isfinite(each).all()
+    np.testing.assert_allclose(network().collective_s(op, ring(16), table), each)
+    assert network().collective_s(op, ring(1), 1e9) == 0
