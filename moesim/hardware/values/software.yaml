@@ -2,7 +2,7 @@
 # kernels, with nothing fitted to published runs.
 
 launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, torchtitan: 20, automodel: 25, pytorch: 12},
-  fit: {runs: [megatron]}, about: Host time to launch one kernel through the framework}
+  fit: {launch: [], runs: [megatron]}, about: Host time to launch one kernel through the framework}
 expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 12},
   fit: {runs: [megatron]}, about: Host time for each expert of a grouped GEMM}
 fp8_expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {megatron: 15},
@@ -14,7 +14,7 @@ host_serial_share: {unit: share, range: [0.01, 1], prior: 0.25, by_scope: {pytor
 host_slowdown: {unit: ratio, range: [0.3, 4], prior: 1, by_scope: {grace: 1.15}, fit: {runs: [grace]}, spread: 0.15,
   about: This CPU's launch time over an x86 server's}
 sync_us: {unit: us, range: [5, 3000], prior: 100, by_scope: {deepseek: 20, pytorch: 50},
-  about: From the token counts being ready to the host launching the dispatch}
+  fit: {launch: []}, about: From the token counts being ready to the host launching the dispatch}
 step_overhead_ms: {unit: ms, range: [0.01, 500], prior: 8, by_scope: {pytorch: 0.01},
   about: Host work once a step such as loading data and logging}
 
@@ -47,8 +47,8 @@ expert_gemm_speed: {unit: ratio, range: [0.4, 1.4], prior: 1, by_scope: {megatro
 attention_speed: {unit: ratio, range: [0.3, 1.5], prior: 1, by_scope: {torchtitan: 0.6}, spread: 0.2,
   fit: {dualpipe_profile: [deepseek], runs: [torchtitan]}, about: The framework's attention kernel against cuDNN's}
 
-sm_contention: {unit: ratio, range: [0.2, 4], prior: 1.8, by_scope: {deepseek: 1}, fit: {runs: [megatron]},
-  about: Slowdown of tensor-core kernels over the share of SMs that communication holds}
+sm_contention: {unit: ratio, range: [0.2, 4], prior: 1.8, by_scope: {deepseek: 1},
+  fit: {contention: [], runs: [megatron]}, about: Slowdown of tensor-core kernels over the share of SMs that communication holds}
 ring_sms: {unit: SMs, range: [1, 64], prior: 8, about: SMs that NCCL holds to gather weights or scatter gradients}
 overlapped_transfer_slowdown: {unit: ratio, range: [1, 2.5], prior: 1.15, by_scope: {pytorch: 1}, spread: 0.2,
   fit: {dualpipe_profile: [deepseek], runs: [megatron]},

@@ -1,0 +1,81 @@
+"""Tables of what kernels cost beyond their own time: launching them, and sharing the GPU with communication."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from moesim.accuracy.tables.kind import Predictor, TableKind, direct
+from moesim.accuracy.tables.parallel import layer_job
+from moesim.cost.host import Host
+from moesim.cost.kernels import US, expert_rows
+from moesim.errors import InputError
+from moesim.hardware.topology import Topology
+from moesim.model.architecture import MAX_EXPERTS
+from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Memory
+from moesim.model.mlp import mlp_operators
+from moesim.model.operators import Shard, linear, norm
+from moesim.schema import AnyCase, CountOrZero, Record
+
+
+class LaunchRow(Record):
+    operator: Annotated[Literal["linear", "norm", "mlp", "sync"], AnyCase]
+    """Forward and backward of a tiny one; `sync` is the host reading token counts."""
+
+
+def _launch(row: LaunchRow, topology: Topology) -> dict[str, float]:
+    job, shard = layer_job(topology), Shard()
+    host = Host(job)
+    if row.operator == "sync":
+        return {"time_us": (host.sync_s or 0) / US}
+    operators = {
+        "linear": [linear(shard, "linear", 1, 1, None)],
+        "norm": [norm("norm", 1, 1)],
+        "mlp": mlp_operators(job.model, shard, 1, "mlp", "mlp"),
+    }[row.operator]
+    kernels = [kernel for op in operators for kernel in (*op.forward, *op.backward, *op.weight)]
+    return {"time_us": sum(map(host.kernel_s, kernels)) / US}
+
+
+class ContentionRow(Record):
+    op: Annotated[str, Field(max_length=100), AnyCase]
+    sms_held: Annotated[CountOrZero | Literal["nccl"], AnyCase]
+    """`nccl` for as many as its all-to-all takes."""
+
+
+_FORMS = "gemm_MxNxK, grouped_gemm_EXPERTSxROWSxINxOUT, attention_HEADSxLENGTHxWIDTH or swiglu_ROWSxWIDTH"
+
+
+def _contention(row: ContentionRow, topology: Topology, folder: Path) -> Predictor:
+    name, _, sizes = row.op.rpartition("_")
+    kernel: Gemm | GroupedGemm | Attention | Memory
+    load = expert_rows(np.zeros(1), exact=True)
+    match name, *(map(int, sizes.split("x")) if re.fullmatch(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8})*", sizes) else ()):
+        case "gemm", int(m), int(n), int(k):
+            kernel = Gemm(m, n, k)
+        case "grouped_gemm", int(experts), int(rows), int(inputs), int(outputs) if experts <= MAX_EXPERTS:
+            kernel, load = GroupedGemm(inputs, outputs, "fwd"), expert_rows(np.full(experts, float(rows)), exact=True)
+        case "attention", int(heads), int(length), int(width):
+            kernel = Attention(1, length, heads, heads, width, width)
+        case "swiglu", int(rows), int(width):
+            kernel = Memory(3 * rows * width * BF16_BYTES)
+        case _:
+            raise InputError(f"op = {row.op!r} is not known. Write {_FORMS}.")
+    if row.sms_held != "nccl" and row.sms_held >= topology.sms:
+        raise InputError(f"sms_held = {row.sms_held} leaves none of the {topology.sms} SMs of {topology.name}.")
+
+    def values(hardware: Topology) -> dict[str, float]:
+        job = layer_job(hardware)
+        held = job.dispatcher_sms if row.sms_held == "nccl" else row.sms_held
+        loss = 0 if isinstance(kernel, Memory) else job.sm_loss(held)
+        return {"time_us": float(job.gpu.kernel_s(kernel, load)) * (1 + loss) / US}
+
+    return Predictor(values)
+
+
+KINDS = (
+    TableKind("launch", LaunchRow, ("time_us",), direct(_launch), noise=0.05),
+    TableKind("contention", ContentionRow, ("time_us",), _contention, group=lambda row: row.op, noise=0.05),
+)

@@ -1,0 +1,121 @@
+"""Memory-bound kernels. On a GPU `torch.compile` fuses each into one pass; on a CPU the same code runs eagerly.
+
+They compute in FP32 and know nothing of autograd: `operators` pairs each with its gradient.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+MAX_SHAPES = 256
+ADAM_BETAS = (0.9, 0.95)
+ADAM_EPSILON = 1e-8
+
+
+def compiles_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@cache
+def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_SHAPES)
+    return torch.compile(kernel, dynamic=False, fullgraph=True)
+
+
+def fused(kernel: Kernel) -> Kernel:
+    """Compiled once for each width. The number of rows stays open, since routing changes it at every call."""
+
+    @wraps(kernel)
+    @torch.no_grad()
+    def run(*arguments: Any) -> Any:
+        if not compiles_on(arguments[0].device):
+            return kernel(*arguments)
+        # `data` is a tensor of its own, so that neither autograd's flags nor a view's base cause a new compilation.
+        bare = [each.data if isinstance(each, Tensor) else each for each in arguments]
+        for each in bare:
+            if isinstance(each, Tensor) and each.ndim:
+                torch._dynamo.maybe_mark_dynamic(each, 0)
+        return _compiled(kernel)(*bare)
+
+    return cast(Kernel, run)
+
+
+@fused
+def spread(tokens: Tensor, pick_of_row: Tensor, top_k: int) -> Tensor:
+    """Copy each token to the rows of its picks."""
+    return tokens[pick_of_row // top_k]
+
+
+@fused
+def collect(rows: Tensor, row_of_pick: Tensor) -> Tensor:
+    """Sum each token's rows. `row_of_pick` is [tokens, k], and points past the last row for a dropped pick."""
+    kept, row = row_of_pick < rows.shape[0], row_of_pick.clamp(max=rows.shape[0] - 1)
+    # A written-out sum becomes one element-wise kernel, where a reduction over k would read with a stride.
+    parts = [torch.where(kept[:, k, None], rows[row[:, k]].float(), 0) for k in range(row.shape[1])]
+    return sum(parts[1:], parts[0]).to(rows.dtype)
+
+
+@fused
+def swiglu(both: Tensor, gates: Tensor | None) -> Tensor:
+    switch, value = both.float().chunk(2, 1)
+    active = silu(switch) * value
+    return (active if gates is None else active * gates[:, None]).to(both.dtype)
+
+
+@fused
+def swiglu_gradient(gradient: Tensor, both: Tensor, gates: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    (switch, value), outer = both.float().chunk(2, 1), gradient.float()
+    sigmoid = torch.sigmoid(switch)
+    inner = outer if gates is None else outer * gates[:, None]
+    halves = (inner * value * sigmoid * (1 + switch * (1 - sigmoid)), inner * switch * sigmoid)
+    of_gates = None if gates is None else (outer * switch * sigmoid * value).sum(1)
+    return torch.cat([half.to(both.dtype) for half in halves], 1), of_gates
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.float().chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+
+
+@fused
+def split_and_rotate(qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From [tokens, all heads, width]. Values are copied, or attention would keep the whole input alive."""
+    query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    return _rotated(query, cos, sin), _rotated(key, cos, sin), value.contiguous()
+
+
+@fused
+def rotate_back_and_join(query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.cat([_rotated(query, cos, -sin), _rotated(key, cos, -sin), value], 1)
+
+
+@fused
+def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and the logarithm of its softmax's denominator."""
+    log_total = logits.float().logsumexp(1)
+    return log_total - logits.gather(1, labels[:, None])[:, 0].float(), log_total
+
+
+@fused
+def overwrite_with_gradient(logits: Tensor, labels: Tensor, log_total: Tensor, gradient: Tensor) -> None:
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+    logits.copy_(((logits.float() - log_total[:, None]).exp() - is_label.float()) * gradient[:, None])
+
+
+@fused
+def squared_norm(values: Tensor) -> Tensor:
+    return values.float().square().sum()
+
+
+@fused
+def adam(master: Tensor, gradient: Tensor, mean: Tensor, variance: Tensor, clip: Tensor, rate: Tensor) -> None:
+    """`rate` includes the correction of the moments' bias."""
+    clipped = gradient.float() * clip
+    mean.mul_(ADAM_BETAS[0]).add_(clipped * (1 - ADAM_BETAS[0]))
+    variance.mul_(ADAM_BETAS[1]).add_(clipped.square() * (1 - ADAM_BETAS[1]))
+    master.sub_(rate * mean / (variance.sqrt() + ADAM_EPSILON))
