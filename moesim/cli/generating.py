@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import moesim
-from moesim.cli.common import JsonOption, console, errors, print_json
+from moesim.cli.common import JsonOption, console, errors, print_json, table
 
 
 def generate(
@@ -54,6 +54,7 @@ def generate(
         sizes = {"tokens": tokens, "layers": trace.layers, "experts": trace.experts, "top_k": trace.top_k}
         return print_json({"path": str(output), "name": trace.name, **sizes, "notes": list(trace.notes)})
     console.print(f"Wrote {output}: {tokens:,} tokens, {trace.layers} MoE layers of {trace.experts} experts")
+    notes = table("", "", left=2)
     for note in trace.notes:
-        console.print(f"- {note}")
-    return None
+        notes.add_row("-", note)
+    return console.print(notes)

@@ -1,13 +1,15 @@
 """Synthetic router logits: what all tokens of a layer prefer, what a sequence prefers, and each token's own part."""
 
-from math import expm1, hypot, pi, sqrt
+from math import hypot, pi, sqrt
 from statistics import NormalDist
 
 import numpy as np
 
 from moesim.model.architecture import Model
-from moesim.routing.demand import sequence_spread
+from moesim.routing.demand import lognormal_rates, sequence_spread
 from moesim.routing.policies.select import Scores
+
+NATURAL_CELLS = 2**17
 
 
 class Logits:
@@ -19,7 +21,7 @@ class Logits:
         # Quantiles in place of a sample, since one profile stands for every layer.
         quantiles = [NormalDist().inv_cdf((at + 0.5) / model.experts) for at in range(model.experts)]
         self.lasting = sqrt(lasting) * random.permutation(quantiles).astype(np.float32)
-        self.sequence_std, self.token_std = sqrt(shared - lasting), sqrt(1 - shared)
+        self.sequence_std, self.token_std = sqrt(max(shared - lasting, 0)), sqrt(1 - shared)
 
     def of_sequence(self, random: np.random.Generator) -> Scores:
         """[experts]: the mean of one sequence's logits."""
@@ -35,7 +37,7 @@ class Logits:
 
 
 def _shared_variance(model: Model, skew: float) -> float:
-    """The share of the logits' variance that tokens must have in common for the loads to vary as `skew` says.
+    """The share of the logits' variance that tokens must have in common for the loads to vary as natural ones do.
 
     The variance of an expert's pick rate is the covariance of two correlated logits both passing the top-k threshold,
     which is an integral over the arcsine of their correlation.
@@ -45,5 +47,6 @@ def _shared_variance(model: Model, skew: float) -> float:
         return 0.0
     angles, step = np.linspace(0, 0.45 * pi, 512, retstep=True)
     slopes = np.exp(-(NormalDist().inv_cdf(rate) ** 2) / (1 + np.sin(angles))) / (2 * pi)
-    wanted = rate**2 * expm1(min(sequence_spread(model, skew) ** 2, 50))
+    sample = (NATURAL_CELLS // model.experts,)
+    wanted = lognormal_rates(np.random.default_rng(0), sample, sequence_spread(model, skew), model).var()
     return float(np.sin(np.interp(wanted, (np.cumsum(slopes) - slopes) * step, angles)))

@@ -23,8 +23,7 @@ POOL_DRAWS = (16, 256)
 _POOL, _LAYER, _DRAW = 2, 3, 4  # streams of random numbers
 
 
-def policy_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool, scale: int = 1) -> Demand:
-    """`scale` multiplies the size of the pool."""
+def policy_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool) -> Demand:
     router, layers = Router(routing, model), len(model.moe_layer_ids)
     if router.fixed_rates is not None:
         return _load_demand(router, router.fixed_rates, batch)
@@ -32,18 +31,14 @@ def policy_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool, 
     sharing = min(batch.sources_per_sequence, batch.sources)
     distinct = ceil(batch.sources / sharing)
     size = int(np.clip(POOL_LOGITS // (sharing * batch.tokens * model.experts), *POOL_SEQUENCES))
-    size = scale * (max(size, distinct) if router.has_hot_experts else size)
+    size = max(size, distinct) if router.has_hot_experts else size
     random = router.random(_POOL)
     routed = [each for _ in range(size) for each in router.route(random, batch.tokens, batch.seq_len, sharing)]
     pool = join_picks([each.ids for each in routed]).reshape(size, sharing, batch.tokens, -1)
 
-    draws = scale * int(np.clip(POOL_PICKS // (batch.sources * batch.tokens * model.top_k), *POOL_DRAWS))
-    if router.has_hot_experts:  # they stay hot in every micro-batch, so a draw belongs to one kind of layer
-        kinds = layers if by_layer else min(layers, draws)
-        samples = max(draws // kinds, 1)
-        draw_of = np.arange(kinds * samples).reshape(kinds, samples)[np.arange(layers) % kinds]
-    else:
-        draw_of = spread_draws(random, layers, draws, by_layer)
+    draws = int(np.clip(POOL_PICKS // (batch.sources * batch.tokens * model.top_k), *POOL_DRAWS))
+    # Hot experts stay hot in every micro-batch of their layer, so layers cannot share draws.
+    draw_of = spread_draws(random, layers, draws, by_layer or router.has_hot_experts)
 
     def ids(draw: int) -> NDArray[np.integer]:
         random = router.random(_DRAW, draw)
