@@ -48,6 +48,12 @@ class Rank:
         for _ in range(min(most, len(self._deferred) - keep)):
             self.actions.append(Action(weight=self._deferred.popleft()))
 
+    def weight_of(self, slot: int) -> None:
+        """The oldest deferred weight gradients of one stage."""
+        chunk = next(chunk for chunk in self._deferred if chunk.stage == self.stages[slot])
+        self._deferred.remove(chunk)
+        self.actions.append(Action(weight=chunk))
+
     def pair(self, forward_slot: int, backward_slot: int, overlap: bool = True) -> None:
         self.forward(forward_slot)
         self.backward(backward_slot)
@@ -102,7 +108,7 @@ def zbv(rank: int, pp: int, vp: int, count: int, overlap: bool) -> Rank:
 
     def split_backward(slot: int) -> None:
         me.backward(slot, defer_weight=True)
-        me.weight()
+        me.weight_of(slot)
 
     for slot in [0] * (2 * (pp - rank) - 1) + [1, 0] * rank:
         me.forward(slot)
@@ -119,7 +125,8 @@ def zbv(rank: int, pp: int, vp: int, count: int, overlap: bool) -> Rank:
         me.backward(slot, defer_weight=True)
     for _ in range(pp - rank):
         split_backward(0)
-    me.weight(most=2 * full)
+    for slot in [1] * rank + [0] * rank:
+        me.weight_of(slot)
     me.actions = [action for action in me.actions if all(chunk.micro_batch < count for chunk in action if chunk)]
     return me
 

@@ -30,7 +30,8 @@ FAMILIES = {
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 512, "interleave_moe_layer_step": 2},
     "deepseek_v3": {
         **MOE, "num_key_value_heads": 8, "n_routed_experts": 8, "n_group": 4, "topk_group": 2, "q_lora_rank": 96,
-        "first_k_dense_replace": 1, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32,
+        "first_k_dense_replace": 1, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
     },
 }  # fmt: skip
 

@@ -69,9 +69,7 @@ def test_orders_match_pytorch(ours, theirs, pp, count):
             found += [("F", *action.forward)] if action.forward else []
             if chunk := action.backward or action.weight:
                 found.append(({"B": "I", "W": "W"}.get(action.kind, "B"), *chunk))
-        ordered = max(at for at, (kind, *_) in enumerate(found) if kind != "W")  # the last weight gradients commute
-        assert found[:ordered] == expected[:ordered]
-        assert sorted(found) == sorted(expected)
+        assert found == expected
 
 
 @given(st.sampled_from(list(SCHEDULES)), st.integers(1, 7), st.integers(2, 4), st.integers(1, 24), st.booleans())

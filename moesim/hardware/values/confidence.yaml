@@ -1,0 +1,2 @@
+half_width: 0.12
+measured: []
