@@ -14,7 +14,6 @@ from moesim.errors import InputError, divisors
 from moesim.hardware.topology import Topology
 from moesim.plan.fields import Plan
 from moesim.plan.layout import COUNT_ENDS, format_layout, is_layout_string
-from moesim.routing.spec import routing_fields
 from moesim.scenario.scenario import Scenario, from_document
 from moesim.schema import Record
 
@@ -51,10 +50,7 @@ def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
         "plan": {name: cell for name, cell in cells.items() if name in Plan.model_fields},
         **{name: cells[name] for name in ("gpus", "routing", "placement") if name in cells},
     }
-    if "capacity_factor" in (capacity := routing_fields(cells.get("routing", "natural"))):
-        # Published runs with a capacity take as long as balanced ones: they route synthetic tokens, so few are dropped.
-        document["routing"] = {"policy": "balanced", **capacity}
-    elif cells.get("set", "").lower() == "cluster" and cells.get("framework", "").lower() != "deepseek":
+    if cells.get("set", "").lower() == "cluster" and cells.get("framework", "").lower() != "deepseek":
         document.setdefault("routing", "balanced")  # as benchmarks force it
     scenario = from_document(document, folder)
     if "mtp_layers" not in cells and not software_of(scenario.plan).trains_mtp:

@@ -40,7 +40,7 @@ class Job:
         self.routing = scenario.routing
         self.shared: Shared = {} if shared is None else shared
         if not self.model.experts and (
-            self.routing.trace or self.routing.capacity_factor or scenario.placement != "contiguous"
+            self.routing.given() not in ({}, {"policy": "balanced"}) or scenario.placement != "contiguous"
         ):
             raise InputError("routing and placement need a model with experts. Leave them out.")
 
@@ -181,6 +181,11 @@ class Job:
     def shares_draws(self) -> bool:
         """Every layer draws from one pool, so stages with equal blocks take equally long."""
         return not self.model.experts or len(self.traffic().slot_rows) == self.traffic().draw_of.shape[1]
+
+    @property
+    def has_hot_experts(self) -> bool:
+        """Some experts are busy in every micro-batch, so a placement can help."""
+        return bool(self.routing.trace) or not (self.shares_draws or self.routing.policy in ("natural", "balanced"))
 
     def stage_draws(self, stage: int) -> np.ndarray:
         """[MoE layers of the stage, samples]."""

@@ -121,7 +121,7 @@ def imbalance_of(step: Step) -> Imbalance:
         expert_imbalance=float((slot_rows.max(1) / np.maximum(slot_rows.mean(1), 1e-9))[traffic.draw_of].mean()),
         rank_imbalance=float(load.max(-1).mean()),
         dropped_share=job.demand.dropped_share,
-        hot_ranks=_hot_ranks(step, load) if job.routing.trace else (),
+        hot_ranks=_hot_ranks(step, load) if job.has_hot_experts else (),
     )
 
 

@@ -88,7 +88,11 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
         sentences.append(
             f"Uneven routing limits the speed: it costs {imbalance.cost_s / step.seconds:.0%} of the step, as the "
             f"fullest rank gets {imbalance.rank_imbalance:.2f} times the mean load. "
-            + (_REMEDIES["waiting"] if step.job.routing.trace else "More sequences in each EP group would even it out.")
+            + (
+                _REMEDIES["waiting"]
+                if step.job.has_hot_experts
+                else "More sequences in each EP group would even it out."
+            )
         )
     elif not sentences or share[worst] > 0.25:
         remedy = _REMEDIES.get(worst) or _all_to_all_remedy(step, all_to_all)

@@ -131,7 +131,8 @@ def routing_fields(source: Any) -> Any:
     if (policy := _policy_name(word)) in POLICIES:
         return {"policy": policy}
     if capacity := re.fullmatch(r"capacity-([0-9.]+)(-padded)?", word):
-        return {"capacity_factor": capacity[1], "pad_to_capacity": bool(capacity[2])}
+        # Published runs with a capacity take as long as balanced ones, so they drop few picks.
+        return {"policy": "balanced", "capacity_factor": capacity[1], "pad_to_capacity": bool(capacity[2])}
     return {"trace": str(source).strip()}
 
 

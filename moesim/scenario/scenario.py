@@ -1,6 +1,5 @@
 """A scenario: one model, one cluster, one plan, one routing."""
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
+from yaml.representer import RepresenterError
 
 from moesim.errors import InputError
 from moesim.files import parse_yaml, read_document, to_yaml
@@ -16,7 +16,7 @@ from moesim.model.architecture import Model
 from moesim.model.load import load_model
 from moesim.plan.fields import Plan
 from moesim.routing.placement import NAMED_PLACEMENTS, Placement
-from moesim.routing.spec import Routing, load_routing, routing_fields
+from moesim.routing.spec import Routing, load_routing, routed_model, routing_fields
 from moesim.schema import Count, Positive, Record, field_name, parse, tidy_keys
 
 
@@ -58,14 +58,19 @@ class Scenario:
         return replace(self, plan=plan, document={**self.document, "plan": plan.given()})
 
     def to_yaml(self) -> str:
-        return to_yaml({"version": 1, **self.document})
+        try:
+            return to_yaml({"version": 1, **self.document})
+        except RepresenterError:
+            raise InputError("the scenario holds an object made in memory. Save it to a file, and name that.") from None
 
     def input_files(self) -> list[Path]:
         """The files that an output must not replace."""
         named = [_long_form(self.document, key).get("base") for key in ("model", "topology")]
         paths = [self.folder / name for name in (*named, self.placement) if isinstance(name, str)]
         paths += [path / "config.json" for path in paths]
-        return [path for path in (self.path, self.routing.trace, *paths) if path and os.path.isfile(path)]
+        return [
+            path for path in (self.path, self.routing.trace, *paths) if isinstance(path, Path) and os.path.isfile(path)
+        ]
 
 
 def load(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | Iterable[str] = ()) -> Scenario:
@@ -79,14 +84,15 @@ def load(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | 
 
 def from_document(document: Mapping[str, Any], folder: Path, path: Path | None = None) -> Scenario:
     written = parse(ScenarioFile, document)
-    model = load_model(written.model, folder)
+    routing = load_routing(written.routing, folder)
+    model = routed_model(routing, load_model(written.model, folder))
     return Scenario(
         name=str(written.name) or (path.stem if path else model.name),
         model=model,
         topology=load_topology(written.topology, folder),
         gpus=written.gpus,
         plan=written.plan,
-        routing=load_routing(written.routing, folder),
+        routing=routing,
         placement=_placement_source(written.placement, folder),
         train_tokens=written.train_tokens,
         document=tidy_keys(document),
@@ -125,13 +131,13 @@ _PATH_FIELDS = {"model", "topology", "routing", "placement", "base", "trace"}
 
 
 def apply_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    changed = tidy_keys(copy.deepcopy(dict(document)))
+    changed = tidy_keys(document)  # sections are copied as they are changed
     for dotted, value in changes.items():
         # A constant's own name may hold a dot.
         *parents, leaf = dotted.split(".", 2) if ".constants." in dotted else dotted.split(".")
         section = changed
         for key in map(field_name, parents):
-            section[key] = _long_form(section, key)
+            section[key] = dict(section.get(key) or {}) if key == "constants" else _long_form(section, key)
             section = section[key]
         leaf = leaf if "constants" in parents else field_name(leaf)
         if value is None:
