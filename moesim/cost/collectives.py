@@ -12,7 +12,6 @@ from moesim.hardware.topology import Topology
 
 CHANNELS = 32  # peers that one rank serves at once
 COPY_OVERLAP = 8
-SWITCH_OVERLAP = 3
 LL_PAYLOAD = 0.5  # the low-latency protocol sends a flag with every word
 TREE_LEVEL_HOPS = 8  # a level of the tree between domains, in hops inside one
 
@@ -45,7 +44,8 @@ class Network:
         byte_s = others * max(nvlink_s, nic_s)
         if op != "all_reduce":
             return self.ring_s(size_bytes * byte_s, size_bytes * others, ring.size - 1, crosses)
-        in_switch_s = soft_max(SWITCH_OVERLAP, nvlink_s / c.switch_reduce_efficiency, 2 * other_domains * nic_s)
+        switch_s = nvlink_s / c.switch_reduce_efficiency * (c.switch_tree_slowdown if crosses else 1)
+        in_switch_s = max(switch_s, 2 * other_domains * nic_s)
         hops = 2 * min(ring.size - 1, local - 1 + TREE_LEVEL_HOPS * log2(ring.domains))
         return self.ring_s(size_bytes * min(2 * byte_s, in_switch_s), size_bytes * 2 * others, hops, crosses)
 
@@ -54,7 +54,7 @@ class Network:
         c = self.constants
         idle_channels = ceil(ranks / CHANNELS) * CHANNELS / max(ranks, CHANNELS)  # in the last round
         copy_s = copied_bytes * (idle_channels / (c.nccl_copy_gb_per_s * 1e9))
-        latency_us = c.nccl_latency_us + c.nccl_peer_us * ranks + c.nic_latency_us * crosses
+        latency_us = c.nccl_latency_us + c.nccl_peer_us * ranks + (c.nic_latency_us + c.nccl_proxy_us) * crosses
         return latency_us * US + ramped(soft_max(COPY_OVERLAP, wire_s, copy_s), c.nccl_ramp_us)
 
     def ring_s(self, wire_s: Seconds, sent_bytes: Any, hops: float, crosses: bool) -> Seconds:

@@ -44,7 +44,7 @@ def exchange(name, gpus, copies=512, combine=False):
 def paper():
     """The cluster of docs/costs.md."""
     links = {"nvlink_efficiency": 0.8, "nic_efficiency": 0.8, "nic_latency_us": 30}
-    nccl = {"latency_us": 10, "peer_us": 0.25, "ramp_us": 10, "copy_gb_per_s": 1000}
+    nccl = {"latency_us": 10, "peer_us": 0.25, "proxy_us": 20, "ramp_us": 10, "copy_gb_per_s": 1000}
     rings = {"bulk_us": 10, "hop_us": 2, "ring_ramp": 0.4, "ll_hop_us": 1, "ll_gb_per_s": 200}
     deepep = {"nvlink_speed": 1, "nic_speed": 1, "latency_us": 20, "nic_latency_us": 10, "overlap": 10, "few_peers": 0}
     deepep |= {"dispatch_ramp_us": 10, "dispatch_gb_per_sm_s": 50, "dispatch_forwarding": 1, "token_bytes": 10_000}
@@ -57,17 +57,17 @@ def paper():
 
 
 def test_collective_worked_examples(paper):
-    assert paper.collective_s("alltoall", ring(16), 80e6) / US == pytest.approx(1144, abs=0.5)
+    assert paper.collective_s("alltoall", ring(16), 80e6) / US == pytest.approx(1164, abs=0.5)
     assert paper.collective_s("all_gather", ring(8), 80e6) / US == pytest.approx(235.5, abs=0.1)
     assert paper.collective_s("all_gather", ring(8), 0.8e6) / US == pytest.approx(20.5, abs=0.1)
 
 
 @pytest.mark.parametrize(
-    ("name", "sms", "us"), [("deepep", 20, 1147), ("hybridep", 16, 1328), ("deepep-low-latency", 0, 1025)]
+    ("name", "sms", "us"), [("deepep", 20, 1130.7), ("hybridep", 16, 1328), ("deepep-low-latency", 0, 1025)]
 )
 def test_dispatcher_worked_examples(paper, name, sms, us):
     load = Load(np.array([400 * US]), np.array([800 * US]), np.array([30e3]), 10e3, False, 16, 2, sms)
-    assert DISPATCHERS[name].seconds(paper, load)[0] / US == pytest.approx(us, abs=6)
+    assert DISPATCHERS[name].seconds(paper, load)[0] / US == pytest.approx(us, abs=0.1)
 
 
 @pytest.mark.parametrize("gpus", [2, 8, 16, 64])

@@ -7,8 +7,10 @@ nic_efficiency: {unit: share of line rate, range: [0.001, 1], prior: 0.92, fit: 
 nccl_latency_us: {unit: us, range: [0.5, 5000], prior: 10,
   by_scope: {hopper: 6}, fit: {collectives: [all, hopper]},
   about: The smallest collective inside one domain}
-nic_latency_us: {unit: us, range: [0.5, 5000], prior: 35, fit: {collectives: [all]},
+nic_latency_us: {unit: us, range: [0.5, 5000], prior: 20, fit: {collectives: [all]},
   about: Added when a collective leaves its domain}
+nccl_proxy_us: {unit: us, range: [0.1, 5000], prior: 30, fit: {collectives: [all]},
+  about: Added again to sends between pairs as the host posts each one to the NIC}
 nccl_peer_us: {unit: us, range: [0.01, 2000], prior: 0.3, fit: {collectives: [all]},
   about: Each peer of an all-to-all}
 nccl_ramp_us: {unit: us, range: [0.01, 5000], prior: 12,
@@ -32,6 +34,8 @@ nccl_ll_nic_slowdown: {unit: ratio, range: [1, 20], prior: 2, fit: {collectives:
 switch_reduce_efficiency: {unit: share of NCCL's rate, range: [0.01, 1], prior: 0.01,
   by_scope: {hopper: 0.75, blackwell: 0.65}, fit: {collectives: [hopper, blackwell]},
   about: All-reduce inside the NVSwitch}
+switch_tree_slowdown: {unit: ratio, range: [1, 3], prior: 1.15, fit: {collectives: [all]},
+  about: All-reduce inside the NVSwitch when a tree between domains continues it}
 nccl_sms: {unit: SMs, range: [1, 64], prior: 16, about: SMs that an NCCL kernel holds}
 
 deepep_nvlink_speed: {unit: share of NCCL's rate, range: [0.1, 2], prior: 0.95, fit: {dispatch: [all]},
