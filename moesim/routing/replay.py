@@ -39,7 +39,7 @@ def replay_demand(trace: Trace, model: Model, batch: Batch, seed: int = 0, adapt
         return Demand(
             np.arange(len(row_of) * samples).reshape(-1, samples),
             ids=lambda draw: _runs(ids[:, row_of[draw // samples]], starts[draw % samples], batch.tokens),
-            notes=(how, *notes, *trace.notes),
+            notes=(how, *trace.suspect, *notes, *trace.notes),
         )
     loads, how = _sampled_loads(trace, model, batch, random)
     popularity = _resized(loads, model.experts)[row_of].reshape(-1, 1, model.experts)
@@ -48,7 +48,7 @@ def replay_demand(trace: Trace, model: Model, batch: Batch, seed: int = 0, adapt
     return Demand(
         np.arange(len(counts)).reshape(len(row_of), -1),
         np.broadcast_to(counts, (len(counts), batch.sources, model.experts)),
-        notes=(how, *notes, *trace.notes),
+        notes=(how, *trace.suspect, *notes, *trace.notes),
     )
 
 

@@ -27,7 +27,9 @@ class Trace:
     Of a huge trace, evenly spread runs of consecutive tokens; `counts` still covers every token."""
     seq_lens: NDArray[np.int64] | None = None
     notes: tuple[str, ...] = ()
-    """What the reader changed or found suspect."""
+    """What the reader changed or assumed."""
+    suspect: tuple[str, ...] = ()
+    """What the reader found suspect, and kept."""
     experts_stated: bool = True
     """False if the number of experts is only the highest id plus one."""
     decoder_layers: int | None = None

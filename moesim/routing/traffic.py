@@ -103,12 +103,12 @@ def _expect(
     slot_rates = rates if np.array_equal(slots, np.arange(model.experts)) else rates[..., slots] * share
     rank_of = np.arange(len(slots)) // (len(slots) // ranks)
     picks = _sum_by(slot_rates, rank_of)
-    to_rank = np.minimum(_reach(slot_rates, slots, rank_of, model), picks)
-    to_domain = np.minimum(_reach(slot_rates, slots, domain_of[rank_of], model), _sum_by(to_rank, domain_of))
+    to_rank = np.minimum(reach(slot_rates, slots, rank_of, model), picks)
+    to_domain = np.minimum(reach(slot_rates, slots, domain_of[rank_of], model), _sum_by(to_rank, domain_of))
     return slot_rates.sum(1) * tokens, picks * tokens, to_rank * tokens, to_domain * tokens
 
 
-def _reach(slot_rates: Counts, slots: NDArray[np.int64], bin_of: NDArray[np.int64], model: Model) -> Counts:
+def reach(slot_rates: Counts, slots: NDArray[np.int64], bin_of: NDArray[np.int64], model: Model) -> Counts:
     """The chance that a token picks at least one slot of each bin.
 
     A token chooses `chosen` of `units` without replacement: groups under a group limit, otherwise experts. A bin that

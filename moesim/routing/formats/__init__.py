@@ -115,12 +115,14 @@ def read_trace(
     pp: int | None = None,
     layout: str | Sequence[str] | None = None,
     slot_map: str | Path | None = None,
+    drop_repeats: bool = False,
     progress: Progress | None = None,
 ) -> Trace:
     """Read a file, a folder of per-rank files, or the set that one such file belongs to.
 
     With a `model`, a trace of another one is refused. `experts` is their number, for files that hold only ids. `pp` and
     `layout` describe the run that wrote a Megatron log. `slot_map` is the placement under which slots were counted.
+    `drop_repeats` leaves out long runs of identical tokens, which warm-up passes leave.
     """
     path, known = Path(path).expanduser(), None if model is None else load_model(model)
     if experts is not None and not 1 <= experts <= MAX_EXPERTS:
@@ -133,8 +135,8 @@ def read_trace(
     try:
         recording = _recording(trace_files(path), Hints(known, experts, pp, stages))
         if slot_map:
-            recording = with_slot_map(recording, Path(slot_map))
-        trace = clean(path.resolve().name, recording, known, progress)
+            recording = with_slot_map(recording, Path(slot_map), known)
+        trace = clean(path.resolve().name, recording, known, drop_repeats, progress)
     except InputError as error:
         raise InputError(str(error) if str(error).startswith(str(path)) else f"{path}: {error}") from None
     except UnicodeDecodeError:

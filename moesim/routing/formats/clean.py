@@ -21,10 +21,20 @@ RUN_TOKENS = 4096
 MAX_STEPS = 32
 LEAST_STEP_TOKENS = 256
 MAX_PICKS_PER_TOKEN = 2**16
+MAX_TOKENS = 2**27
+WARM_UP_TOKENS = 32
+
+Mask = NDArray[np.bool_]
 
 
-def clean(name: str, recording: Recording, model: Model | None = None, progress: Progress | None = None) -> Trace:
-    rows = (recording.ids or numbers(recording.counts, "the counts")).shape[1]
+def clean(
+    name: str,
+    recording: Recording,
+    model: Model | None = None,
+    drop_repeats: bool = False,
+    progress: Progress | None = None,
+) -> Trace:
+    rows = recording.rows
     stated, slots = recording.layer_ids, recording.slots
     if stated is not None and (len(stated) != rows or len(set(stated)) < rows or min(stated, default=0) < 0):
         raise InputError(f"layer_ids must name each of its {rows} layers once, from 0. Correct them or leave them out.")
@@ -32,7 +42,20 @@ def clean(name: str, recording: Recording, model: Model | None = None, progress:
         if slots.ndim != 2 or len(slots) != rows or slots.min() < 0:
             raise InputError(f"the slot map has shape {slots.shape}, for {rows} layers. Give the map of this run.")
         recording = recording.noting(f"{slots.shape[1]} physical slots were translated to logical experts.")
-    trace = _from_ids(name, recording, progress) if recording.ids else _from_counts(name, recording)
+    if not recording.ids:
+        if drop_repeats:
+            raise InputError("it holds counts alone, so repeated tokens cannot be found. Leave drop-repeats out.")
+        return _moe_rows(_from_counts(name, recording), model)
+    trace, repeated = _from_ids(name, recording, progress)
+    if repeated.any() and drop_repeats:
+        del trace
+        trace, _ = _from_ids(name, recording, progress, skip=repeated)
+    elif repeated.any():
+        warning = (
+            f"{repeated.sum():,} of the {trace.tokens:,} tokens of {name} repeat one selection in long runs, as "
+            "warm-up passes do. If they are not real, remove them with `trace convert --drop-repeats`."
+        )
+        trace = replace(trace, suspect=(warning,))
     return _moe_rows(trace, model)
 
 
@@ -60,10 +83,10 @@ def _from_counts(name: str, recording: Recording) -> Trace:
     )
 
 
-def _real_tokens(recording: Recording) -> Iterator[tuple[Ids, NDArray[np.bool_]]]:
+def _real_tokens(recording: Recording, skip: Mask | None) -> Iterator[tuple[Ids, Mask]]:
     """Blocks of logical ids without padding, each with the mask of the tokens that stayed."""
     assert recording.ids
-    slots = recording.slots
+    slots, read = recording.slots, 0
     for raw in recording.ids.blocks():
         block = whole_numbers(raw, "the expert ids")
         if block.dtype.kind == "u" and block.itemsize > 1:  # -1 saved in an unsigned type
@@ -76,6 +99,9 @@ def _real_tokens(recording: Recording) -> Iterator[tuple[Ids, NDArray[np.bool_]]
             raise InputError(f"it holds expert id {highest.max()}, but ids must be below {limit}. Check the file.")
         # A token with k > 1 cannot pick expert 0 alone, so such a row is an unused part of a buffer.
         real = highest >= (1 if block.shape[2] > 1 else 0)
+        if skip is not None:
+            real &= ~skip[read : read + len(real)]
+        read += len(real)
         block = block if real.all() else block[real]
         if block.dtype.kind == "i":
             block = np.maximum(block, -1).astype(np.int16)
@@ -95,11 +121,16 @@ def _tally(block: Ids, width: int) -> NDArray[np.int64]:
     return tally.reshape(rows, -1)
 
 
-def _from_ids(name: str, recording: Recording, progress: Progress | None) -> Trace:
+def _from_ids(
+    name: str, recording: Recording, progress: Progress | None, skip: Mask | None = None
+) -> tuple[Trace, Mask]:
+    """Also marks the rows of the recording that lie in long runs of identical tokens."""
     assert recording.ids
     total, rows, k = recording.ids.shape
     if not 0 < rows * k <= MAX_PICKS_PER_TOKEN or not total:
         raise InputError(f"its ids have shape {recording.ids.shape}. They must be [tokens, layers, k], and not empty.")
+    if total > MAX_TOKENS:
+        raise InputError(f"{total:,} tokens is over the limit of {MAX_TOKENS:,}. Keep a part of the trace.")
     experts = recording.experts if recording.slots is None else int(recording.slots.max()) + 1
     steps = int(np.clip(total // LEAST_STEP_TOKENS, 1, MAX_STEPS))
     step_tokens, counts = ceil(total / steps), zero_counts(steps, rows, experts or 1)
@@ -108,7 +139,8 @@ def _from_ids(name: str, recording: Recording, progress: Progress | None) -> Tra
     keeps_run[np.linspace(0, runs - 1, min(runs, kept_runs)).round().astype(np.int64)] = True
     ids: Ids = np.empty((min(total, kept_runs * RUN_TOKENS), rows, k), np.uint8)
     columns, masks, read, tokens, kept = np.zeros(k, bool), [], 0, 0, 0
-    for block, real in _real_tokens(recording):
+    echoes, previous = np.zeros(total + 1, bool), b""
+    for block, real in _real_tokens(recording, skip):
         masks.append(real)
         read += len(real)
         if progress:
@@ -121,6 +153,9 @@ def _from_ids(name: str, recording: Recording, progress: Progress | None) -> Tra
         for step in range(tokens // step_tokens, (tokens + len(block) - 1) // step_tokens + 1):
             part = block[max(step * step_tokens - tokens, 0) : (step + 1) * step_tokens - tokens]
             counts[step] += _tally(part, counts.shape[2])[:, 1:]
+        echoes[tokens] = block[0].tobytes() == previous
+        echoes[tokens + 1 : tokens + len(block)] = (block[1:] == block[:-1]).reshape(-1, rows * k).all(1)
+        previous = block[-1].tobytes()
         gaps = block.dtype.kind == "i" and block.min() < 0
         columns |= (block.max(0) >= 0).any(0) if gaps else True
         if (gaps or width > 256) and ids.dtype == np.uint8:
@@ -133,28 +168,43 @@ def _from_ids(name: str, recording: Recording, progress: Progress | None) -> Tra
 
     notes = recording.notes
     if tokens < total:
-        notes += (f"{total - tokens:,} padding or unused rows of {total:,} were left out.",)
+        notes += (f"{total - tokens:,} {'padding' if skip is None else 'repeated'} or unused rows were left out.",)
     if kept < tokens:
         notes += (
             f"Loads count all {tokens:,} tokens of {name}. What needs single tokens uses {kept:,} of them, in runs of "
             f"{RUN_TOKENS:,} spread evenly over it.",
         )
-    picked = slice(0, int(np.flatnonzero(columns).max(initial=0)) + 1)
-    return Trace(
+    picked = slice(0, max(int(np.flatnonzero(columns).max(initial=0)) + 1, min(recording.top_k or 1, k)))
+    real = np.concatenate(masks)
+    repeated = np.zeros(total, bool)
+    repeated[real] = _in_long_runs(echoes[: tokens + 1])
+    trace = Trace(
         name,
         counts[counts.any((1, 2))],
         recording.layer_ids,
         picked.stop,
         ids[:kept, :, picked],
-        _sequence_lengths(recording.seq_lens, np.concatenate(masks)),
+        _sequence_lengths(recording.seq_lens, real),
         notes,
         experts_stated=experts is not None,
         decoder_layers=recording.decoder_layers,
-        whole=(tokens, lambda: (block[..., picked] for block, _ in _real_tokens(recording))) if kept < tokens else None,
+        whole=(tokens, lambda: (block[..., picked] for block, _ in _real_tokens(recording, skip)))
+        if kept < tokens
+        else None,
     )
+    return trace, repeated
 
 
-def _sequence_lengths(stated: NDArray[np.int64] | None, real: NDArray[np.bool_]) -> NDArray[np.int64] | None:
+def _in_long_runs(echoes: Mask) -> Mask:
+    """`echoes` marks the tokens that equal the one before, and has a spare False at its end."""
+    starts, stops = np.flatnonzero(np.diff(echoes)).reshape(-1, 2).T
+    long, marked = stops - starts + 1 >= WARM_UP_TOKENS, np.zeros(len(echoes) - 1, bool)
+    for start, stop in zip(starts[long], stops[long], strict=True):
+        marked[start : stop + 1] = True
+    return marked
+
+
+def _sequence_lengths(stated: NDArray[np.int64] | None, real: Mask) -> NDArray[np.int64] | None:
     if stated is None:
         return None
     if stated.min(initial=0) < 0 or stated.sum() not in (len(real), real.sum()):

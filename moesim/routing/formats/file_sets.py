@@ -21,7 +21,7 @@ def rank_of(path: Path) -> int | None:
 def files_of(path: Path, suffixes: Collection[str]) -> list[Path]:
     """In rank order. `path` is a lone file, a folder, or one file of a set."""
     if not path.is_dir() and not path.is_file():
-        raise InputError("there is no such file or folder. Check the path.")
+        raise InputError(f"{path}: no such file or folder. Check the path.")
     if path.is_file() and path.name != "meta_info.json":
         return _set_of(path)
     folder = path if path.is_dir() else path.parent
@@ -32,13 +32,13 @@ def files_of(path: Path, suffixes: Collection[str]) -> list[Path]:
         if each.is_file() and each.suffix.lower() in suffixes and not _SIDE_FILE.match(each.name)
     )
     if not found:
-        raise InputError(f"the folder holds no trace. Traces end in {', '.join(sorted(suffixes))}.")
+        raise InputError(f"{path} holds no trace. Traces end in {', '.join(sorted(suffixes))}.")
     ranked = [each for each in found if rank_of(each) is not None]
     files = _set_of((ranked or found)[0])
     if others := [each for each in ranked or found if each not in files]:
         if not ranked and len({re.sub(r"\d+", "", each.name) for each in found}) == 1 and found[0].suffix != ".pt":
             return sorted(found, key=lambda each: (len(each.name), each.name))  # numbered parts, such as responses
-        raise InputError(f"the folder holds several traces, such as {files[0].name} and {others[0].name}. Name one.")
+        raise InputError(f"{path} holds several traces, such as {files[0].name} and {others[0].name}. Name one.")
     return files
 
 

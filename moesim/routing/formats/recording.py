@@ -69,6 +69,10 @@ class Recording:
     """[rows, slots]: the logical expert in each, where ids and counts are of physical slots."""
     notes: tuple[str, ...] = ()
 
+    @property
+    def rows(self) -> int:
+        return (self.ids or numbers(self.counts, "the counts")).shape[1]
+
     def noting(self, *notes: str) -> "Recording":
         return replace(self, notes=self.notes + notes)
 
@@ -114,7 +118,7 @@ def whole_numbers(values: Any, what: str) -> Ids:
 
 
 def merge(parts: Sequence[Recording]) -> Recording:
-    """Files of the same layers follow one another; files of different layers, from pipeline stages, sit side by side."""
+    """Files of the same layers follow one another; those of different pipeline stages sit side by side."""
     if len({(part.ids is None, part.experts, part.top_k) for part in parts}) > 1:
         raise InputError("its files are of different kinds or models. Keep one trace in a folder.")
     stages: dict[tuple[int, ...] | None, list[Recording]] = {}
