@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from moesim.errors import InputError, suggest_name
 from moesim.files import read_text
 from moesim.routing.formats import check_trace_output, write_trace
-from moesim.routing.formats.clean import Progress, clean
+from moesim.routing.formats.cleaning import Progress, clean
 from moesim.routing.formats.json_files import json_lines
 from moesim.routing.formats.recording import Recording, Stream
 from moesim.routing.trace import Trace

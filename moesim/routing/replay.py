@@ -73,9 +73,9 @@ def _run_starts(
         # Shuffled, so that a step of few micro-batches does not see only the beginning.
         first = random.permutation(np.linspace(0, held - needed, samples).astype(np.int64))
         used = f"all {held:,} tokens" if samples == windows else f"{samples * needed:,} evenly spread tokens"
+        turns = f"{samples} micro-batches, used in turn" if samples > 1 else "every micro-batch"
         return first[:, None] + np.arange(batch.sources) * batch.tokens, (
-            f"Routing replays {used} of {name} as {samples} micro-batch{'es' * (samples > 1)}, used in turn. Each "
-            f"rank takes its own {batch.tokens:,} consecutive tokens."
+            f"Routing replays {used} of {name} as {turns}. Each rank takes its own {batch.tokens:,} consecutive tokens."
         )
     samples = int(np.clip(STRETCHED_IDS // (needed * picks_per_token), 1, STRETCHED_SAMPLES))
     spaced = np.tile(np.arange(batch.sources) * held // batch.sources, (samples, 1))
@@ -121,6 +121,6 @@ def _resized(loads: NDArray[np.float64], experts: int) -> NDArray[np.float64]:
     held = loads.shape[-1]
     if held == experts:
         return loads
-    quantiles = np.sort(loads)[..., np.linspace(0, held - 1, experts).round().astype(np.int64)]
+    quantiles = np.sort(loads)[..., (2 * np.arange(experts) + 1) * held // (2 * experts)]
     local = np.add.reduceat(loads, np.arange(experts) * held // experts, axis=-1)
     return np.take_along_axis(quantiles, local.argsort(kind="stable").argsort(), axis=-1)

@@ -11,6 +11,7 @@ from moesim.routing.demand import Demand
 from moesim.routing.placement import Placement
 
 Counts = NDArray[np.float32]
+_OCTET_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32)
 
 
 class Copies(NamedTuple):
@@ -74,21 +75,42 @@ def _count_tokens(
         np.cumsum(replicas) - replicas + np.arange(period)[:, None] % replicas
     ]
     rank_of = np.append(np.arange(len(slots)) // (len(slots) // ranks), ranks)
-    in_domain = _one_hot(domain_of, int(domain_of.max()) + 1)
-    turn, row_start = np.arange(tokens)[:, None] % period * (experts + 1), np.arange(tokens)[:, None] * (ranks + 1)
-    to_slot = np.empty((sources, len(slots)), np.float32)
-    to_rank = np.empty((sources, ranks), np.float32)
-    to_domain = np.empty((sources, in_domain.shape[1]), np.float32)
-    ones = np.ones(tokens, np.float32)
+    # One bit for each rank and domain: the OR over a token's picks is the set of those that it reaches.
+    domains = int(domain_of.max()) + 1
+    rank_bits, domain_bits = _bit_words(rank_of, ranks), _bit_words(np.append(domain_of, domains)[rank_of], domains)
+    if turns == 1:  # ids index the tables directly
+        rank_bits, domain_bits = rank_bits[:, slot_of[0]], domain_bits[:, slot_of[0]]
+    turn = np.arange(tokens) % period * (experts + 1)
+    tallies = np.empty((sources, rank_bits.shape[1]), np.float32)
+    to_rank, to_domain = np.empty((sources, ranks), np.float32), np.empty((sources, domains), np.float32)
+    if ids.min() < 0 or ids.max() > experts:
+        ids = np.where((ids < 0) | (ids > experts), np.int32(experts), ids)
     for source, picked in enumerate(ids):  # one source at a time stays in the cache
-        picked = np.minimum(picked.astype(np.intp).view(np.uintp), experts).view(np.intp)
-        slot = slot_of.take(picked + turn if turns > 1 else picked)
-        to_slot[source] = np.bincount(slot.ravel(), minlength=len(slots) + 1)[:-1]
-        reached = np.zeros((tokens, ranks + 1), np.float32)
-        reached.ravel()[rank_of.take(slot) + row_start] = 1
-        to_rank[source] = ones @ reached[:, :-1]
-        to_domain[source] = ones @ np.minimum(reached[:, :-1] @ in_domain, 1)
+        index = picked.T.astype(np.intp, order="C")
+        index = slot_of.take(index + turn) if turns > 1 else index
+        tallies[source] = np.bincount(index.ravel(), minlength=tallies.shape[1])
+        to_rank[source] = _count_reached(rank_bits, index)[:ranks]
+        to_domain[source] = _count_reached(domain_bits, index)[:domains]
+    to_slot = tallies[:, :-1] if turns > 1 else tallies[:, slots]
     return to_slot.sum(0)[None], to_slot.reshape(1, sources, ranks, -1).sum(-1), to_rank[None], to_domain[None]
+
+
+def _bit_words(bin_of: NDArray[np.int64], bins: int) -> NDArray[np.unsignedinteger]:
+    """[words, len(bin_of)]: each entry's bin as one set bit, in the narrowest words that serve."""
+    word_bytes = next(size for size in (1, 2, 4, 8) if bins <= 8 * size or size == 8)
+    width = -(-bins // (8 * word_bytes)) * 8 * word_bytes
+    hot = (bin_of[:, None] == np.arange(width)) & (bin_of[:, None] < bins)
+    return np.packbits(hot, axis=1).view(f"u{word_bytes}").T.copy()
+
+
+def _count_reached(words: NDArray[np.unsignedinteger], index: NDArray[np.intp]) -> Counts:
+    """For each bit, the tokens that set it. `index` is [k, tokens]."""
+    counts = []
+    for word in words:
+        reached = np.bitwise_or.reduce(word.take(index, mode="wrap"))
+        octets = reached.view(np.uint8).reshape(len(reached), -1).T
+        counts += [np.bincount(octet, minlength=256) for octet in octets]
+    return (np.array(counts, np.float32) @ _OCTET_BITS).ravel()
 
 
 def _expect(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 from moesim.errors import InputError
@@ -18,7 +19,7 @@ from moesim.model.architecture import MAX_EXPERTS
 from moesim.model.load import ModelSource, load_model
 from moesim.plan.layout import check_layout, parse_layout
 from moesim.routing.fit import fit_to_model
-from moesim.routing.formats.clean import Progress, clean
+from moesim.routing.formats.cleaning import Progress, clean
 from moesim.routing.formats.file_sets import files_of, rank_of
 from moesim.routing.formats.numpy_files import NPY_MAGIC
 from moesim.routing.formats.recording import Hints, Recording, merge
@@ -60,7 +61,7 @@ _SUFFIX_BY_MAGIC = {b"PK": ".npz", NPY_MAGIC: ".npy", b"PAR1": ".parquet", b"{":
 # What the libraries raise on a damaged file, or on one with other contents than its name promises.
 _MALFORMED = (
     *(zipfile.BadZipFile, zlib.error, EOFError, ValueError, TypeError, LookupError, AttributeError, RuntimeError),
-    *(OverflowError, SyntaxError),
+    *(OverflowError, SyntaxError, TokenError),
 )
 
 

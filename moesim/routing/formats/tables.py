@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,21 @@ from numpy.typing import NDArray
 from moesim.errors import InputError
 from moesim.files import read_table, read_text
 from moesim.routing.formats.arrays import COUNT_KEYS, EXPERTS_KEYS, ID_KEYS, from_bare
-from moesim.routing.formats.recording import Hints, Recording, Stream, check_size, numbers, whole_numbers, zero_counts
+from moesim.routing.formats.recording import (
+    MAX_LOADED_BYTES,
+    Hints,
+    Recording,
+    Stream,
+    check_size,
+    numbers,
+    whole_numbers,
+    zero_counts,
+)
 from moesim.routing.trace import Trace
 from moesim.schema import field_name
 
 MAX_CSV_BYTES = 2**26
+CELL_BYTES = 4
 _NAMES = {
     "layer": ("layer_id", "layer_idx", "layer_index"),
     "token": ("token_idx", "token_index", "position", "pos", "token_id"),
@@ -139,7 +150,9 @@ def read_parquet(path: Path, hints: Hints) -> Recording:
         groups = [meta.row_group(at) for at in range(meta.num_row_groups)]
         chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
         used = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in names.values()]
-        check_size("unpacked, it", sum(max(chunk.num_values * 4, chunk.total_uncompressed_size) for chunk in used))
+        check_size(
+            "unpacked, it", sum(max(chunk.num_values * CELL_BYTES, chunk.total_uncompressed_size) for chunk in used)
+        )
     table = pq.read_table(path, columns=list(names.values()), read_dictionary=[names.get("sequence", "")])
     return _from_columns(
         {name: _dense(table[source].combine_chunks(), source) for name, source in names.items()}, hints
@@ -201,6 +214,9 @@ def _long_counts(columns: Columns, step: NDArray[Any], row: NDArray[Any], expert
         raise InputError("an expert of one layer is counted twice. Keep one row, or add a step column.")
     counts = zero_counts(step.max() + 1, row.max() + 1, experts or int(expert.max()) + 1)
     np.add.at(counts, (step, row, expert), numbers(columns["count"], "the counts"))
+    ends_early = np.ravel_multi_index((step, row, expert), counts.shape).max() + 1 == len(row) < counts.size
+    if ends_early and counts[-1, -1].sum() < counts[-1, 0].sum():
+        raise InputError(f"it stops after {len(row):,} of {counts.size:,} counts. Check that the file is whole.")
     return counts
 
 
@@ -258,18 +274,22 @@ def _tables(trace: Trace) -> Iterator[Any]:
         first += len(block)
 
 
-def _write(trace: Trace, path: Path, writer: Any) -> None:
+def _write(trace: Trace, path: Path, writer: Any, limit_bytes: int) -> None:
+    cells = (
+        trace.counts.size * 4 if trace.ids is None else (trace.tokens or 0) * trace.layers * (trace.ids.shape[2] + 3)
+    )
+    if cells * CELL_BYTES > limit_bytes:
+        raise InputError(f"{trace.name} would make a table of {cells:,} cells, too large to read back. Write .npz.")
     tables = _tables(trace)
     first = next(tables)
     with writer(str(path), first.schema) as file:
-        file.write_table(first)
-        for table in tables:
+        for table in chain([first], tables):
             file.write_table(table)
 
 
 def write_csv(trace: Trace, path: Path) -> None:
-    _write(trace, path, pyarrow.csv.CSVWriter)
+    _write(trace, path, pyarrow.csv.CSVWriter, MAX_CSV_BYTES)
 
 
 def write_parquet(trace: Trace, path: Path) -> None:
-    _write(trace, path, pq.ParquetWriter)
+    _write(trace, path, pq.ParquetWriter, MAX_LOADED_BYTES)

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import moesim
+from moesim.files import shipped
+from moesim.routing.demand import Batch, Demand
+from moesim.routing.placement import Placement
+from moesim.routing.replay import replay_demand
+from moesim.routing.trace import Trace
+from moesim.routing.traffic import route
+
+
+def test_a_long_trace_is_replayed_whole_and_a_short_one_in_runs(ids, counts, model):
+    trace = Trace("t", counts[None], ids=ids)
+    demand = replay_demand(trace, model, Batch(4, 32, 32, 8))
+    assert sorted(demand.ids(draw).tolist() for draw in demand.draw_of[3]) == sorted(
+        ids[:, 3].reshape(2, 4, 32, 2).tolist()
+    )
+    demand = replay_demand(trace, model, Batch(4, 300, 300, 8))
+    runs, looped = demand.ids(demand.draw_of[3, 0]), np.tile(ids[:, 3], (3, 1))
+    assert all(any(np.array_equal(run, looped[at : at + 300]) for at in range(256)) for run in runs)
+    assert len({run.tobytes() for run in runs}) == 4
+    assert "stretched 4.7 times" in demand.notes[0]
+
+
+def test_counts_keep_their_shares_and_fill_missing_layers(counts, model):
+    demand = replay_demand(Trace("t", counts[None, [0, 6]] * 1.0, (1, 7)), model, Batch(2, 512, 512, 8))
+    assert demand.counts[demand.draw_of[:, 0], 1] == pytest.approx(2 * counts[[0, 0, 0, 0, 6, 6, 6]], abs=1e-3)
+
+
+def test_another_model_is_refused_unless_adapted(counts):
+    trace, other, batch = Trace("t", counts[None] * 1.0, top_k=2), moesim.load_model("switch"), Batch(2, 64, 64, 1)
+    with pytest.raises(
+        moesim.InputError, match=r"16 experts against 128.*top-2 against top-1.*7 MoE layers against 12"
+    ):
+        replay_demand(trace, other, batch)
+    first = replay_demand(trace, other, batch, adapt=True).counts[0, 0]
+    assert first.max() / first.mean() == pytest.approx(counts[0].max() / counts[0].mean(), rel=1e-4)
+
+
+@given(st.integers(0, 99), st.sampled_from([1, 2, 8, 12, 72]), st.integers(1, 8))
+def test_copies_match_a_count_token_by_token(seed, ranks, per_domain):
+    random, model = np.random.default_rng(seed), moesim.load_model({"base": "switch", "experts": 2 * ranks})
+    ids, slots = random.integers(-1, 2 * ranks + 1, (ranks, 9, 3)), random.permutation(2 * ranks)
+    demand = Demand(np.zeros((1, 1), int), ids=lambda _: ids)
+    copies = route(demand, Placement(slots[None]), model, np.arange(ranks) // per_domain, 9).copies
+    rank_of = {expert: slot // 2 for slot, expert in enumerate(slots)}
+    tokens = [[rank_of[pick] for pick in token if pick in rank_of] for token in ids[-1]]
+    assert copies.picks[0, -1].tolist() == [sum(each.count(rank) for each in tokens) for rank in range(ranks)]
+    assert copies.ranks[0, -1].tolist() == [sum(rank in each for each in tokens) for rank in range(ranks)]
+    assert copies.domains[0, -1].sum() == sum(len({rank // per_domain for rank in each}) for each in tokens)
+
+
+def test_info_agrees_with_figures_worked_by_hand(tmp_path, cli):
+    np.savez(tmp_path / "t.npz", topk_ids=[[[0, 1]], [[0, 1]], [[0, 2]], [[0, 4]]], num_experts=8)
+    info = cli("trace", "info", tmp_path / "t.npz", "--ep", 4, "--gpus-per-node", 2, "--json").json
+    expected = {"expert_imbalance": 4, "rank_imbalance": 3, "dead_experts": 4, "aux_loss": 8 * 22 / 64}
+    assert info.items() >= (expected | {"nodes_per_token": 1.25, "ranks_per_token": 1.5}).items()
+    assert cli("trace", "info", tmp_path / "t.npz", "--ep", 3, "--json").json["rank_imbalance"] == 7 / (8 / 3)
+    assert "Choose 1 to 8" in cli("trace", "info", tmp_path / "t.npz", "--ep", 9).err
+    assert moesim.trace_info(Trace("t", np.array([[[3.0, 1]], [[1, 3]]]))).drift == 0.5
+
+
+def test_warm_up_rows_are_flagged_and_can_be_dropped(tmp_path, ids):
+    np.save(tmp_path / "t.npy", ids)
+    assert not moesim.trace_info(tmp_path / "t.npy").suspect
+    np.save(tmp_path / "t.npy", np.concatenate([ids[[9] * 500], ids]))
+    assert moesim.trace_info(tmp_path / "t.npy").suspect[0].startswith("500 of the 756 tokens")
+    assert np.array_equal(moesim.read_trace(tmp_path / "t.npy", drop_repeats=True).ids, ids)
+
+
+def test_the_example_trace_costs_time(cli):
+    scenario = shipped("examples") / "granite-trace.yaml"
+    real, even = (cli("simulate", scenario, *extra, "--json").json for extra in ((), ("--set", "routing=balanced")))
+    assert real["step_time_s"] > even["step_time_s"]
+    assert "24 MoE layers of 32 experts" in cli("trace", "info", scenario.with_suffix(".npz")).out
