@@ -12,6 +12,7 @@ from moesim.hardware.topology import Topology
 
 CHANNELS = 32  # peers that one rank serves at once
 COPY_OVERLAP = 8
+SWITCH_OVERLAP = 4
 LL_PAYLOAD = 0.5  # the low-latency protocol sends a flag with every word
 TREE_LEVEL_HOPS = 8  # a level of the tree between domains, in hops inside one
 
@@ -44,8 +45,7 @@ class Network:
         byte_s = others * max(nvlink_s, nic_s)
         if op != "all_reduce":
             return self.ring_s(size_bytes * byte_s, size_bytes * others, ring.size - 1, crosses)
-        switch_s = nvlink_s / c.switch_reduce_efficiency * (c.switch_tree_slowdown if crosses else 1)
-        in_switch_s = max(switch_s, 2 * other_domains * nic_s)
+        in_switch_s = soft_max(SWITCH_OVERLAP, nvlink_s / c.switch_reduce_efficiency, 2 * other_domains * nic_s)
         hops = 2 * min(ring.size - 1, local - 1 + TREE_LEVEL_HOPS * log2(ring.domains))
         return self.ring_s(size_bytes * min(2 * byte_s, in_switch_s), size_bytes * 2 * others, hops, crosses)
 

@@ -2,7 +2,7 @@
 
 nvlink_efficiency: {unit: share of link rate, range: [0.001, 1], prior: 0.78, fit: {collectives: [all]},
   about: NCCL's payload rate on the scale-up links}
-nic_efficiency: {unit: share of line rate, range: [0.001, 1], prior: 0.92, fit: {collectives: [all]},
+nic_efficiency: {unit: share of line rate, range: [0.001, 1], prior: 0.92, spread: 2, fit: {collectives: [all]},
   about: NCCL's payload rate on a NIC}
 nccl_latency_us: {unit: us, range: [0.5, 5000], prior: 10,
   by_scope: {hopper: 6}, fit: {collectives: [all, hopper]},
@@ -34,8 +34,6 @@ nccl_ll_nic_slowdown: {unit: ratio, range: [1, 20], prior: 2, fit: {collectives:
 switch_reduce_efficiency: {unit: share of NCCL's rate, range: [0.01, 1], prior: 0.01,
   by_scope: {hopper: 0.75, blackwell: 0.65}, fit: {collectives: [hopper, blackwell]},
   about: All-reduce inside the NVSwitch}
-switch_tree_slowdown: {unit: ratio, range: [1, 3], prior: 1.15, fit: {collectives: [all]},
-  about: All-reduce inside the NVSwitch when a tree between domains continues it}
 nccl_sms: {unit: SMs, range: [1, 64], prior: 16, about: SMs that an NCCL kernel holds}
 
 deepep_nvlink_speed: {unit: share of NCCL's rate, range: [0.1, 2], prior: 0.95, fit: {dispatch: [all]},
@@ -66,7 +64,7 @@ deepep_combine_forwarding: {unit: ratio, range: [1, 4], prior: 1.7, fit: {dispat
   about: Combine's second reduction on the GPU that forwards between nodes}
 deepep_peer_slowdown: {unit: ratio a peer, range: [0.001, 1], prior: 0.11, fit: {dispatch: [all]},
   about: Combine polls each NVLink peer past the eighth}
-deepep_overlap: {unit: exponent, range: [1, 30], prior: 10, fit: {dispatch: [all]},
+deepep_overlap: {unit: exponent, range: [1, 20], prior: 10, fit: {dispatch: [all]},
   about: How sharply the largest of the NIC and NVLink and SM limits takes over}
 
 low_latency_us: {unit: us, range: [1, 200], prior: 13, fit: {dispatch: [all]},
@@ -90,5 +88,5 @@ hybridep_gb_per_sm_s: {unit: GB/s an SM, range: [2, 400], prior: 65, fit: {dispa
   about: What one SM moves in HybridEP}
 hybridep_token_bytes: {unit: bytes, range: [100, 50000], prior: 6000, fit: {dispatch: [all]},
   about: As deepep_token_bytes for HybridEP}
-hybridep_overlap: {unit: exponent, range: [1, 30], prior: 1.5, fit: {dispatch: [all]},
+hybridep_overlap: {unit: exponent, range: [1, 20], prior: 1.5, fit: {dispatch: [all]},
   about: How far HybridEP's NIC and NVLink times overlap; 1 adds them}
