@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from moesim.errors import InputError, suggest_name
 from moesim.files import MAX_TABLE_BYTES, read_text
+from moesim.hardware.discover import preset_of_gpu
 from moesim.hardware.topology import MAX_GPUS
 
 OPS = ("alltoall", "all_reduce", "all_gather", "reduce_scatter", "sendrecv")
@@ -18,9 +19,6 @@ _TYPE_BYTES = {
     **dict.fromkeys(("half", "bfloat16"), 2),
     **dict.fromkeys(("float", "int32", "uint32"), 4),
     **dict.fromkeys(("double", "int64", "uint64"), 8),
-}
-_PRESET_OF_GPU = {"gb200": "gb200-nvl72", "gb300": "gb300-nvl72"} | {
-    name: name for name in ("a100", "h100", "h800", "h200", "h20", "b200", "mi300x")
 }
 MAX_LINE_LENGTH = 2000
 LARGEST_NODE = 8
@@ -110,11 +108,8 @@ def parse_nccl_log(
         rows += [CollectiveRow(run_op, run_gpus, per_node, each.size_bytes, each.time_us) for each in timings]
     device = _DEVICE.search("\n".join(lines))
     name = device[4].upper() if device else None
-    words = re.findall(r"[a-z0-9]+", device[4]) if device else []
-    preset = next((_PRESET_OF_GPU[word] for word in words if word in _PRESET_OF_GPU), None)
-    if preset and {"pcie", "nvl"}.intersection(words):  # cards, with other clocks and no NVSwitch
-        preset = None
-    if preset == "a100" and "40gb" in words:
+    preset = preset_of_gpu(name or "")
+    if name and preset == "a100" and "40GB" in name:
         notes.append("the GPU is the 40 GB A100; the a100 preset has the memory and HBM rate of the 80 GB one")
     return NcclLog(tuple(rows), name, preset, tuple(dict.fromkeys(notes)))
 

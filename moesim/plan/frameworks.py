@@ -80,7 +80,7 @@ FRAMEWORKS = {
 def framework_objections(
     plan: Plan, model: Model, gpus: int, framework: str | None = None, drops_tokens: bool = False
 ) -> list[str]:
-    """Why `framework` cannot run the completed `plan`; empty if it can. Reasons hold no sizes, so they can be counted."""
+    """Why `framework` cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be countable."""
     name = framework or plan.framework
     if name not in FRAMEWORKS:
         raise InputError(f"framework {name!r} is not known. {suggest_name(name, FRAMEWORKS)}")

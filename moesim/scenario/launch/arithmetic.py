@@ -1,0 +1,55 @@
+"""The sums that launch scripts hold: `8 * 4` in the shell, and `[0]*3+[1]*58` in Megatron's layer patterns."""
+
+import ast
+
+MAX_TEXT_LENGTH = 8192
+MAX_OPERATORS = 200
+MAX_LIST_LENGTH = 4096
+MAX_NUMBER = 2**63
+
+Value = int | list[int]
+
+
+def calculate(text: str) -> Value | None:
+    """Whole numbers and lists of them under + - * / and %. None for anything else, or for too large a result."""
+    if len(text) > MAX_TEXT_LENGTH or sum(map(text.count, "+-*/%(")) > MAX_OPERATORS:
+        return None
+    if set(text) - set("0123456789+-*/%()[], \t"):
+        return None
+    try:
+        return _value(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, ZeroDivisionError, MemoryError):
+        return None
+
+
+def _value(node: ast.expr) -> Value:
+    match node:
+        case ast.Constant(int(number)) if number < MAX_NUMBER:
+            return number
+        case ast.UnaryOp(ast.USub(), operand):
+            return _combine(0, ast.Sub(), _value(operand))
+        case ast.List(items):
+            numbers = [number for item in items if isinstance(number := _value(item), int)]
+            if len(numbers) == len(items):
+                return numbers
+        case ast.BinOp(left, operator, right):
+            return _combine(_value(left), operator, _value(right))
+    raise ValueError
+
+
+def _combine(left: Value, operator: ast.operator, right: Value) -> Value:
+    match left, operator, right:
+        case (list(items), ast.Mult(), int(times)) | (int(times), ast.Mult(), list(items)):
+            if 0 <= times * max(len(items), 1) <= MAX_LIST_LENGTH:
+                return items * times
+        case list(first), ast.Add(), list(second) if len(first) + len(second) <= MAX_LIST_LENGTH:
+            return first + second
+        case int(a), ast.Add(), int(b):
+            return a + b
+        case int(a), ast.Sub(), int(b):
+            return a - b
+        case int(a), ast.Mult(), int(b) if abs(a * b) < MAX_NUMBER:
+            return a * b
+        case int(a), ast.Div() | ast.Mod(), int(b) if min(a, b) >= 0:  # the shell and Python round negatives apart
+            return a // b if isinstance(operator, ast.Div) else a % b
+    raise ValueError

@@ -1,0 +1,61 @@
+"""Exports against the frameworks' own parsers and config classes. Skipped where those are not installed."""
+
+import argparse
+import importlib
+import os
+import typing
+from functools import partial
+
+import pytest
+
+import moesim
+from moesim.engine.step import prepare
+
+PLANS = int(os.environ.get("MOESIM_EXPORT_PLANS", "40"))
+
+
+def test_megatron_accepts_the_arguments(exports, monkeypatch):
+    monkeypatch.setattr(typing, "override", lambda method: method, raising=False)  # new in Python 3.12
+    real = pytest.importorskip("megatron.training.arguments")
+    from megatron.core.transformer import transformer_config
+    from megatron.training.argument_utils import core_transformer_config_from_args
+
+    # There is no GPU or Transformer Engine here: answer as an H100 with a recent one would, and leave out its fusions.
+    monkeypatch.setattr(real, "get_device_arch_version", lambda: 9)
+    for module in (real, transformer_config):
+        monkeypatch.setattr(module, "is_te_min_version", lambda *_, **__: True)
+    parser = real.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    models = ["deepseek-v3", "qwen3-30b-a3b", "gpt-oss-20b", "mixtral-8x7b", "llama4-maverick", "glm-4.5-air"]
+    for scenario, launch in exports("megatron", models, PLANS, ["balanced", "capacity-1.0", "capacity-1.0-padded"]):
+        for name, value in launch.environment.items():
+            monkeypatch.setenv(name, value)
+        args = parser.parse_args([*launch.arguments, "--no-rope-fusion", "--mock-data"])
+        args.rank, args.world_size, args.moe_permute_fusion = 0, scenario.gpus, False
+        config, job = core_transformer_config_from_args(real.validate_args(args)), prepare(scenario).job
+        assert args.data_parallel_size == job.plan.dp(scenario.gpus)
+        assert (config.expert_tensor_parallel_size, config.num_moe_experts) == (job.plan.etp, job.model.experts)
+        if job.plan.pp > 1:
+            stages = config.pipeline_model_parallel_layout.layout
+            sizes = [len(stages[stage % job.plan.pp][stage // job.plan.pp]) for stage in range(job.plan.stages)]
+            assert sizes == list(map(len, job.layout))
+
+
+def test_torchtitan_accepts_the_overrides(exports):
+    recipes = pytest.importorskip("torchtitan_recipes.models.deepseek_v3")
+    flavors = {
+        "qwen3-30b-a3b": ("qwen3", "30B-A3B"),
+        "deepseek-v2-lite": ("deepseek_v3", "16B"),
+        "gpt-oss-20b": ("gpt_oss", "20b"),
+    }
+    for scenario, launch in exports("torchtitan", list(flavors), PLANS):
+        family, flavor = flavors[scenario.model.name]
+        build = importlib.import_module(f"torchtitan.models.{family}").build_model_config
+        module, recipe = {}, recipes.deepseek_v3_671b()
+        recipe.dataloader.max_num_documents = 32
+        exec(launch.text, module)
+        config = module["with_plan"](recipe, partial(build, flavor))
+        mesh = config.parallelism
+        mesh.__post_init__()
+        dp = mesh.data_parallel_replicate_degree * mesh.data_parallel_shard_degree
+        assert dp * mesh.context_parallel_degree * mesh.tensor_parallel_degree * mesh.pipeline_parallel_degree == 32
+        assert len(config.model.layers) == moesim.load_model(scenario.model.name).layers
