@@ -10,7 +10,6 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from moesim import units
 from moesim.cost.dispatch import domains_of
 from moesim.cost.job import Job
 from moesim.engine.simulate import ScenarioSource, as_scenario
@@ -29,11 +28,11 @@ from moesim.search.placement.candidates import Problem
 from moesim.search.placement.evidence import Evidence, evidence_of, split
 from moesim.search.placement.moves import Origin
 from moesim.search.placement.result import PlacementResult
-from moesim.search.placement.scoring import Score, Workload, moving_cost, perfect_balance
+from moesim.search.placement.scoring import Workload, moving_cost, perfect_balance
+from moesim.search.placement.verdict import LEAST_GAIN, name_of, notes_of, verdict_of
 
 HOLDOUT = 0.3
 STAGES = 5
-LEAST_GAIN = 1e-3
 LAYER_WEIGHT = 0.02
 """Where the host or another stage sets the pace, steps tie, and the faster MoE layer wins."""
 MAX_SLOTS_PER_EXPERT = 4
@@ -79,7 +78,7 @@ def place(
     def for_layers(rows: Slots) -> Slots:
         return np.broadcast_to(rows, (len(model.moe_layer_ids), rows.shape[1]))
 
-    whole, lasting = Workload(_name(job.routing), scenario, plan), _has_lasting_skew(job)
+    whole, lasting = Workload(name_of(job.routing), scenario, plan), _has_lasting_skew(job)
     fitted, scored = _workloads(job, whole, test_routing, options.holdout, lasting)
     current, in_order = for_layers(job.placement.slots), for_layers(contiguous(model.experts, plan.ep).slots)
     origin = Origin(current, model.experts, plan.ep)
@@ -102,7 +101,7 @@ def place(
         best = _fastest_of([], defaults, fitted, whole)
     elif options.objective == "time":
         found = problem.fastest(fitted, options.effort, advance) if lasting else [problem.most_even(False)]
-        best = _fastest_of([*found, *filter(problem.allows, baselines.values())], defaults, fitted, whole)
+        best = _fastest_of(found, defaults, fitted, whole)
     else:
         best = problem.most_even(options.objective == "balance-by-node")
 
@@ -130,8 +129,8 @@ def place(
         moved_bytes=moved_bytes,
         move_time_s=move_time_s,
         break_even_steps=ceil(move_time_s / saved_s) if saved_s > 0 else None,
-        verdict=_verdict(before, after, best is current, lasting, job),
-        notes=_notes(job, after, slots - placement.slot_count, scored is fitted and lasting),
+        verdict=verdict_of(before, after, best is current, lasting, job),
+        notes=notes_of(job, after, slots - placement.slot_count, scored is fitted and moves > 0),
         placement=placement,
         scenario=replace(scenario, placement=placement),
         inputs=input_files(scenario, test),
@@ -187,10 +186,6 @@ def _has_lasting_skew(job: Job) -> bool:
     return router.has_hot_experts or router.fixed_rates is not None
 
 
-def _name(routing: Routing) -> str:
-    return routing.trace.name if routing.trace else f"{routing.policy} routing"
-
-
 def _workloads(
     job: Job, whole: Workload, test: Routing | None, holdout: float | None, lasting: bool
 ) -> tuple[Workload, Workload]:
@@ -198,7 +193,7 @@ def _workloads(
 
     def of(routing: Routing) -> Workload:
         demand = sample_demand(routing, job.model, job.batch, by_layer=True)
-        return Workload(_name(routing), replace(whole.scenario, routing=routing), job.plan, demand)
+        return Workload(name_of(routing), replace(whole.scenario, routing=routing), job.plan, demand)
 
     if not lasting:
         return whole, of(test) if test else whole
@@ -231,39 +226,3 @@ def _fastest_of(found: list[Slots], defaults: list[Slots], fitted: Workload, who
 
     best = min(found, key=cost, default=default)
     return best if cost(best) < 1 - LEAST_GAIN and whole.step(best).seconds <= whole.step(default).seconds else default
-
-
-def _verdict(before: Score, after: Score, unchanged: bool, lasting: bool, job: Job) -> str:
-    gain = 1 - after.step_time_s / before.step_time_s
-    if unchanged:
-        if lasting:
-            why = "no placement that was found, and that fits in memory as well, is faster on this routing."
-        elif job.plan.ep == 1:
-            why = "with ep = 1, every GPU holds every expert."
-        elif job.padded_rows:
-            why = "every expert is padded to the same capacity."
-        else:
-            why = f"{_name(job.routing)} has no expert that stays busier than the others. Set routing to a trace."
-        return f"There is nothing to gain, so the {before.placement} placement is kept: {why}"
-    if gain <= -LEAST_GAIN:
-        return f"Keep the {before.placement} placement: on this routing the new one makes a step {-gain:.1%} longer."
-    if gain < LEAST_GAIN:
-        return "The step does not get shorter: something other than the placement sets its pace."
-    return (
-        f"A step gets {gain:.1%} shorter than with the {before.placement} placement, from "
-        f"{units.seconds(before.step_time_s)} to {units.seconds(after.step_time_s)}."
-    )
-
-
-def _notes(job: Job, after: Score, slots_left_out: int, scored_on_fitted: bool) -> list[str]:
-    notes = []
-    if scored_on_fitted and job.routing.trace:
-        notes.append("The scores come from the fitted data, so they flatter. Give another trace as the test.")
-    if slots_left_out > 0:
-        notes.append("The redundant experts asked for cost more time or memory than they save, and are left out.")
-    if not after.fits:
-        notes.append(f"The plan does not fit in memory: it needs {after.peak_memory_gib:,.1f} GiB.")
-    if not job.scenario.plan.model_fields_set & {"tp", "pp", "ep"}:
-        plan = job.plan
-        notes.append(f"The scenario names no degree. Name tp: {plan.tp}, pp: {plan.pp} and ep: {plan.ep} to keep them.")
-    return notes

@@ -14,6 +14,8 @@ from moesim.search.placement.scoring import LayerTimes, Workload
 
 EXPOSED_SHARES = (1, 0.25)
 """Of the all-to-all. A schedule may hide much of it, so a placement is composed for each, and whole steps decide."""
+NIC_WEIGHT = 0.2
+"""Between placements that nearly tie, this favours the one that leaves the NICs freer for other traffic."""
 STEPS_KEPT = {*np.geomspace(1, 256, 11).round().astype(int).tolist()}
 TOLLS = (0.5, 1.5, 4)
 """The price of a move, as multiples of TOLL over the share of slots that may move."""
@@ -66,8 +68,8 @@ class Problem:
 
         def consider(slots: Slots) -> None:
             found.append(slots)
-            experts_s, all_to_all_s = workload.layer_times(slots)
-            times.append(LayerTimes(experts_s * self._risk(slots), all_to_all_s))
+            timed = workload.layer_times(slots)
+            times.append(timed._replace(experts_s=timed.experts_s * self._risk(slots)))
 
         for slots in self._by_load():
             consider(slots)
@@ -78,10 +80,13 @@ class Problem:
             for slots in self._by_locality(found[start] if self.max_moves is None else found[0], share, effort):
                 consider(slots)
                 advance()
-        return [
-            self._compose(found, np.array([each.experts_s + exposed * each.all_to_all_s for each in times]))
-            for exposed in EXPOSED_SHARES
+        experts_s, all_to_all_s, nic_s = np.swapaxes(times, 0, 1)
+        composed = [
+            self._compose(found, experts_s + NIC_WEIGHT * nic_s + each * all_to_all_s) for each in EXPOSED_SHARES
         ]
+        # A whole step on the fitted tokens does not show the risk of a baseline, so it competes only on plain loads.
+        baselines = [] if self.evidence.tokens else self.baselines().values()
+        return [*composed, *filter(self.allows, (self.origin.align(slots, self.domain_of) for slots in baselines))]
 
     def _risk(self, slots: Slots) -> Loads | float:
         """How much fuller the fullest rank is likely to be on other tokens than on those fitted."""

@@ -39,6 +39,8 @@ class LayerTimes(NamedTuple):
 
     experts_s: Loads
     all_to_all_s: Loads
+    nic_s: Loads
+    """That the average NIC spends sending."""
 
 
 class Workload:
@@ -64,10 +66,13 @@ class Workload:
         costs, traffic = SiteCosts(job, job.pipelines[0].sites[0]), job.traffic()
         works = costs.works(next(block for block in job.blocks if block.moe))
         experts_s = sum(work.seconds for (segment, _), work in works.items() if segment == "experts")
+        dispatch, size = costs.exchanges[0][0], 2 * (costs.token_bytes(False) + costs.token_bytes(True))
+        remote = dispatch.hops[:, dispatch.domain_of[:, None] != dispatch.domain_of].sum(1, keepdims=True, dtype=float)
+        nic_s = remote * size / (job.plan.ep * job.network.nic_bytes_per_s)
         return LayerTimes(
             *(
                 np.broadcast_to(seconds, traffic.slot_rows.shape[:2]).max(1)[traffic.draw_of].mean(1)
-                for seconds in (experts_s, 2 * sum(costs.all_to_all_s))
+                for seconds in (experts_s, 2 * sum(costs.all_to_all_s), nic_s)
             )
         )
 
