@@ -57,7 +57,7 @@ def route(
         ]
         draw_of = np.arange(draw_of.size).reshape(draw_of.shape)
     else:
-        parts = [_expect(counts / tokens, placement.of_layer(0), model, domain_of, tokens)]
+        parts = [_expect(counts / np.float32(tokens), placement.of_layer(0), model, domain_of, tokens)]
     rows, *copies = parts[0] if len(parts) == 1 else (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     return Traffic(draw_of, rows.reshape(len(rows), len(domain_of), -1), Copies(*copies), tokens)
 

@@ -129,3 +129,8 @@ def test_a_long_trace_is_sampled_but_counted_and_converted_whole(tmp_path, monke
     assert np.array_equal(trace.counts.sum(0), counts)
     write_trace(trace, tmp_path / "own")
     assert np.array_equal(read_trace(tmp_path / "own").ids, ids)
+
+
+def test_padding_saved_as_255_is_left_out(tmp_path, ids, model):
+    np.save(tmp_path / "t.npy", np.concatenate([ids, np.full_like(ids[:9], -1)]).astype(np.uint8))
+    assert np.array_equal(read_trace(tmp_path / "t.npy", model).ids, ids)

@@ -42,6 +42,8 @@ def clean(
         if slots.ndim != 2 or len(slots) != rows or slots.min() < 0:
             raise InputError(f"the slot map has shape {slots.shape}, for {rows} layers. Give the map of this run.")
         recording = recording.noting(f"{slots.shape[1]} physical slots were translated to logical experts.")
+    ids_below = recording.experts or (model.experts if model else None)
+    recording = replace(recording, pads_with_255=slots is None and (ids_below or 256) < 256)
     if not recording.ids:
         if drop_repeats:
             raise InputError("it holds counts alone, so repeated tokens cannot be found. Leave drop-repeats out.")
@@ -65,7 +67,7 @@ def _from_counts(name: str, recording: Recording) -> Trace:
         raise InputError("it holds a negative or absurdly large count. Check how it was written.")
     used = raw.any((1, 2))
     if not used.all():
-        notes += (f"{(~used).sum():,} unused steps of {len(used):,} were left out.",)
+        notes += (f"{(~used).sum():,} unused steps of {len(raw):,} were left out.",)
     raw, slots = raw[used], recording.slots
     counts = zero_counts(len(raw), raw.shape[1], raw.shape[2] if slots is None else int(slots.max()) + 1)
     if slots is None:
@@ -73,7 +75,8 @@ def _from_counts(name: str, recording: Recording) -> Trace:
     elif slots.shape[1] != raw.shape[2]:
         raise InputError(f"it counts {raw.shape[2]} slots, but the slot map has {slots.shape[1]}. Give this run's map.")
     else:
-        np.add.at(counts, (slice(None), np.arange(len(slots))[:, None], slots), raw)
+        for row, held in enumerate(slots):
+            np.add.at(counts[:, row].T, held, raw[:, row].T)
     if slots is None and recording.experts not in (None, counts.shape[2]):
         raise InputError(f"it counts {counts.shape[2]} experts, not the {recording.experts} stated. Correct that.")
     if not 1 <= (recording.top_k or 1) <= max(counts.shape[2], 1):
@@ -92,7 +95,7 @@ def _real_tokens(recording: Recording, skip: Mask | None) -> Iterator[tuple[Ids,
         if block.dtype.kind == "u" and block.itemsize > 1:  # -1 saved in an unsigned type
             block = block.view(block.dtype.str.replace("u", "i"))
         limit = slots.shape[1] if slots is not None else recording.experts or MAX_EXPERTS
-        if block.dtype == np.uint8 and limit < 256 and block.max() == 255:
+        if block.dtype == np.uint8 and recording.pads_with_255 and block.max() == 255:
             block = np.where(block == 255, -1, block.astype(np.int16))
         highest = block.reshape(len(block), -1).max(1)
         if highest.max() >= limit:

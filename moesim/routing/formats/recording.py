@@ -65,8 +65,10 @@ class Recording:
     top_k: int | None = None
     seq_lens: NDArray[np.int64] | None = None
     decoder_layers: int | None = None
-    slots: NDArray[np.int64] | None = None
+    slots: Ids | None = None
     """[rows, slots]: the logical expert in each, where ids and counts are of physical slots."""
+    pads_with_255: bool = False
+    """In uint8 ids, 255 is -1 and not an expert."""
     notes: tuple[str, ...] = ()
 
     @property

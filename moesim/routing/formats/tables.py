@@ -107,7 +107,7 @@ def _matrix(path: Path) -> NDArray[Any]:
     """Counts without a header: a line for each layer."""
     lines = enumerate(read_text(path, MAX_CSV_BYTES).splitlines(), 1)
     rows = [(number, text) for number, line in lines if (text := line.replace('"', "").strip(",;| \t"))]
-    rows = [(number, text) for number, text in rows if not text.startswith("#")]
+    rows = [(number, text) for number, text in rows if not re.match(r"#(?![A-Z/0]+\b)", text)]  # not #N/A or #REF!
     first = next((at for at, (_, text) in enumerate(rows) if re.fullmatch(r"[-+.\deE,;|\s]+", text)), None)
     if first is None or any(len(re.split("[,;|\t]", text)) > 1 for _, text in rows[:first]):
         raise InputError(f"it has no known header, and is not a plain matrix of counts. {_ADVICE}")

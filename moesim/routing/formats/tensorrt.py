@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -24,11 +25,13 @@ def read_safetensors(paths: Sequence[Path], hints: Hints) -> Recording:
         raise InputError(f"it is not whole safetensors ({error}). Copy or record it again.") from None
     if not ranks[0] or not all(_ITERATION_AND_LAYER.fullmatch(key) for key in ranks[0]):
         return merge([from_named(arrays, hints) for arrays in ranks])
-    loads = [(*map(int, key.split("_")), load) for arrays in ranks for key, load in arrays.items()]
+    loads: list[tuple[Any, ...]] = [
+        (*map(int, key.split("_")), load) for arrays in ranks for key, load in arrays.items()
+    ]
     step_of, row_of = ({at: n for n, at in enumerate(sorted({each[axis] for each in loads}))} for axis in (0, 1))
     meta_path = paths[0].with_name(META_FILE)
     meta = read_document(meta_path) if meta_path.is_file() else {}
-    counts = zero_counts(len(step_of), len(row_of), int(meta.get("num_experts", loads[0][2].size)))
+    counts = zero_counts(len(step_of), len(row_of), int(meta.get("num_experts") or loads[0][2].size))
     for iteration, layer, load in loads:
         if load.shape != counts.shape[2:]:
             raise InputError(
