@@ -19,6 +19,7 @@ from moesim.files import check_output, parse_yaml
 from moesim.routing.placement import Placement
 from moesim.scenario.scenario import Scenario
 from moesim.schema import field_name
+from moesim.search.plans import best_result
 from moesim.search.sweep_file import FIGURES, TEXTS, Row, is_parquet, read_outcomes, write_rows
 from moesim.search.wording import describe_plan
 from moesim.search.workers import run_locally, run_on_dask
@@ -51,6 +52,12 @@ class Sweep:
 
     def to_dict(self) -> dict[str, Any]:
         return {"fields": self.fields, "rows": self.rows, "resumed": self.resumed}
+
+
+class SweepInterrupted(KeyboardInterrupt):
+    def __init__(self, finished: Sweep) -> None:
+        super().__init__(f"{len(finished.rows):,} rows are in this exception's `finished`")
+        self.finished = finished
 
 
 def _columns(fields: Iterable[str]) -> list[str]:
@@ -125,6 +132,8 @@ def sweep(
                     save_at_s = save()
                 if progress:
                     progress(len(outcomes), len(points))
+    except KeyboardInterrupt:
+        raise SweepInterrupted(Sweep(list(axes), rows(), resumed)) from None
     finally:
         save()
     return Sweep(list(axes), rows(), resumed)
@@ -197,12 +206,7 @@ def _run_point(base: Scenario, search: bool, job: tuple[int, dict[str, Any]]) ->
     at, changes = job
     try:
         scenario = base.override(changes)
-        if search:
-            from moesim.search.plans import best_result
-
-            result = best_result(scenario)
-        else:
-            result = simulate(scenario)
+        result = best_result(scenario) if search else simulate(scenario)
     except InputError as error:
         return at, dict.fromkeys(FIGURES) | {"simulated_plan": "", "error": " ".join(str(error).split())}
     figures = vars(result) | dict(zip(FIGURES[1:3], result.step_time_interval_s, strict=True))

@@ -1,0 +1,143 @@
+"""Terminal reports of search, sweep and what-if."""
+
+from typing import TYPE_CHECKING
+
+from moesim import units
+from moesim.cli.common import console, table
+from moesim.cli.reports import plan_summary
+
+if TYPE_CHECKING:
+    from moesim.search.ranking import RankedPlan, Search
+    from moesim.search.sweeps import Sweep
+    from moesim.search.what_if import WhatIf
+
+RULES_SHOWN = 3
+ROWS_SHOWN_IF_SAVED = 20
+
+
+def _usd(value: float, sign: bool = False) -> str:
+    return f"{'' if not sign else '-' if value < 0 else '+'}${units.count(round(abs(value)))}"
+
+
+def _days(value: float, like: float, sign: str = "") -> str:
+    return f"{value:{sign},.{2 if like < 10 else 1}f}"
+
+
+def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -> None:
+    rows = table("#", "plan", "step", "MFU", "GiB", "days", "cost", left=2)
+    for column in (rows.columns[0], *rows.columns[2:]):
+        column.no_wrap = True
+    for number, plan in zip(numbers, plans, strict=True):
+        result, where = plan.result, f"{plan.scenario.gpus:,} x {plan.scenario.topology.name}: " * clusters
+        rows.add_row(
+            number,
+            where + plan.summary + "".join(f" ({objection})" for objection in plan.objections[:1]),
+            *(units.seconds(result.step_time_s), f"{result.mfu:.1%}", f"{result.peak_memory_gib:.1f}"),
+            *(_days(result.days, result.days), _usd(result.cost_usd)),
+        )
+    console.print(rows)
+
+
+def show_search(found: "Search") -> None:
+    if found.plans:
+        _show_ranking(found)
+    else:
+        console.print(found.why_nothing_fits(), style="bold")
+    reasons = "; ".join(f"{count:,} {reason}" for reason, count in found.rejected.items() if count)
+    console.print(
+        f"{found.plans_considered:,} legal plans, {found.plans_simulated:,} simulated. {reasons}".strip(), style="dim"
+    )
+    if found.illegal:
+        rules = "; ".join(f"{rule} ({count:,})" for rule, count in list(found.illegal.items())[:RULES_SHOWN])
+        console.print(f"{sum(found.illegal.values()):,} more break a rule, most often: {rules}", style="dim")
+    if found.unexplored_s is not None:
+        console.print(
+            f"The search met its limit. Plans that it left out take at least {units.seconds(found.unexplored_s)}; "
+            "raise --max-simulations, or set more of the plan.",
+            style="bold",
+        )
+
+
+def _show_ranking(found: "Search") -> None:
+    best, scenario = found.best.result, found.best.scenario
+    clusters = len({(each.scenario.gpus, each.scenario.topology) for each in found.plans}) > 1
+    where = "" if clusters else f" on {scenario.gpus:,} x {scenario.topology.name}"
+    console.print(
+        f"{scenario.model.name}{where}: {best.plan['framework']}, {best.plan['precision']}; days and cost for "
+        f"{units.count(best.train_tokens)} tokens",
+        style="bold",
+    )
+    _show_plans(
+        found.plans, [f"{at}{'~' * each.too_close_to_call}" for at, each in enumerate(found.plans, 1)], clusters
+    )
+    low, high = map(units.seconds, best.step_time_interval_s)
+    close = " ~ marks plans too close to it to call." * any(each.too_close_to_call for each in found.plans)
+    console.print(f"\nPlan 1 has a 90% interval of {low} to {high}.{close}")
+    listed = [each.scenario for each in found.plans]
+    numbers = [str(listed.index(each.scenario) + 1) if each.scenario in listed else "" for each in found.pareto]
+    title = f"Pareto front of time, memory and cost among {found.pareto_covers}"
+    if all(numbers):
+        console.print(f"{title}: {', '.join(numbers)}.")
+    else:
+        console.print(f"{title}:")
+        _show_plans(found.pareto, numbers, clusters)
+    if len(found.plans) == found.plans_considered == 1:
+        console.print("The scenario leaves nothing open. Use --open all to search regardless.", style="bold")
+
+
+def show_sweep(swept: "Sweep", saved: bool) -> None:
+    shown = swept.rows[:ROWS_SHOWN_IF_SAVED] if saved else swept.rows
+    first = next((row for row in swept.rows if not row["error"]), None)
+    names = [name.partition(".")[2] or name for name in swept.fields]
+    rows = table(*names, "step", "MFU", "GiB", "days", "cost", "+days", "+cost", left=len(names))
+    notes: dict[str, list[str]] = {}
+    for row in shown:
+        values = [units.setting(row[name]) for name in swept.fields]
+        notes.setdefault(row["error"] or row["simulated_plan"], []).append("/".join(values))
+        if row["error"] or not first:
+            rows.add_row(*values, "illegal")
+            continue
+        extra = (
+            _days(row["days"] - first["days"], first["days"], "+"),
+            _usd(row["cost_usd"] - first["cost_usd"], True),
+        )
+        rows.add_row(
+            *(*values, units.seconds(row["step_time_s"]), f"{row['mfu']:.1%}"),
+            f"{row['peak_memory_gib']:.1f}{'' if row['fits'] else '!'}",
+            *(_days(row["days"], first["days"]), _usd(row["cost_usd"]), *(extra if row is not first else ())),
+        )
+    console.print(rows)
+    if len(shown) < len(swept.rows):
+        console.print(f"and {len(swept.rows) - len(shown):,} more rows")
+    if any(row["fits"] is False for row in shown):
+        console.print("! does not fit in memory")
+    for note, points in notes.items():
+        where = "All" if len(notes) == 1 else ", ".join(points[:4]) + (", ..." if len(points) > 4 else "")
+        console.print(f"{where}: {note}", style="dim")
+
+
+def show_what_if(found: "WhatIf") -> None:
+    base, job = found.base, found.base.step.job
+    console.print(f"{job.model.name} on {job.gpus:,} x {job.topology.name}: {plan_summary(base.plan)}", style="bold")
+    rows = table("change", "step", "speed", f"days for {units.count(base.train_tokens)}", "cost", "")
+    rows.add_row(
+        *("as it stands", units.seconds(base.step_time_s), "", _days(base.days, base.days), _usd(base.cost_usd)),
+        "" if base.fits else "does not fit",
+    )
+    for change in found.changes:
+        rows.add_row(
+            *(change.name, units.seconds(change.step_time_s), f"{change.speedup - 1:+.1%}"),
+            *(_days(change.extra_days, base.days, "+"), _usd(change.extra_cost_usd, True)),
+            "" if change.fits == base.fits else "fits" if change.fits else "does not fit",
+            style="bold" if change.asked else None,
+        )
+    console.print(rows)
+    console.print("The plan and the price of a GPU-hour stay the same; `sweep --open all` plans anew.", style="dim")
+    if limit := found.skew_limit:
+        load = f"where the fullest rank gets {limit.rank_imbalance:.2f} times the mean load"
+        words = {
+            "limited": f"The plan stops fitting above routing.skew = {limit.skew:g}, {load}. A trained router has 1.",
+            "always fits": f"The plan still fits at routing.skew = {limit.skew:g}, {load}.",
+            "never fits": f"The plan does not fit even without skew: it needs {limit.peak_memory_gib:,.1f} GiB.",
+        }
+        console.print(words[limit.verdict])

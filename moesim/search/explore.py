@@ -1,0 +1,156 @@
+"""Branch and bound: takes plans in the order of their bounds, and simulates those that could still be listed."""
+
+from bisect import insort
+from collections.abc import Callable, Iterator
+from heapq import heapify, heappop, heapreplace
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from moesim.cost.job import Job
+from moesim.engine.step import Step
+from moesim.errors import InputError
+from moesim.plan.fields import Plan
+from moesim.search.bounds import Bounds
+from moesim.search.layer_bounds import Floats
+from moesim.search.space import Group, Space
+
+Index = tuple[int, ...]
+
+
+class Candidate(NamedTuple):
+    group: Group
+    at: Index
+    least_gib: Floats
+    """Of the plans that differ from it in recomputation alone."""
+
+
+class Simulated(NamedTuple):
+    seconds: float
+    gib: float
+    plan: Plan
+    family: object
+    """Equal for plans that differ in recomputation alone."""
+
+
+class Explorer:
+    """Of one cluster."""
+
+    def __init__(self, space: Space, headroom: float) -> None:
+        self.space, self.bounds = space, Bounds(space)
+        self.cap_gib = Step(self.bounds.sample).memory_limit_gib * (1 - headroom)
+        self.ranked: list[Simulated] = []
+        self.fitting: list[Simulated] = []
+        self.too_large = 0
+        self.unexplored_s = inf
+        """The least time of the plans that the limit on simulations left out."""
+        self._gib: dict[tuple[Group, Index], float] = {}
+
+    def step(self, plan: Plan) -> Step:
+        return Step(Job(self.space.scenario.with_plan(plan), plan, self.bounds.shared))
+
+    def _step_at(self, group: Group, at: Index) -> Step | None:
+        try:
+            step = Step(Job(self.space.scenario, self.space.plan(self.space.fields(group, at)), self.bounds.shared))
+        except InputError:
+            self._gib[group, at] = inf
+            return None
+        if (group, at) not in self._gib:
+            self._gib[group, at] = step.peak_memory_gib
+            self.too_large += step.peak_memory_gib > self.cap_gib
+        return step
+
+    def _fits(self, group: Group, at: Index) -> bool:
+        if (group, at) not in self._gib:
+            self._step_at(group, at)
+        return self._gib[group, at] <= self.cap_gib
+
+    def _recomputes_needlessly(self, candidate: Candidate) -> bool:
+        group, (*family, recompute), least_gib = candidate
+        return any(
+            group.legal[(*family, fewer)] and least_gib[fewer] <= self.cap_gib and self._fits(group, (*family, fewer))
+            for fewer in self.space.lighter[recompute]
+        )
+
+    def _refine(self, group: Group) -> Iterator[tuple[float, Candidate | None]]:
+        """Ever higher bounds on the group's remaining plans, and in the end the plans themselves."""
+        count = int(np.count_nonzero(group.legal))
+        if self.bounds.least_state_gib(group) > self.cap_gib:
+            self.too_large += count
+            return
+        yield self.bounds.least_traffic_s(group), None
+        for routed in (False, True):
+            seconds, gib = self.bounds.of(group, routed)
+            places = np.flatnonzero(group.legal & (gib <= self.cap_gib))
+            self.too_large, count = self.too_large + count - len(places), len(places)
+            if not count:
+                return
+            yield float(seconds.flat[places].min()), None
+        for place in places[np.argsort(seconds.flat[places], kind="stable")]:
+            at = tuple(map(int, np.unravel_index(place, seconds.shape)))
+            yield float(seconds[at]), Candidate(group, at, gib[at[:3]])
+
+    def _candidates(self, worth_s: Callable[[], float]) -> Iterator[tuple[float, Candidate]]:
+        """In the order of their bounds, while those are at most `worth_s()`."""
+        heap = [(0.0, number, None, self._refine(group)) for number, group in enumerate(self.space.groups)]
+        heapify(heap)
+        while heap and heap[0][0] <= worth_s():
+            least_s, number, candidate, rest = heap[0]
+            if candidate:
+                yield least_s, candidate
+            if following := next(rest, None):
+                heapreplace(heap, (following[0], number, following[1], rest))  # type: ignore[misc]
+            else:
+                heappop(heap)
+
+    def explore(self, top: int, full_front: bool, budget: int, report: Callable[[float], None]) -> None:
+        """Fills `ranked`. With `full_front`, `fitting` then holds every plan that none beats in time and memory."""
+
+        def last_listed_s() -> float:
+            return self.ranked[top - 1].seconds if len(self.ranked) >= top else inf
+
+        family_s: dict[object, float] = {}
+        for least_s, candidate in self._candidates(lambda: inf if full_front else last_listed_s()):
+            group, at, least_gib = candidate
+            family = (group, at[:3])
+            may_rank = least_s <= min(last_listed_s(), family_s.get(family, inf))
+            may_rank = may_rank and not self._recomputes_needlessly(candidate)
+            to_beat_gib = inf if may_rank else -inf
+            if full_front and not may_rank:
+                to_beat_gib = min((each.gib for each in self.fitting if each.seconds <= least_s), default=inf)
+            if least_gib[at[3]] >= to_beat_gib:
+                continue
+            if len(self.fitting) >= budget or len(self._gib) >= 10 * budget:
+                self.unexplored_s = least_s
+                break
+            step = self._step_at(group, at)
+            if step and self._fits(group, at) and (gib := self._gib[group, at]) < to_beat_gib:
+                self.fitting.append(found := Simulated(step.seconds, gib, step.job.plan, family))
+                if may_rank and found.seconds < family_s.get(family, inf):
+                    family_s[family] = found.seconds
+                    self._rank(found)
+            report(max(len(self.fitting) / budget, 0 if full_front else (least_s / last_listed_s()) ** 8))
+        del self.ranked[top:]
+
+    def _rank(self, found: Simulated) -> None:
+        """Plans of exactly equal time and memory differ in name only, so the first stands for all."""
+        self.ranked = [each for each in self.ranked if each.family != found.family]
+        if all(each[:2] != found[:2] for each in self.ranked):
+            insort(self.ranked, found, key=lambda each: each[:2])
+
+    def smallest(self, budget: int) -> Plan | None:
+        """The plan that needs the least memory."""
+        groups = sorted(self.space.groups, key=self.bounds.least_state_gib)
+        best: tuple[float, Plan | None] = (inf, None)
+        for group in groups:
+            if self.bounds.least_state_gib(group) >= best[0]:
+                break
+            gib = np.where(group.legal, self.bounds.of(group, routed=False)[1], inf)
+            while gib.min() < best[0] and (budget := budget - 1) >= 0:
+                at = tuple(map(int, np.unravel_index(gib.argmin(), gib.shape)))
+                gib[at], counted = inf, self.too_large
+                if (step := self._step_at(group, at)) and self._gib[group, at] < best[0]:
+                    best = self._gib[group, at], step.job.plan
+                self.too_large = counted
+        return best[1]

@@ -1,0 +1,284 @@
+"""The plans that a search covers: the values of each open field, and which combinations are legal.
+
+There are up to millions, so they are never listed. A plan is a shape, a sharding, a staging and a set of options, and
+legality is asked once for each part and for what that part depends on.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moesim.errors import InputError, divisors
+from moesim.plan.defaults import complete_plan
+from moesim.plan.fields import TWO_STAGE_SCHEDULES, Plan
+from moesim.plan.frameworks import FRAMEWORKS, framework_objections
+from moesim.plan.layout import AUTO, COUNT_ENDS, is_layout_string, parse_layout
+from moesim.plan.legality import MAX_EXPERT_RANKS, IllegalPlan
+from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
+from moesim.scenario.scenario import Scenario
+
+MAX_TP = 8
+MAX_PP = 64
+MIN_CP_TOKENS = 2048
+MIN_EXPERT_WIDTH = 1024
+MAX_RANK_TOKENS = 16_384
+USUAL_VP = (2, 3, 4, 6, 8, 12)
+MAX_VP = 24
+REASONS_SHOWN = 3
+CHEAP_MODULES = ("layernorm", "mla_up_proj", "moe_act")
+OVERLAPS = ((False, False), (False, True), (True, False))  # a2a_overlap, shared_expert_overlap
+SEARCHED = (
+    *("tp", "cp", "cp_comm", "ep", "etp", "micro_batch", "zero", "fsdp", "fsdp_reshard", "pp", "schedule", "vp"),
+    *("layout", "dispatcher", "a2a_overlap", "shared_expert_overlap", "tp_overlap", "recompute"),
+)
+_OPTION_FIELDS = {"dispatcher", "a2a_overlap", "shared_expert_overlap", "recompute", "dispatcher_sms", "cuda_graphs"}
+_BATCH_FIELDS = {"micro_batch", "schedule", "vp", "layout"}
+
+Fields = dict[str, Any]
+Mask = NDArray[np.bool_]
+
+
+class Shape(NamedTuple):
+    """What settles the work of one layer on one GPU."""
+
+    tp: int
+    cp: int
+    cp_comm: str
+    ep: int
+    etp: int
+    micro_batch: int
+
+
+class Staging(NamedTuple):
+    schedule: str
+    vp: int
+    layout: str
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The plans of one shape, sharding and pipeline depth."""
+
+    shape: Shape
+    sharding: Fields
+    pp: int
+    stagings: tuple[Staging, ...]
+    legal: Mask
+    """[staging, overlap, dispatcher, recompute]."""
+
+
+class Space:
+    def __init__(self, scenario: Scenario, any_framework: bool = False) -> None:
+        self.scenario, self.any_framework = scenario, any_framework
+        self.model, self.gpus, plan = scenario.model, scenario.gpus, scenario.plan
+        self.chosen: Fields = {name: getattr(plan, name) for name in plan.model_fields_set}
+        self.slots = count_slots(scenario.placement, self.model)
+        self.rejected: Counter[str] = Counter()
+        self._frameworks = list(FRAMEWORKS.values()) if any_framework else [FRAMEWORKS[plan.framework]]
+        self._verdicts: dict[object, Any] = {}
+        self._messages: dict[str, tuple[int, str]] = {}
+
+        self.dispatchers = self._values("dispatcher", self._offered("dispatchers") if self.slots else ["alltoall"])
+        self.overlaps = self._overlaps()
+        self.recomputes = self._values("recompute", self._recomputes())
+        self.lighter = [
+            [at for at, fewer in enumerate(self.recomputes[:number]) if modules == ("full",) or {*fewer} < {*modules}]
+            for number, modules in enumerate(self.recomputes)
+        ]
+        """For each recomputation, those that repeat only a part of it."""
+        self.groups = list(self._groups())
+        self.count = sum(int(np.count_nonzero(group.legal)) for group in self.groups)
+
+    def fields(self, group: Group, index: Iterable[int]) -> Fields:
+        """Of the plan at one place in `group.legal`."""
+        staging, *options = index
+        degrees = self._degrees(group.shape, group.sharding, group.pp)
+        return degrees | group.stagings[staging]._asdict() | self._options(*options)
+
+    def plan(self, fields: Fields, without: Iterable[str] = ()) -> Plan:
+        """Complete, with the user's choices. Raises IllegalPlan, also where the framework objects."""
+        values = {name: value for name, value in self.chosen.items() if name not in without} | fields
+        scenario, draft = self.scenario, self.scenario.plan.model_copy(update=_DEFAULTS | values)
+        draft.model_fields_set.intersection_update(values)
+        plan = complete_plan(draft, self.model, scenario.topology, self.gpus, self.slots)
+        if not self.any_framework and (objections := self.objections(plan)):
+            raise IllegalPlan(objections[0], objections[0])
+        return plan
+
+    def first_plan(self, group: Group) -> Plan:
+        return self.plan(self.fields(group, np.unravel_index(group.legal.argmax(), group.legal.shape)))
+
+    def objections(self, plan: Plan) -> list[str]:
+        drops_tokens = self.scenario.routing.capacity_factor is not None
+        return framework_objections(plan, self.model, self.gpus, drops_tokens=drops_tokens)
+
+    def _values(self, name: str, candidates: Iterable[Any]) -> list[Any]:
+        return [self.chosen[name]] if name in self.chosen else list(candidates)
+
+    def _offered(self, feature: str) -> list[Any]:
+        return list(dict.fromkeys(value for each in self._frameworks for value in getattr(each, feature)))
+
+    def _overlaps(self) -> list[tuple[bool, bool]]:
+        def switches(name: str, applies: object) -> list[bool]:
+            offered = bool(applies) and any(getattr(each, name) for each in self._frameworks)
+            return self._values(name, {False, offered})
+
+        shared = switches("shared_expert_overlap", self.model.shared_experts)
+        both = list(product(switches("a2a_overlap", self.slots), shared))
+        return [each for each in OVERLAPS if each in both] or both
+
+    def _recomputes(self) -> list[tuple[str, ...]]:
+        """Subsets come before their supersets."""
+        model = self.model
+        applies = {"mla_up_proj": model.kv_lora_rank, "moe_act": model.experts, "moe": model.experts}
+        applies["mlp"] = len(model.moe_layer_ids) < model.layers
+        offered = [name for name in self._offered("recompute") if applies.get(name, True)]
+        cheap = [name for name in CHEAP_MODULES if name in offered]
+        found = [names for size in range(len(cheap) + 1) for names in combinations(cheap, size)]
+        if "mlp" in offered:
+            found += [("mlp",), *[("mla_up_proj", "mlp")] * ("mla_up_proj" in cheap), (*cheap, "mlp")]
+        if "moe" in offered:
+            found += [tuple(name for name in offered if name in ("layernorm", "mla_up_proj", "mlp", "moe"))]
+        found += [(name,) for name in ("selective", "full") if name in offered]
+        return list(dict.fromkeys(tuple(sorted(names)) for names in found))
+
+    def _shapes(self) -> Iterator[Shape]:
+        model, gpus, seq_len = self.model, self.gpus, self.scenario.plan.seq_len
+        sizes = divisors(gpus)
+        tps = [n for n in sizes if n <= MAX_TP and model.heads % n == 0]
+        cps = [n for n in sizes if n == 1 or (seq_len // n >= MIN_CP_TOKENS and seq_len % n == 0)]
+        eps = [n for n in sizes if n <= MAX_EXPERT_RANKS and (self.slots or 1) % n == 0 and self._suits_placement(n)]
+        splits = any(each.expert_tp for each in self._frameworks)
+        etps = [n for n in sizes if n == 1 or (splits and n <= MAX_TP and model.expert_width // n >= MIN_EXPERT_WIDTH)]
+        axes = {"ep": eps, "etp": etps, "tp": tps, "cp": cps}
+        for ep, etp, tp, cp in product(*(self._values(*axis) for axis in axes.items())):
+            batches = [2**n for n in range(17) if not n or 2**n * seq_len <= MAX_RANK_TOKENS * tp * cp // etp]
+            for cp_comm, size in product(self._values("cp_comm", ["ring"]), self._values("micro_batch", batches)):
+                yield Shape(tp, cp, cp_comm, ep, etp, size)
+
+    def _suits_placement(self, ep: int) -> bool:
+        try:
+            if self.scenario.placement not in NAMED_PLACEMENTS:
+                resolve_placement(self.scenario.placement, self.model, ep)
+        except InputError:
+            return False
+        return True
+
+    def _shardings(self) -> list[Fields]:
+        if self.chosen.keys() & {"zero", "fsdp"}:
+            return [{}]
+        stages = sorted({*self._offered("zero_stages")} - {0})
+        return [{"zero": stage} for stage in stages]
+
+    def _repeats_another(self, schedule: str, pp: int) -> bool:
+        """GPipe is 1F1B with more memory, and DualPipe is two DualPipeV of half its depth."""
+        if pp == 1:
+            return schedule != "1f1b"
+        return schedule == "gpipe" or (schedule == "dualpipe" and pp > 2 and "pp" not in self.chosen)
+
+    def _stagings(self, pp: int) -> tuple[Staging, ...]:
+        units, layout, found = self.model.layers + 2, self.chosen.get("layout", AUTO), []
+        for schedule in self._values("schedule", self._offered("schedules")):
+            if "schedule" not in self.chosen and self._repeats_another(schedule, pp):
+                continue
+            if schedule != "interleaved":
+                vps = [2 if schedule in TWO_STAGE_SCHEDULES else 1]
+            elif is_layout_string(layout):
+                vps = [max(len(parse_layout(layout)) // pp, 2)]
+            else:
+                evenly = {n for n in range(2, MAX_VP + 1) if not units % (pp * n) or not self.model.layers % (pp * n)}
+                vps = sorted(n for n in {*USUAL_VP, *evenly} if n == 2 or pp * n <= units)
+            for vp in self._values("vp", vps):
+                stages = pp if schedule == "dualpipe" else pp * vp
+                layouts = [AUTO, *[COUNT_ENDS] * (stages > 1 and units % stages == 0)]
+                found += [Staging(schedule, vp, each) for each in self._values("layout", layouts)]
+        return tuple(found)
+
+    def _degrees(self, shape: Shape, sharding: Fields, pp: int) -> Fields:
+        hides_tp = shape.tp > 1 and self.scenario.plan.sequence_parallel
+        return shape._asdict() | sharding | {"pp": pp, "tp_overlap": self.chosen.get("tp_overlap", hides_tp)}
+
+    def _options(self, overlap: int, dispatcher: int, recompute: int) -> Fields:
+        overlaps = dict(zip(("a2a_overlap", "shared_expert_overlap"), self.overlaps[overlap], strict=True))
+        return overlaps | {"dispatcher": self.dispatchers[dispatcher], "recompute": self.recomputes[recompute]}
+
+    def _refusal(self, key: object, fields: Fields, without: Iterable[str] = ()) -> str:
+        if key not in self._verdicts:
+            try:
+                self.plan(fields, without)
+                self._verdicts[key] = ""
+            except InputError as error:
+                self._verdicts[key] = getattr(error, "rule", "") or str(error)
+                self._messages.setdefault(self._verdicts[key], (-len(set(without)), str(error)))
+        return self._verdicts[key]
+
+    def why_empty(self) -> str:
+        """A rule of a later part was met by every plan that got so far, so the latest rules say most."""
+        reasons = sorted(self.rejected, key=lambda reason: -self._messages[reason][0])[:REASONS_SHOWN]
+        lines = [f"  {self._messages[reason][1]}" for reason in reasons]
+        if any(reason.startswith(self.scenario.plan.framework) for reason in reasons):
+            lines.append("Change plan.framework, or pass --any-framework to search regardless.")
+        return "\n".join([f"no plan with the scenario's choices can run on {self.gpus:,} GPUs:", *lines])
+
+    def _groups(self) -> Iterator[Group]:
+        depths = self._values("pp", [n for n in divisors(self.gpus) if n <= min(MAX_PP, self.model.layers + 2)])
+        stagings, shardings = {pp: self._stagings(pp) for pp in depths}, list(enumerate(self._shardings()))
+        masks: dict[object, tuple[Mask, Counter[str]]] = {}
+        uses: Counter[object] = Counter()
+        for shape, pp, (number, sharding) in product(self._shapes(), depths, shardings):
+            if refusal := self._degree_refusal(shape, sharding, pp, number):
+                self.rejected[refusal] += len(stagings[pp]) * int(self._distinct(shape.ep > 1).sum())
+                continue
+            key = (pp, shape.tp * shape.cp, shape.micro_batch, shape.ep > 1, shape.etp > 1)
+            if key not in masks:
+                masks[key] = self._legal(shape, sharding, pp, stagings[pp])
+            uses[key] += 1
+            if masks[key][0].any():
+                yield Group(shape, sharding, pp, stagings[pp], masks[key][0])
+        for each, times in uses.items():
+            self.rejected.update({reason: count * times for reason, count in masks[each][1].items()})
+
+    def _degree_refusal(self, shape: Shape, sharding: Fields, pp: int, number: int) -> str:
+        """Asked of a plan whose batch, schedule and options cannot be at fault."""
+        if (key := (*shape[:5], pp, number)) in self._verdicts:
+            return self._verdicts[key]
+        batch = {"micro_batch": 1, "global_batch": max(self.gpus // (shape.tp * shape.cp), 1), "schedule": "1f1b"}
+        fields = self._degrees(shape, sharding, pp) | batch | _PLAIN_OPTIONS
+        return self._refusal(key, fields, _OPTION_FIELDS | _BATCH_FIELDS)
+
+    def _distinct(self, spread: bool) -> Mask:
+        """Without expert parallelism, dispatchers and overlaps are all one plan."""
+        if (key := ("distinct", spread)) not in self._verdicts:
+            self._verdicts[key] = np.full((len(self.overlaps), len(self.dispatchers), len(self.recomputes)), spread)
+            self._verdicts[key][0, 0] = True
+        return self._verdicts[key]
+
+    def _legal(
+        self, shape: Shape, sharding: Fields, pp: int, stagings: tuple[Staging, ...]
+    ) -> tuple[Mask, Counter[str]]:
+        degrees, distinct = self._degrees(shape, sharding, pp), self._distinct(shape.ep > 1)
+        legal, refused = np.zeros((len(stagings), *distinct.shape), bool), Counter[str]()
+        for at, staging in enumerate(stagings):
+            fields = degrees | staging._asdict()
+            batch_key = ("batch", pp, shape.tp * shape.cp, shape.micro_batch, staging)
+            if refusal := self._refusal(batch_key, fields | _PLAIN_OPTIONS, _OPTION_FIELDS):
+                refused[refusal] += int(distinct.sum())
+                continue
+            key = ("options", pp > 1, staging.schedule, shape.ep > 1, shape.etp > 1)
+            if key not in self._verdicts:
+                reasons = np.full(distinct.shape, "", object)
+                for index in zip(*np.nonzero(distinct), strict=True):
+                    reasons[index] = self._refusal((key, index), fields | self._options(*index))
+                self._verdicts[key] = distinct & (reasons == ""), Counter(reasons[reasons != ""].tolist())
+            legal[at] = self._verdicts[key][0]
+            refused.update(self._verdicts[key][1])
+        return legal, refused
+
+
+_DEFAULTS = {name: field.default for name, field in Plan.model_fields.items() if not field.is_required()}
+_PLAIN_OPTIONS = {"dispatcher": "alltoall", "a2a_overlap": False}
