@@ -33,7 +33,7 @@ def replay_demand(trace: Trace, model: Model, batch: Batch, seed: int = 0, adapt
             f"({layers} of {model.experts}), by relative depth and by the quantiles of the experts' loads."
         ]
     random = np.random.default_rng(seed)
-    if trace.ids is not None and (trace.experts, trace.ids.shape[2]) == (model.experts, model.top_k):
+    if trace.ids is not None and (trace.experts, trace.top_k or trace.ids.shape[2]) == (model.experts, model.top_k):
         starts, how = _run_starts(trace.name, len(trace.ids), batch, len(row_of) * model.top_k, random)
         ids, samples = trace.ids, len(starts)
         return Demand(

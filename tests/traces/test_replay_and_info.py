@@ -76,3 +76,11 @@ def test_the_example_trace_costs_time(cli):
     real, even = (cli("simulate", scenario, *extra, "--json").json for extra in ((), ("--set", "routing=balanced")))
     assert real["step_time_s"] > even["step_time_s"]
     assert "24 MoE layers of 32 experts" in cli("trace", "info", scenario.with_suffix(".npz")).out
+
+
+def test_a_trace_with_more_picks_than_top_k_for_some_tokens_is_replayed(tmp_path, model):
+    made = moesim.generate_trace(model, "expert-choice", 256, 256)
+    moesim.write_trace(made, tmp_path / "t.npz")
+    demand = replay_demand(moesim.read_trace(tmp_path / "t.npz", model), model, Batch(1, 256, 256, 1))
+    picks = demand.ids(0)
+    assert np.bincount(picks[picks >= 0]).tolist() == [32] * 16

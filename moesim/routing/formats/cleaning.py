@@ -178,6 +178,7 @@ def _from_ids(
             f"{RUN_TOKENS:,} spread evenly over it.",
         )
     picked = slice(0, max(int(np.flatnonzero(columns).max(initial=0)) + 1, min(recording.top_k or 1, k)))
+    ragged = counts.sum() < tokens * rows * picked.stop  # under expert choice, some tokens have more than top-k
     real = np.concatenate(masks)
     repeated = np.zeros(total, bool)
     repeated[real] = _in_long_runs(echoes[: tokens + 1])
@@ -185,7 +186,7 @@ def _from_ids(
         name,
         counts[counts.any((1, 2))],
         recording.layer_ids,
-        picked.stop,
+        (ragged and recording.top_k) or picked.stop,
         ids[:kept, :, picked],
         _sequence_lengths(recording.seq_lens, real),
         notes,
