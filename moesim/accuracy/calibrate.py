@@ -117,7 +117,7 @@ def _free(table: str, rows: Sequence[Row], base: Topology) -> list[Free]:
     """Software constants are fitted for the profile that was run; the others belong to the cluster."""
     spread = CPU_SPREAD if base.generation == "cpu" else RUN_SPREAD if table == "runs" else BENCHMARK_SPREAD
     spreads = {
-        name: min(each.spread or spread, spread) if table == "runs" else spread
+        name: min(each.spread or spread, spread) if table == "runs" else max(each.spread, spread)
         for name, each in declared().items()
         if table in each.fit
     }

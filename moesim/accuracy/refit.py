@@ -28,7 +28,13 @@ def shipped_free(table: str) -> list[Free]:
         for scope in constant.fit.get(table, ()):
             key = name if scope == "all" else f"{scope}.{name}"
             prior = priors().get(key) or priors().get(f"{scope.partition('-')[0]}.{name}") or priors()[name]
-            free.append(Free(key, prior, constant.spread or PRIOR_SPREAD))
+            free.append(
+                Free(
+                    key,
+                    prior,
+                    (constant.spread or PRIOR_SPREAD) if table == "runs" else max(constant.spread, PRIOR_SPREAD),
+                )
+            )
     return free
 
 

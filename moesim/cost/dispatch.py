@@ -32,6 +32,7 @@ class Load(NamedTuple):
     ranks: int
     domains: int
     sms: int
+    hidden: int
 
 
 def token_bytes(hidden: int, fp8: bool) -> int:
@@ -90,7 +91,11 @@ def _deepep_s(network: Network, load: Load) -> Floats:
     else:
         rate = c.deepep_dispatch_gb_per_sm_s / (c.deepep_dispatch_forwarding if crosses else 1)
         ramp_us = c.deepep_dispatch_ramp_us
-    copy_s = (load.token_bytes + c.deepep_token_bytes) * (1 + c.deepep_few_peers / local) / (load.sms * rate * 1e9)
+    copy_s = (
+        (load.token_bytes + c.deepep_value_bytes * load.hidden)
+        * (1 + c.deepep_few_peers / local)
+        / (load.sms * rate * 1e9)
+    )
     links_s = _links_s(network, load, c.deepep_nvlink_speed, c.deepep_nic_speed)
     return latency_us * US + ramped(soft_max(c.deepep_overlap, *links_s, load.copies * copy_s), ramp_us)
 
@@ -103,7 +108,11 @@ def _low_latency_s(network: Network, load: Load) -> Floats:
 
 def _hybridep_s(network: Network, load: Load) -> Floats:
     c = network.constants
-    sm_s = load.copies * (load.token_bytes + c.hybridep_token_bytes) / (load.sms * c.hybridep_gb_per_sm_s * 1e9)
+    sm_s = (
+        load.copies
+        * (load.token_bytes + c.hybridep_value_bytes * load.hidden)
+        / (load.sms * c.hybridep_gb_per_sm_s * 1e9)
+    )
     wire_s = soft_max(c.hybridep_overlap, *_links_s(network, load, c.hybridep_nvlink_speed, c.hybridep_nic_speed))
     scan_us = c.hybridep_peer_us * load.ranks * (HYBRIDEP_SMS / load.sms) ** 0.5
     return (c.hybridep_latency_us + scan_us) * US + soft_max(c.deepep_overlap, wire_s, sm_s)
@@ -148,7 +157,7 @@ class Exchange:
     combine: bool
     domain_of: NDArray[np.int64]
 
-    def seconds(self, network: Network, token_bytes: float, sms: int) -> Floats:
+    def seconds(self, network: Network, token_bytes: float, sms: int = 0, hidden: int = 0) -> Floats:
         per_lane, on_nvlink = self.link_copies * (token_bytes / self.routes.lanes), self.routes.kinds == "nvlink"
         load = Load(
             nvlink_s=per_lane[:, on_nvlink].max(1, initial=0) / network.nvlink_bytes_per_s,
@@ -159,6 +168,7 @@ class Exchange:
             ranks=len(self.domain_of),
             domains=int(self.domain_of[-1]) + 1,
             sms=sms,
+            hidden=hidden,
         )
         return self.dispatcher.seconds(network, load)
 

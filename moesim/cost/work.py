@@ -92,7 +92,11 @@ class SiteCosts:
         for combine in (False, True):
             size = self.token_bytes(combine)
             seconds = np.max(
-                [pair[combine].seconds(job.network, size, job.dispatcher_sms) for pair in self.exchanges], 0
+                [
+                    pair[combine].seconds(job.network, size, job.dispatcher_sms, job.model.hidden)
+                    for pair in self.exchanges
+                ],
+                0,
             )
             times.append(float(seconds[0]) if len(seconds) == 1 else seconds[:, None])
         return times[0], times[1]

@@ -66,7 +66,7 @@ def test_collective_worked_examples(paper):
     ("name", "sms", "us"), [("deepep", 20, 1130.7), ("hybridep", 16, 1328), ("deepep-low-latency", 0, 1025)]
 )
 def test_dispatcher_worked_examples(paper, name, sms, us):
-    load = Load(np.array([400 * US]), np.array([800 * US]), np.array([30e3]), 10e3, False, 16, 2, sms)
+    load = Load(np.array([400 * US]), np.array([800 * US]), np.array([30e3]), 10e3, False, 16, 2, sms, 5000)
     assert DISPATCHERS[name].seconds(paper, load)[0] / US == pytest.approx(us, abs=0.1)
 
 

@@ -86,7 +86,9 @@ def _dispatch(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:
     hops = dispatcher.hops(traffic.copies, domain_of, row.tokens_per_rank)
     exchange = exchanges(dispatcher, hops, wiring, ranks)[row.op == "combine"]
     size, sms = token_bytes(row.hidden, row.dtype == "fp8"), row.sms or dispatcher.sms or 0
-    return Predictor(lambda hardware: {"time_us": float(exchange.seconds(network_of(hardware), size, sms)[0]) / US})
+    return Predictor(
+        lambda hardware: {"time_us": float(exchange.seconds(network_of(hardware), size, sms, row.hidden)[0]) / US}
+    )
 
 
 KINDS = (

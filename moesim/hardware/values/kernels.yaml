@@ -25,10 +25,11 @@ gemm_fp8_burst: {unit: share of BF16's burst, range: [0.05, 1], prior: 1, by_sco
 gemm_burst: {unit: share of peak, range: [0.05, 1], prior: 0.98, fit: {gemm: [all]},
   about: Rate of one SM's main loop before the power limit bites}
 gemm_bf16_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.76,
-  by_scope: {ampere: 1.05, blackwell: 0.72, b200: 0.5, cdna3: 0.52}, fit: {gemm: [hopper], runs: [blackwell, b200]},
+  by_scope: {ampere: 1.05, blackwell: 0.75, b200: 0.5, cdna3: 0.52}, fit: {gemm: [hopper], runs: [blackwell, b200]},
+  spread: 0.1,
   about: BF16 rate that the power limit alone would allow}
 gemm_fp8_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.66,
-  by_scope: {blackwell: 0.66, cdna3: 0.48}, fit: {gemm: [hopper], runs: [blackwell]},
+  by_scope: {blackwell: 0.78, cdna3: 0.48}, spread: 0.1, fit: {gemm: [hopper], runs: [blackwell]},
   about: FP8 rate that the power limit alone would allow}
 gemm_tile_traffic: {unit: ratio, range: [0.01, 3], prior: 0.95, by_scope: {ampere: 0.5}, fit: {gemm: [all]},
   about: Time to load the operands of a 128 x 128 tile over that of multiplying them}

@@ -54,8 +54,8 @@ deepep_dispatch_gb_per_sm_s: {unit: GB/s an SM, range: [2, 200], prior: 65, fit:
   about: What one SM moves in DeepEP's dispatch}
 deepep_combine_gb_per_sm_s: {unit: GB/s an SM, range: [2, 200], prior: 50, fit: {dispatch: [all]},
   about: What one SM moves and sums in DeepEP's combine}
-deepep_token_bytes: {unit: bytes, range: [100, 50000], prior: 17000, fit: {dispatch: [all]},
-  about: Bookkeeping for one copy of a token as the bytes that an SM would move in that time}
+deepep_value_bytes: {unit: bytes a value, range: [0.01, 8], prior: 2, fit: {dispatch: [all]},
+  about: SM work for each value whatever its precision as the bytes that an SM would move in that time}
 deepep_few_peers: {unit: ratio, range: [0.01, 4], prior: 0.5, fit: {dispatch: [all]},
   about: Extra SM time for a copy with one rank in the domain; it falls with the number of ranks}
 deepep_dispatch_forwarding: {unit: ratio, range: [1, 4], prior: 1.1, fit: {dispatch: [all]},
@@ -86,7 +86,7 @@ hybridep_peer_us: {unit: us, range: [0.01, 50], prior: 9, fit: {dispatch: [all]}
   about: Scanning the routing map of each rank with 16 SMs}
 hybridep_gb_per_sm_s: {unit: GB/s an SM, range: [2, 400], prior: 65, fit: {dispatch: [all]},
   about: What one SM moves in HybridEP}
-hybridep_token_bytes: {unit: bytes, range: [100, 50000], prior: 6000, fit: {dispatch: [all]},
-  about: As deepep_token_bytes for HybridEP}
+hybridep_value_bytes: {unit: bytes a value, range: [0.01, 8], prior: 0.85, fit: {dispatch: [all]},
+  about: As deepep_value_bytes for HybridEP}
 hybridep_overlap: {unit: exponent, range: [1, 20], prior: 1.5, fit: {dispatch: [all]},
   about: How far HybridEP's NIC and NVLink times overlap; 1 adds them}
