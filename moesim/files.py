@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,12 +23,37 @@ MAX_VALUES = 200_000
 MAX_TABLE_BYTES = 2**25
 MAX_TITLE_LINES = 30
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
+_CONFINED_TO: ContextVar[Path | None] = ContextVar("confined_to", default=None)
 
 
 def shipped(folder: str) -> Path:
     """`topologies`, `validation` or `examples`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     return package / "_data" / folder if (package / "_data").is_dir() else package.parent / folder
+
+
+@contextmanager
+def confined_to(folder: Path) -> Iterator[None]:
+    """For input from strangers: in this thread, a name may lead to a preset or into `folder`, and nowhere else."""
+    token = _CONFINED_TO.set(folder.absolute())
+    try:
+        yield
+    finally:
+        _CONFINED_TO.reset(token)
+
+
+def is_confined() -> bool:
+    return _CONFINED_TO.get() is not None
+
+
+def locate(name: str | Path, folder: Path) -> Path:
+    """The path that a name in one of `folder`'s files stands for. A refusal does not tell whether it exists."""
+    if (allowed := _CONFINED_TO.get()) is None:
+        return folder / os.path.expanduser(name)
+    path = Path(os.path.abspath(folder / name))
+    if allowed not in path.parents:
+        raise InputError(f"{str(name)[:80]!r} is neither a preset nor an uploaded file. Pick a preset, or upload it.")
+    return path
 
 
 def require_file(path: Path, limit_bytes: int) -> None:

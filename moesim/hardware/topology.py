@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_serializer, field_validator, model_validator
 
 from moesim.errors import InputError, suggest_multiple, suggest_name
-from moesim.files import read_document, shipped
+from moesim.files import locate, read_document, shipped
 from moesim.hardware.constants import check_constant
 from moesim.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric, Positive, Record, parse, tidy_keys
 
@@ -106,7 +106,7 @@ def topology_presets() -> tuple[str, ...]:
 
 @cache
 def _preset(name: str) -> Topology:
-    return load_topology(shipped("topologies") / f"{name}.yaml").replace(preset=name)
+    return load_topology({"name": name, **read_document(shipped("topologies") / f"{name}.yaml"), "preset": name})
 
 
 def load_topology(source: TopologySource, folder: Path = Path(), _depth: int = 0) -> Topology:
@@ -126,7 +126,7 @@ def load_topology(source: TopologySource, folder: Path = Path(), _depth: int = 0
     text = str(source).strip()
     if text.lower() in topology_presets():
         return _preset(text.lower())
-    path = folder / os.path.expanduser(text)
+    path = locate(text, folder)
     if not os.path.isfile(path) and not path.suffix:
         raise InputError(f"topology: {text!r} is neither a preset nor a file. {suggest_name(text, topology_presets())}")
     return load_topology({"name": path.stem, **tidy_keys(read_document(path))}, path.parent, _depth + 1)

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from moesim.errors import InputError, divisors, suggest_name, suggest_number
-from moesim.files import read_document
+from moesim.files import is_confined, locate, read_document
 from moesim.model.architecture import Model
 from moesim.model.config import model_from_config
 from moesim.schema import Count, Record, parse, tidy_keys
@@ -53,7 +53,7 @@ def load_model(source: ModelSource, folder: Path = Path()) -> Model:
         raise InputError(f"model: {source!r} is not a model. Give a preset, a config.json or a Hugging Face id.")
     if text.lower() in _presets():
         return _preset(text.lower())
-    path = folder / os.path.expanduser(text)
+    path = locate(text, folder)
     if os.path.exists(path):
         path = path / "config.json" if path.is_dir() else path
         return model_from_config(
@@ -62,6 +62,8 @@ def load_model(source: ModelSource, folder: Path = Path()) -> Model:
     if path.suffix.lower() == ".json" or text.startswith((".", "/", "~")):
         raise InputError(f"model: there is no file {path}. Paths are relative to the file that names them.")
     if _HUB_ID.fullmatch(text):
+        if is_confined():
+            raise InputError(f"model: {text} is not fetched from Hugging Face here. Upload its config.json.")
         return model_from_config(read_document(_download_config(text)), text)
     raise InputError(f"model: {text!r} is neither a preset nor a file. {suggest_name(text, model_presets())}")
 

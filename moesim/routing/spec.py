@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
 from moesim.errors import InputError, suggest_name
+from moesim.files import locate
 from moesim.model.architecture import Model
 from moesim.routing.trace import Trace
 from moesim.schema import AnyCase, Count, CountOrZero, Numeric, Record, parse
@@ -140,7 +141,7 @@ def load_routing(source: Routing | Trace | str | Path | Mapping[str, Any], folde
     routing = parse(Routing, routing_fields(source), "routing")
     if not isinstance(routing.trace, Path):
         return routing
-    path = (folder / routing.trace.expanduser()).absolute()
+    path = locate(routing.trace, folder).absolute()
     if not path.exists():
         advice = "Check the path." if path.suffix else suggest_name(routing.trace, POLICIES)
         raise InputError(f"routing: {routing.trace} is not a policy, and there is no file {path}. {advice}")

@@ -10,7 +10,7 @@ from pydantic import Field
 from yaml.representer import RepresenterError
 
 from moesim.errors import InputError
-from moesim.files import parse_yaml, read_document, to_yaml
+from moesim.files import is_confined, locate, parse_yaml, read_document, to_yaml
 from moesim.hardware.topology import MAX_GPUS, Topology, load_topology
 from moesim.model.architecture import Model
 from moesim.model.load import load_model
@@ -105,7 +105,7 @@ def _placement_source(source: Any, folder: Path) -> str:
     if not isinstance(source, str | Path):
         raise InputError(f"placement should be {', '.join(NAMED_PLACEMENTS)} or a file's path.")
     name = str(source).strip().lower().replace("_", "-")
-    return name if name in NAMED_PLACEMENTS else str((folder / os.path.expanduser(str(source).strip())).absolute())
+    return name if name in NAMED_PLACEMENTS else str(locate(str(source).strip(), folder).absolute())
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -151,4 +151,6 @@ def apply_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> di
 
 def _is_path_from_here(text: str) -> bool:
     """An override is typed in the working directory, so a path that exists there wins over the scenario's folder."""
+    if is_confined():
+        return False
     return os.path.exists(text) and (os.path.isfile(text) or os.sep in text or os.path.isfile(f"{text}/config.json"))
