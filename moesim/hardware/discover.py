@@ -156,7 +156,8 @@ def draft_topology(
         named = named or preset_of_gpu(" ".join(re.findall(r"NVIDIA [\w -]{1,30}", text)))
     if len(nodes) > 1 or len(groups) > 1:
         raise InputError("the files describe different clusters. Give one GPU matrix and one topology.conf.")
-    node, notes = nodes.pop() if nodes else None, []
+    node = nodes.pop() if nodes else None
+    notes: list[str] = []
     base = base or named or _preset_with_links(node, notes)
     preset = load_topology(base)
     document: dict[str, Any] = {"version": 1, "base": base.lower() if base.lower() in topology_presets() else None}

@@ -80,7 +80,7 @@ FRAMEWORKS = {
 def framework_objections(
     plan: Plan, model: Model, gpus: int, framework: str | None = None, drops_tokens: bool = False
 ) -> list[str]:
-    """Why `framework` cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be countable."""
+    """Why `framework` cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be counted."""
     name = framework or plan.framework
     if name not in FRAMEWORKS:
         raise InputError(f"framework {name!r} is not known. {suggest_name(name, FRAMEWORKS)}")
@@ -125,6 +125,8 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         yield "cannot combine shared_expert_overlap with allgather or with shared_experts recomputation"
     if plan.dispatcher in ("deepep", "hybridep") and plan.ep * plan.etp == 1:
         yield "needs expert parallelism for deepep and hybridep"
+    if model.expert_bias and plan.etp > 1:
+        yield "has no expert tensor parallelism for experts with biases"
     if plan.zero == 0 and plan.optimizer_precision == "bf16":
         yield "needs a sharded optimizer for optimizer_precision: bf16"
     if plan.zero >= 2 and plan.pp > 1:

@@ -3,6 +3,9 @@ import random
 import pytest
 
 import moesim
+from moesim.plan.defaults import complete_plan
+from moesim.plan.frameworks import framework_objections
+from moesim.schema import parse
 
 CHOICES = {
     "tp": [1, 1, 2], "cp": [1, 1, 2], "pp": [1, 2, 4], "ep": [1, 4, 8], "etp": [1, 1, 2], "vp": [None, None, 2],
@@ -14,6 +17,7 @@ CHOICES = {
     "cuda_graphs": ["none"] * 4 + ["on", "attn+moe_router", "full_iteration"],
     "grad_precision": ["fp32", "bf16"], "optimizer_precision": ["fp32", "bf16"],
 }  # fmt: skip
+DEGREES = ("tp", "pp", "ep")
 
 
 @pytest.fixture
@@ -21,14 +25,17 @@ def exports():
     """Seeded random scenarios that a framework accepts, each with its export."""
 
     def draw(framework, models, count, routings=("balanced",)):
-        rng = random.Random(0)
+        rng, h100 = random.Random(0), moesim.load_topology("h100")
         for turn in range(count):
-            model = models[turn % len(models)]
-            for _ in range(20_000):
-                plan = {field: rng.choice(values) for field, values in CHOICES.items()}
+            model = moesim.load_model(models[turn % len(models)])
+            for _ in range(200_000):
+                plan = {field: rng.choice(CHOICES[field]) for field in (*DEGREES, *rng.sample(list(CHOICES), 7))}
                 plan |= {"global_batch": 256, "seq_len": 1024, "framework": framework}
                 document = {"model": model, "topology": "h100", "gpus": 32, "plan": plan}
                 try:
+                    complete = complete_plan(parse(moesim.Plan, plan), model, h100, 32)
+                    if framework_objections(complete, model, 32, drops_tokens=framework == "megatron"):
+                        continue
                     scenario = moesim.load(document | {"routing": rng.choice(routings)})
                     launch = moesim.export_launch(scenario)
                 except moesim.InputError:

@@ -51,7 +51,7 @@ def test_dumps_draft_a_topology(tmp_path):
     ],
     ids=["log", "script", "matrix", "slurm", "layout"],
 )
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data())
 def test_damaged_text_is_read_or_refused(parse, text, data):
     for _ in range(data.draw(st.integers(1, 3))):

@@ -21,23 +21,29 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
     from megatron.training.argument_utils import core_transformer_config_from_args
 
     # There is no GPU or Transformer Engine here: answer as an H100 with a recent one would, and leave out its fusions.
-    monkeypatch.setattr(real, "get_device_arch_version", lambda: 9)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda *_: argparse.Namespace(major=9, minor=0))
     for module in (real, transformer_config):
         monkeypatch.setattr(module, "is_te_min_version", lambda *_, **__: True)
     parser = real.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    refusals = {}
     models = ["deepseek-v3", "qwen3-30b-a3b", "gpt-oss-20b", "mixtral-8x7b", "llama4-maverick", "glm-4.5-air"]
     for scenario, launch in exports("megatron", models, PLANS, ["balanced", "capacity-1.0", "capacity-1.0-padded"]):
         for name, value in launch.environment.items():
             monkeypatch.setenv(name, value)
         args = parser.parse_args([*launch.arguments, "--no-rope-fusion", "--mock-data"])
         args.rank, args.world_size, args.moe_permute_fusion = 0, scenario.gpus, False
-        config, job = core_transformer_config_from_args(real.validate_args(args)), prepare(scenario).job
+        try:
+            config, job = core_transformer_config_from_args(real.validate_args(args)), prepare(scenario).job
+        except (AssertionError, ValueError) as refusal:
+            refusals[str(refusal)] = scenario.plan.given()
+            continue
         assert args.data_parallel_size == job.plan.dp(scenario.gpus)
         assert (config.expert_tensor_parallel_size, config.num_moe_experts) == (job.plan.etp, job.model.experts)
         if job.plan.pp > 1:
             stages = config.pipeline_model_parallel_layout.layout
             sizes = [len(stages[stage % job.plan.pp][stage // job.plan.pp]) for stage in range(job.plan.stages)]
             assert sizes == list(map(len, job.layout))
+    assert not refusals, "\n".join(f"{why}: {plan}" for why, plan in refusals.items())
 
 
 def test_torchtitan_accepts_the_overrides(exports):

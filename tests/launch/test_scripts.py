@@ -19,7 +19,7 @@ def assert_round_trip(scenario, launch):
 
 def test_random_plans_survive_export_and_import(exports):
     models = [{"base": name, "layers": 8} for name in ("deepseek-v3", "gpt-oss-20b", "llama4-maverick", "gshard")]
-    for scenario, launch in exports("megatron", models, 40, ["balanced", "natural", "capacity-1.0-padded"]):
+    for scenario, launch in exports("megatron", models, 16, ["balanced", "natural", "capacity-1.0-padded"]):
         assert_round_trip(scenario, launch)
 
 

@@ -29,7 +29,7 @@ def _value(node: ast.expr) -> Value:
         case ast.UnaryOp(ast.USub(), operand):
             return _combine(0, ast.Sub(), _value(operand))
         case ast.List(items):
-            numbers = [number for item in items if isinstance(number := _value(item), int)]
+            numbers = [value for value in map(_value, items) if isinstance(value, int)]
             if len(numbers) == len(items):
                 return numbers
         case ast.BinOp(left, operator, right):

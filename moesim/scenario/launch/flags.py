@@ -71,7 +71,6 @@ ASSUMED: Flags = {
     "transformer-impl": "transformer_engine",
     "normalization": "RMSNorm",
     "position-embedding-type": "rope",
-    "disable-bias-linear": True,
     "attention-dropout": "0.0",
     "hidden-dropout": "0.0",
     "cross-entropy-loss-fusion": True,

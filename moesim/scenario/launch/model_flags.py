@@ -27,6 +27,7 @@ _VOCAB_OF_TOKENIZER = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
 def model_flags(model: Model) -> Flags:
     fields = model.__dict__ | {"v_head_dim": model.v_dim}
     flags = write_flags(MODEL_FLAGS, fields)
+    flags |= {"activation-func-clamp-value": 7.0} if model.expert_bias else {"disable-bias-linear": True}
     if not model.tied_embeddings:
         flags["untie-embeddings-and-output-weights"] = True
     if model.kv_lora_rank:
@@ -87,6 +88,8 @@ def read_model(arguments: Arguments) -> dict[str, Any]:
     if vocab := vocab or _VOCAB_OF_TOKENIZER.get(arguments.get("tokenizer-type")):
         model["vocab"] = vocab
     model.setdefault("dense_width", model["hidden"] * 8 // 3 // 64 * 64 if model["gated"] else 4 * model["hidden"])
+    if not arguments.has("disable-bias-linear") and model.get("experts"):
+        model["expert_bias"] = bool(arguments.get("activation-func-clamp-value"))
     model["gated"] |= arguments.has("quick-geglu")
     model["tied_embeddings"] = not arguments.has("untie-embeddings-and-output-weights")
     model |= _read_attention(arguments, model["layers"])

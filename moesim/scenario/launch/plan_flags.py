@@ -70,7 +70,7 @@ def companion_flags(plan: Plan, model: Model) -> Flags:
     flags: Flags = {"max-position-embeddings": plan.seq_len}
     if plan.a2a_overlap:
         flags["delay-wgrad-compute"] = True
-    if plan.precision != "bf16" and model.experts:
+    if plan.precision != "bf16" and model.experts and plan.dispatcher != "allgather":
         flags["moe-router-padding-for-quantization"] = True
     if plan.zero >= 2:
         flags["ckpt-format"] = "fsdp_dtensor"
@@ -83,7 +83,7 @@ def companion_flags(plan: Plan, model: Model) -> Flags:
 
 def read_plan(arguments: Arguments, model: Model, gpus: int, notes: list[str]) -> dict[str, Any]:
     """Plan fields. Whatever a flag leaves open takes Megatron's default, not moesim's."""
-    plan = {"tp": 1, "cp": 1, "pp": 1} | arguments.fields(PLAN_FLAGS)
+    plan: dict[str, Any] = {"tp": 1, "cp": 1, "pp": 1} | arguments.fields(PLAN_FLAGS)
     for name, field in (("micro-batch-size", "micro_batch"), ("seq-length", "seq_len")):
         if field not in plan:
             raise InputError(f"--{name} is missing. Add it, or check that the script is whole.")

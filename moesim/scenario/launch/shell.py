@@ -88,7 +88,7 @@ class _Reader:
     def _next_command(self) -> tuple[list[Word], list[Word] | None, str]:
         """Words, the items of an array that the last of them is given, and the operator that ends them."""
         words: list[Word] = []
-        array = None
+        array: list[Word] | None = None
         for token in self.stream:
             if not isinstance(token, str):
                 words.append(token)
@@ -184,7 +184,7 @@ class _Reader:
 
     def _run(self, words: list[Word], array: list[Word] | None) -> Truth:
         declares = _literal(words[0]) in _DECLARATIONS
-        rest = []
+        rest: list[Word] = []
         for word in words[declares:]:
             first = word[0] if word else None
             assignment = first and first.kind == "text" and not first.quoted and _ASSIGNMENT.match(first.text)

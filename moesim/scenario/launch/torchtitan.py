@@ -42,7 +42,7 @@ def with_plan(config, build_model):
 def torchtitan_overrides(scenario: Scenario) -> dict[str, Any]:
     """Config fields by their dotted names, for a complete plan whose layout is spelled out."""
     plan, gpus = scenario.plan, scenario.gpus
-    parallelism = {
+    parallelism: dict[str, Any] = {
         "data_parallel_replicate_degree": plan.dp(gpus) * plan.cp // plan.fsdp,
         "data_parallel_shard_degree": plan.fsdp // plan.cp,  # torchtitan shards over CP ranks as well
         "fsdp_reshard_after_forward": "always" if plan.fsdp_reshard else "never",
