@@ -114,8 +114,8 @@ def _hybridep_s(network: Network, load: Load) -> Floats:
         / (load.sms * c.hybridep_gb_per_sm_s * 1e9)
     )
     wire_s = soft_max(c.hybridep_overlap, *_links_s(network, load, c.hybridep_nvlink_speed, c.hybridep_nic_speed))
-    scan_us = c.hybridep_peer_us * load.ranks * (HYBRIDEP_SMS / load.sms) ** 0.5
-    return (c.hybridep_latency_us + scan_us) * US + soft_max(c.deepep_overlap, wire_s, sm_s)
+    peers_s = c.hybridep_peer_fs * 1e-15 * load.ranks * load.copies * load.hidden * (HYBRIDEP_SMS / load.sms) ** 0.5
+    return c.hybridep_latency_us * US + peers_s + soft_max(c.deepep_overlap, wire_s, sm_s)
 
 
 class Dispatcher(NamedTuple):

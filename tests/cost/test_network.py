@@ -47,9 +47,9 @@ def paper():
     nccl = {"latency_us": 10, "peer_us": 0.25, "proxy_us": 20, "ramp_us": 10, "copy_gb_per_s": 1000}
     rings = {"bulk_us": 10, "hop_us": 2, "ring_ramp": 0.4, "ll_hop_us": 1, "ll_gb_per_s": 200}
     deepep = {"nvlink_speed": 1, "nic_speed": 1, "latency_us": 20, "nic_latency_us": 10, "overlap": 10, "few_peers": 0}
-    deepep |= {"dispatch_ramp_us": 10, "dispatch_gb_per_sm_s": 50, "dispatch_forwarding": 1, "token_bytes": 10_000}
-    hybrid = {"nvlink_speed": 1, "nic_speed": 1, "latency_us": 50, "peer_us": 10, "overlap": 2}
-    hybrid |= {"gb_per_sm_s": 100, "token_bytes": 6000}
+    deepep |= {"dispatch_ramp_us": 10, "dispatch_gb_per_sm_s": 50, "dispatch_forwarding": 1, "value_bytes": 2}
+    hybrid = {"nvlink_speed": 1, "nic_speed": 1, "latency_us": 50, "peer_fs": 200 / 3, "overlap": 2}
+    hybrid |= {"gb_per_sm_s": 100, "value_bytes": 1.2}
     low = {"us": 15, "nic_us": 10, "nvlink_speed": 1, "nic_speed": 1}
     families = {"nccl": nccl | rings, "deepep": deepep, "hybridep": hybrid, "low_latency": low}
     named = {f"{family}_{name}": value for family, values in families.items() for name, value in values.items()}

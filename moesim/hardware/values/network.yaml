@@ -82,8 +82,8 @@ hybridep_nic_speed: {unit: share of NCCL's rate, range: [0.05, 2], prior: 0.95, 
   about: HybridEP's payload rate on a NIC}
 hybridep_latency_us: {unit: us, range: [1, 1000], prior: 60, fit: {dispatch: [all]},
   about: The smallest HybridEP call}
-hybridep_peer_us: {unit: us, range: [0.01, 50], prior: 9, fit: {dispatch: [all]},
-  about: Scanning the routing map of each rank with 16 SMs}
+hybridep_peer_fs: {unit: fs a value and rank, range: [0.1, 500], prior: 35, fit: {dispatch: [all]},
+  about: With 16 SMs each value takes longer the more ranks share the kernel's queues}
 hybridep_gb_per_sm_s: {unit: GB/s an SM, range: [2, 400], prior: 65, fit: {dispatch: [all]},
   about: What one SM moves in HybridEP}
 hybridep_value_bytes: {unit: bytes a value, range: [0.01, 8], prior: 0.85, fit: {dispatch: [all]},
