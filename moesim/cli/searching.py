@@ -37,7 +37,7 @@ def search(
     full_front: Annotated[
         bool, typer.Option("--full-front", help="Find the Pareto front of all plans, not only those listed. Slower.")
     ] = False,
-    max_simulations: Annotated[int, typer.Option(help="Limit for each cluster.")] = 2000,
+    max_simulations: Annotated[int, typer.Option(help="Limit for each cluster.")] = 1000,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the best plan as a scenario.")] = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -146,8 +146,11 @@ class Bounds:
         positions = self._probe(group, **staging._asdict()).stage_positions
         return [np.array([self._block_at[stage[:most]].sum(0) for stage in positions]) for most in (None, 1)]
 
+    def _layout(self, group: Group, staging: Staging) -> list[Floats]:
+        return self._once(("layout", group.pp, staging, group.shape.ep > 1), self._stage_blocks, group, staging)
+
     def _paths(self, group: Group, staging: Staging, count: int, overlap: bool) -> Paths:
-        blocks = self._once(("layout", group.pp, staging, group.shape.ep > 1), self._stage_blocks, group, staging)
+        blocks = self._layout(group, staging)
         return paths(outline(staging.schedule, group.pp, staging.vp, count, overlap), *blocks)
 
     def _ranks(self, group: Group, count: int) -> Ranks:
@@ -170,6 +173,15 @@ class Bounds:
         reduce_s = np.concatenate([reduce_s, np.repeat(reduce_s[..., :1], group.pp, -1)], -1)
         end_s = np.max(closing_s, -1).sum(0) + self.sample.constants.step_overhead_ms * 1e-3
         return state[..., None], reduce_s[..., None], end_s[..., None]
+
+    def chains(self, group: Group, at: tuple[int, ...]) -> tuple[Floats, Floats]:
+        """For one plan: the bound that each rank's GPU gives, and the [stage, pass] times behind it."""
+        staging, overlap, dispatcher, recompute = at
+        ranks = self._once(("ranks", id(group.legal)), self._ranks, group, self._micro_batches(group))
+        _, reduce_s, end_s = (each[overlap, staging] for each in self._weight_costs(group, ranks))
+        times_s = self._layers(group, True).times_s[overlap, :, dispatcher * len(self.space.recomputes) + recompute]
+        chains_s = (ranks.chains[overlap, staging] @ times_s + reduce_s[:, 0] + end_s).reshape(2, -1).max(0)
+        return chains_s, self._layout(group, group.stagings[staging])[0] @ times_s.reshape(-1, len(PASSES))
 
     def of(self, group: Group, routed: bool = True) -> tuple[Floats, Floats]:
         """Seconds and GiB, shaped as `group.legal`. Unless `routed`, experts are free and no routing is drawn."""

@@ -2,9 +2,10 @@
 
 from bisect import insort
 from collections.abc import Callable, Iterator
-from heapq import heapify, heappop, heapreplace
+from heapq import heappop, heappush
+from itertools import count
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from moesim.plan.fields import Plan
 from moesim.search.bounds import Bounds
 from moesim.search.layer_bounds import Floats
 from moesim.search.space import Group, Space
+from moesim.search.steady_bounds import SteadyBounds
+
+LOOKS_PER_SIMULATION = 10
 
 Index = tuple[int, ...]
 
@@ -24,6 +28,8 @@ class Candidate(NamedTuple):
     at: Index
     least_gib: Floats
     """Of the plans that differ from it in recomputation alone."""
+    looked_at: bool = False
+    """Its bound is its own, and no longer one from its group's table."""
 
 
 class Simulated(NamedTuple):
@@ -45,17 +51,23 @@ class Explorer:
         self.too_large = 0
         self.unexplored_s = inf
         """The least time of the plans that the limit on simulations left out."""
+        self._heap: list[tuple[float, int, Candidate | None, Iterator[Any]]] = []
+        self._own_s: dict[tuple[Group, Index], float] = {}
+        self._turns = count()
         self._gib: dict[tuple[Group, Index], float] = {}
 
-    def step(self, plan: Plan) -> Step:
-        return Step(Job(self.space.scenario.with_plan(plan), plan, self.bounds.shared))
-
-    def _step_at(self, group: Group, at: Index) -> Step | None:
+    def _job(self, group: Group, at: Index) -> Job | None:
+        """The space checks plans part by part; this checks the whole."""
         try:
-            step = Step(Job(self.space.scenario, self.space.plan(self.space.fields(group, at)), self.bounds.shared))
+            return Job(self.space.scenario, self.space.plan(self.space.fields(group, at)), self.bounds.shared)
         except InputError:
             self._gib[group, at] = inf
             return None
+
+    def _step_at(self, group: Group, at: Index) -> Step | None:
+        if not (job := self._job(group, at)):
+            return None
+        step = Step(job)
         if (group, at) not in self._gib:
             self._gib[group, at] = step.peak_memory_gib
             self.too_large += step.peak_memory_gib > self.cap_gib
@@ -67,24 +79,30 @@ class Explorer:
         return self._gib[group, at] <= self.cap_gib
 
     def _recomputes_needlessly(self, candidate: Candidate) -> bool:
-        group, (*family, recompute), least_gib = candidate
+        group, (*family, recompute), least_gib, _ = candidate
         return any(
             group.legal[(*family, fewer)] and least_gib[fewer] <= self.cap_gib and self._fits(group, (*family, fewer))
-            for fewer in self.space.lighter[recompute]
+            for fewer in reversed(self.space.lighter[recompute])
         )
+
+    def _lighter_bound_s(self, candidate: Candidate) -> float:
+        """Recomputing more takes no less time, so the bounds of the plans that recompute a part of it hold too."""
+        group, (*family, recompute), *_ = candidate
+        bounds_s = [self._own_s.get((group, (*family, fewer)), 0.0) for fewer in self.space.lighter[recompute]]
+        return max(bounds_s, default=0.0)
 
     def _refine(self, group: Group) -> Iterator[tuple[float, Candidate | None]]:
         """Ever higher bounds on the group's remaining plans, and in the end the plans themselves."""
-        count = int(np.count_nonzero(group.legal))
+        left = int(np.count_nonzero(group.legal))
         if self.bounds.least_state_gib(group) > self.cap_gib:
-            self.too_large += count
+            self.too_large += left
             return
         yield self.bounds.least_traffic_s(group), None
         for routed in (False, True):
             seconds, gib = self.bounds.of(group, routed)
             places = np.flatnonzero(group.legal & (gib <= self.cap_gib))
-            self.too_large, count = self.too_large + count - len(places), len(places)
-            if not count:
+            self.too_large, left = self.too_large + left - len(places), len(places)
+            if not left:
                 return
             yield float(seconds.flat[places].min()), None
         for place in places[np.argsort(seconds.flat[places], kind="stable")]:
@@ -93,16 +111,17 @@ class Explorer:
 
     def _candidates(self, worth_s: Callable[[], float]) -> Iterator[tuple[float, Candidate]]:
         """In the order of their bounds, while those are at most `worth_s()`."""
-        heap = [(0.0, number, None, self._refine(group)) for number, group in enumerate(self.space.groups)]
-        heapify(heap)
-        while heap and heap[0][0] <= worth_s():
-            least_s, number, candidate, rest = heap[0]
+        for group in self.space.groups:
+            self._wait(0.0, None, self._refine(group))
+        while self._heap and self._heap[0][0] <= worth_s():
+            least_s, _, candidate, rest = heappop(self._heap)
+            if following := next(rest, None):
+                self._wait(*following, rest)
             if candidate:
                 yield least_s, candidate
-            if following := next(rest, None):
-                heapreplace(heap, (following[0], number, following[1], rest))  # type: ignore[misc]
-            else:
-                heappop(heap)
+
+    def _wait(self, least_s: float, candidate: Candidate | None, rest: Iterator[Any]) -> None:
+        heappush(self._heap, (least_s, next(self._turns), candidate, rest))
 
     def explore(self, top: int, full_front: bool, budget: int, report: Callable[[float], None]) -> None:
         """Fills `ranked`. With `full_front`, `fitting` then holds every plan that none beats in time and memory."""
@@ -111,26 +130,35 @@ class Explorer:
             return self.ranked[top - 1].seconds if len(self.ranked) >= top else inf
 
         family_s: dict[object, float] = {}
+        steady, looks = SteadyBounds(self.bounds), 0
         for least_s, candidate in self._candidates(lambda: inf if full_front else last_listed_s()):
-            group, at, least_gib = candidate
-            family = (group, at[:3])
+            group, at, least_gib, looked_at = candidate
+            family, to_beat_gib = (group, at[:3]), -inf
             may_rank = least_s <= min(last_listed_s(), family_s.get(family, inf))
-            may_rank = may_rank and not self._recomputes_needlessly(candidate)
-            to_beat_gib = inf if may_rank else -inf
-            if full_front and not may_rank:
+            may_rank = may_rank and not (looked_at and self._recomputes_needlessly(candidate))
+            if full_front:
                 to_beat_gib = min((each.gib for each in self.fitting if each.seconds <= least_s), default=inf)
-            if least_gib[at[3]] >= to_beat_gib:
+            if not may_rank and least_gib[at[3]] >= to_beat_gib:
                 continue
-            if len(self.fitting) >= budget or len(self._gib) >= 10 * budget:
+            if len(self.fitting) >= budget or looks >= LOOKS_PER_SIMULATION * budget:
                 self.unexplored_s = least_s
                 break
+            looks += 1
+            if not looked_at:
+                if not full_front and (lighter := self._lighter_bound_s(candidate)) > least_s:
+                    self._wait(lighter, candidate, iter(()))
+                elif job := self._job(group, at):
+                    closer_s = max(steady.seconds(group, at, job), least_s)
+                    self._own_s[group, at] = closer_s
+                    self._wait(closer_s, candidate._replace(looked_at=True), iter(()))
+                continue
             step = self._step_at(group, at)
-            if step and self._fits(group, at) and (gib := self._gib[group, at]) < to_beat_gib:
-                self.fitting.append(found := Simulated(step.seconds, gib, step.job.plan, family))
+            if step and self._fits(group, at) and (may_rank or self._gib[group, at] < to_beat_gib):
+                self.fitting.append(found := Simulated(step.seconds, self._gib[group, at], step.job.plan, family))
                 if may_rank and found.seconds < family_s.get(family, inf):
                     family_s[family] = found.seconds
                     self._rank(found)
-            report(max(len(self.fitting) / budget, 0 if full_front else (least_s / last_listed_s()) ** 8))
+                report(max(len(self.fitting) / budget, 0 if full_front else (least_s / last_listed_s()) ** 16))
         del self.ranked[top:]
 
     def _rank(self, found: Simulated) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from moesim.engine.result import Result
 from moesim.engine.simulate import ScenarioSource, as_scenario, summarise
+from moesim.engine.step import prepare
 from moesim.errors import InputError, suggest_name
 from moesim.hardware.topology import MAX_GPUS
 from moesim.plan.fields import Plan
@@ -20,7 +21,7 @@ from moesim.search.space import SEARCHED, Space
 HEADROOM = 0.05
 MAX_TOP = 200
 MAX_CLUSTERS = 32
-MAX_SIMULATIONS = 2000
+MAX_SIMULATIONS = 1000
 GROWTH = (1.5, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
 # Two plans share most of the model's error, so their ratio is taken to be this much surer than either time.
 UNSHARED_ERROR = 0.25
@@ -143,7 +144,7 @@ def _ranked(explorer: Explorer, plan: Plan) -> RankedPlan:
     idle = {"cp_comm": plan.cp == 1, "fsdp_reshard": not plan.fsdp, "fsdp": True, "tp_overlap": plan.tp == 1}
     names = {name for name in SEARCHED if not idle.get(name)} | space.chosen.keys()
     written = space.scenario.plan.replace(**{name: getattr(plan, name) for name in names})
-    step = explorer.step(written)
+    step = prepare(space.scenario.with_plan(written), explorer.bounds.shared)
     return RankedPlan(summarise(step), step.job.scenario, objections=tuple(space.objections(plan)))
 
 

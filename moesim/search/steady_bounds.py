@@ -1,0 +1,85 @@
+"""A closer bound for one plan: the chunks that one rank runs most often, timed as the simulation would time them.
+
+This sees what sums of operators cannot: the host falling behind, ranks waiting for one another, and slow parts.
+"""
+
+from collections import Counter, defaultdict
+from functools import lru_cache
+from math import ceil, lcm
+
+import numpy as np
+
+from moesim.cost.job import Job
+from moesim.cost.weights import RankWeights
+from moesim.engine.chunks import Chunks
+from moesim.engine.program import Kind
+from moesim.engine.schedules import SCHEDULES
+from moesim.plan.sites import Site
+from moesim.search.bounds import ROUNDING, Bounds
+from moesim.search.layer_bounds import PASSES, Floats
+from moesim.search.space import Group
+
+CHUNKS_TIMED = 3
+NEGLIGIBLE_SHARE = 0.1
+
+
+@lru_cache(maxsize=4096)
+def _written(rank: int, schedule: str, pp: int, vp: int, count: int, overlap: bool) -> Counter[Kind]:
+    actions = SCHEDULES[schedule].write(rank, pp, vp, count, overlap).actions
+    return Counter(Kind(rank, each.kind, *(chunk and chunk.stage for chunk in each), ()) for each in actions)  # type: ignore[call-arg, arg-type]
+
+
+def least_actions(job: Job, rank: int) -> dict[Kind, int]:
+    """How often the rank runs each kind of action at least, from two short runs of its schedule."""
+    plan, count, period = job.plan, job.micro_batches, lcm(job.plan.pp, 2)
+    short = min(count, 2 * plan.pp)
+    first, longer = (
+        _written(rank, plan.schedule, plan.pp, plan.vp, n, plan.a2a_overlap) for n in (short, short + period)
+    )
+    periods = (count - short) // period
+    return {kind: first[kind] + periods * (longer[kind] - first[kind]) for kind in longer | first}
+
+
+class SteadyBounds:
+    def __init__(self, bounds: Bounds) -> None:
+        self.bounds = bounds
+        self._sorted_s: dict[object, Floats] = {}
+
+    def seconds(self, group: Group, at: tuple[int, ...], job: Job) -> float:
+        chains_s, passes_s = self.bounds.chains(group, at)
+        places = [(site, rank) for each in job.pipelines for rank, site in enumerate(each.sites)]
+        site, rank = max(places, key=lambda place: (max(place[0].slowdown, default=1), chains_s[place[1]]))
+
+        def bound_s(kind: Kind) -> float:
+            names = ("paired F", "paired BW") if kind.name == "F&B" else (kind.name, kind.name)
+            stages = zip((kind.forward, kind.backward), names, strict=True)
+            return sum(passes_s[stage, PASSES.index(name)] for stage, name in stages if stage is not None)
+
+        alike: dict[object, list[tuple[Kind, int]]] = defaultdict(list)
+        for kind, count in least_actions(job, rank).items():
+            if count > 1 and kind.name != "W":  # the last may run beside the gradient's way back
+                stages = (kind.forward, kind.backward)
+                content = tuple(None if stage is None else job.stage_blocks[stage] for stage in stages)
+                alike[kind.name, content if job.shares_draws else (stages, job.layout)].append((kind, count - 1))
+        weight_s = {key: bound_s(kinds[0][0]) * sum(count for _, count in kinds) for key, kinds in alike.items()}
+        chunks, total_s = Chunks(job), float(chains_s[rank])
+        for content in sorted(weight_s, key=weight_s.__getitem__, reverse=True)[:CHUNKS_TIMED]:
+            if weight_s[content] < NEGLIGIBLE_SHARE * chains_s[rank]:
+                break
+            kind = alike[content][0][0]
+            sorted_s = self._samples_s(chunks, group, at, site, kind, content)
+            repeats = ceil(job.micro_batches / len(sorted_s))
+            for _, count in alike[content]:  # its micro-batches differ, so they cannot all take the lightest sample
+                total_s += count * max(sorted_s[: max(count // repeats, 1)].mean() - bound_s(kind), 0)
+        return total_s * ROUNDING
+
+    def _samples_s(
+        self, chunks: Chunks, group: Group, at: tuple[int, ...], site: Site, kind: Kind, content: object
+    ) -> Floats:
+        job = chunks.job
+        weights = RankWeights(job, kind.rank, [0])  # a chunk reads only its replicas and its blocks' sizes
+        key = (group.shape, *group.sharding.values(), job.plan.schedule, group.pp > 1, at[1:], site, content)
+        key += (job.pool_key, job.scatters_every_micro_batch and weights.replicas)
+        if key not in self._sorted_s:
+            self._sorted_s[key] = np.sort(chunks.time(kind, site, weights).seconds)
+        return self._sorted_s[key]
