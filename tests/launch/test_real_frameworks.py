@@ -3,8 +3,11 @@
 import argparse
 import importlib
 import os
+import re
+import sys
 import typing
 from functools import partial
+from types import ModuleType
 
 import pytest
 
@@ -46,8 +49,27 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
     assert not refusals, "\n".join(f"{why}: {plan}" for why, plan in refusals.items())
 
 
-def test_torchtitan_accepts_the_overrides(exports):
-    recipes = pytest.importorskip("torchtitan_recipes.models.deepseek_v3")
+def import_on_released_torch(name, monkeypatch):
+    """torchtitan imports functions of PyTorch's nightly build. No config calls them, so placeholders serve."""
+    for _ in range(30):
+        try:
+            return importlib.import_module(name)
+        except ImportError as error:
+            if not (missing := re.match(r"cannot import name '(\w+)' from '(torch\.[\w.]+)'", str(error))):
+                raise
+            monkeypatch.setattr(sys.modules[missing[2]], missing[1], type(missing[1], (), {}), raising=False)
+    return importlib.import_module(name)
+
+
+def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
+    pytest.importorskip("torchtitan")
+    # Linear attention's kernels, which none of these models uses, need a newer attn-gym.
+    unused = type("Unused", (), {"Config": type("Config", (), {})})
+    for kind in ("GDN", "KDA"):
+        module = ModuleType(f"torchtitan.models.common.attention.cp_{kind.lower()}")
+        setattr(module, f"ContextParallelInner{kind}", unused)
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    recipes = import_on_released_torch("torchtitan_recipes.models.deepseek_v3", monkeypatch)
     flavors = {
         "qwen3-30b-a3b": ("qwen3", "30B-A3B"),
         "deepseek-v2-lite": ("deepseek_v3", "16B"),

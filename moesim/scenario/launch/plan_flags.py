@@ -25,7 +25,9 @@ def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags
     flags = write_flags(PLAN_FLAGS + (EXPERT_PLAN_FLAGS if model.experts else ()), plan.__dict__)
     if plan.pp > 1:
         flags["pipeline-model-parallel-layout"] = plan.layout
-    if plan.tp > 1 and plan.sequence_parallel:
+    if plan.tp == 1:
+        flags.pop("tp-comm-overlap", None)  # it has nothing to hide, and Megatron refuses it
+    elif plan.sequence_parallel:
         flags["sequence-parallel"] = True
     if plan.cp_comm == "a2a":
         flags["cp-comm-type"] = "a2a"
