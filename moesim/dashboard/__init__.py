@@ -1,1 +1,1 @@
-"""The Streamlit dashboard. It holds no logic of its own."""
+"""The web page: a thin front on the same functions as the command line."""

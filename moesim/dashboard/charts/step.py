@@ -1,0 +1,77 @@
+"""Where a step's time and memory go."""
+
+from collections.abc import Mapping
+
+import plotly.graph_objects as go
+
+from moesim import units
+from moesim.dashboard.charts.style import COLOURS, figure
+from moesim.engine.result import PARTS, Result
+
+SMALLEST_SHARE_SHOWN = 0.001
+_MEANINGS = {
+    "compute": ("attention", "dense_gemm", "expert_gemm", "elementwise"),
+    "all-to-all": ("all_to_all",),
+    "other traffic": ("tp", "cp", "dp", "pp"),
+    "idle": ("waiting", "bubble"),
+}
+_KEY = {"x": 1, "xanchor": "right", "itemclick": False, "itemdoubleclick": False, "font_size": 11}
+MEANING = {part: next((name for name, own in _MEANINGS.items() if part in own), "overhead") for part in PARTS}
+
+
+def breakdown(result: Result, height: int) -> go.Figure:
+    drawn, total_s = figure("Time of the average GPU (s)", "", height), result.step_time_s
+    shown = {part: s for part, s in result.breakdown_s.items() if s >= SMALLEST_SHARE_SHOWN * total_s}
+    for meaning in dict.fromkeys(MEANING[part] for part in shown):
+        own = {PARTS[part]: s for part, s in shown.items() if MEANING[part] == meaning}
+        drawn.add_bar(
+            x=list(own.values()),
+            y=list(own),
+            name=meaning,
+            orientation="h",
+            marker_color=COLOURS[meaning],
+            text=[f"{units.seconds(s)} · {s / total_s:.1%}" for s in own.values()],
+            textposition="outside",
+            cliponaxis=False,
+            hovertemplate="%{y}: %{text}<extra></extra>",
+        )
+    drawn.update_layout(barmode="overlay", bargap=0.25, legend=_KEY)
+    return drawn.update_yaxes(autorange="reversed").update_xaxes(range=[0, 1.5 * max(shown.values())], showgrid=True)
+
+
+def memory(result: Result, height: int) -> go.Figure:
+    drawn, ranks = figure("Pipeline rank", "Memory of its fullest GPU (GiB)", height, barmode="stack"), result.memory()
+    for part in result.memory_gib:
+        hover = f"rank %{{x}}: %{{y:.1f}} GiB of {part}, of %{{customdata:.1f}}<extra></extra>"
+        drawn.add_bar(
+            x=ranks["pipeline_rank"],
+            y=ranks[f"{part}_gib"],
+            name=part,
+            marker_color=COLOURS[part],
+            customdata=ranks["total_gib"],
+            hovertemplate=hover,
+        )
+    label = {"text": f"limit {result.memory_limit_gib:.1f} GiB", "font_color": COLOURS["limit"]}
+    drawn.add_hline(result.memory_limit_gib, line={"color": COLOURS["limit"], "dash": "dash"}, annotation=label)
+    drawn.update_layout(legend=_KEY, bargap=0.15 if len(ranks) > 2 else 0.6)
+    drawn.update_xaxes(dtick=-(-len(ranks) // 16), tickangle=0)
+    return drawn.update_yaxes(range=[0, 1.1 * max(result.memory_limit_gib, result.peak_memory_gib)])
+
+
+def side_by_side(results: Mapping[str, Result]) -> go.Figure:
+    """The labels must be the dashboard's own."""
+    drawn = figure("Step time (s)", "", 110 + 38 * len(results), barmode="stack")
+    for meaning in dict.fromkeys(MEANING.values()):
+        times_s = [
+            sum(s for part, s in each.breakdown_s.items() if MEANING[part] == meaning) for each in results.values()
+        ]
+        hover = f"%{{y}}: %{{x:.3g}} s {meaning}<extra></extra>"
+        drawn.add_bar(
+            x=times_s,
+            y=list(results),
+            name=meaning,
+            orientation="h",
+            marker_color=COLOURS[meaning],
+            hovertemplate=hover,
+        )
+    return drawn.update_yaxes(autorange="reversed", type="category")

@@ -1,0 +1,121 @@
+"""A control for any field of the scenario, made from the field's own type and description."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, get_args
+
+import streamlit as st
+
+from moesim import units
+from moesim.dashboard.text import messages
+from moesim.dashboard.uploads import save
+from moesim.dashboard.visit import Visit, choices_of
+from moesim.plan.fields import Plan
+from moesim.schema import Record
+
+LABELS = {
+    **{name: name.upper() for name in ("tp", "cp", "pp", "vp", "ep", "etp", "fsdp")},
+    "global_batch": "Batch",
+    "micro_batch": "Micro",
+    "seq_len": "Sequence",
+    "zero": "ZeRO stage",
+    "a2a_overlap": "Overlap all-to-all with compute",
+    "cp_comm": "CP exchange",
+    "fsdp_reshard": "FSDP reshards",
+    "tp_overlap": "Overlap TP",
+    "dp_overlap": "Overlap DP",
+    "shared_expert_overlap": "Overlap shared experts",
+    "cuda_graphs": "CUDA graphs",
+    "dispatcher_sms": "Dispatcher SMs",
+    "grad_precision": "Gradients",
+    "optimizer_precision": "Adam moments",
+    "nic_gbps": "NIC (Gb/s)",
+    "nvlink_gb_per_s": "NVLink (GB/s)",
+    "memory_gib": "Memory (GiB)",
+    "hbm_tb_per_s": "HBM (TB/s)",
+    "bf16_tflops": "BF16 (TFLOPS)",
+    "fp8_tflops": "FP8 (TFLOPS)",
+    "usd_per_gpu_hour": "USD a GPU-hour",
+    "gpus_per_node": "GPUs a node",
+    "nics_per_node": "NICs a node",
+    "nodes_per_domain": "Nodes a domain",
+    "nodes_per_leaf": "Nodes a leaf",
+    "mtp_layers": "MTP layers",
+    "top_k": "Top-k",
+    "adapt": "Adapt another model's trace",
+}
+Setter = Callable[[Any], None]
+
+
+def bound(key: str, value: Any, apply: Setter) -> dict[str, Any]:
+    """Arguments for a widget that shows `value`, whatever changed it, and hands what the user enters to `apply`."""
+    if key not in st.session_state or st.session_state[key] != value:
+        st.session_state[key] = value
+    return {"key": key, "on_change": lambda: apply(st.session_state[key])}
+
+
+def _widget(key: str, kind: type[Record], value: Any, options: Sequence[Any] | None, apply: Setter) -> None:
+    name = key.rpartition(".")[2]
+    field = kind.model_fields[name]
+    label, about = LABELS.get(name, name.replace("_", " ").capitalize()), f"{field.description} (`{key}`)"
+    if isinstance(value, bool):
+        fixed = options is not None and (not value) not in options
+        st.toggle(label, help=about, disabled=fixed, **bound(key, value, apply))
+    elif isinstance(value, tuple):
+        offered = list(dict.fromkeys([*(options or ()), *value]))
+        st.multiselect(label, offered, help=about, placeholder="none", wrap=True, **bound(key, list(value), apply))
+    elif options is not None:
+        offered = list(options) if value in options else sorted([*options, value])
+        st.selectbox(label, offered, help=about, **bound(key, value, apply))
+    else:  # as typed in a file, so 1e3 works and an empty box restores the default
+        shown = "" if value is None else f"{value:.10g}" if isinstance(value, float) else units.setting(value)
+        st.text_input(
+            label, help=about, placeholder="default", **bound(key, shown, lambda text: apply(text.strip() or None))
+        )
+
+
+def plan_control(visit: Visit, name: str) -> None:
+    settled = visit.result and not visit.refusal and name not in visit.plan.model_fields_set
+    value = getattr(visit.result.step.job.plan if visit.result and settled else visit.plan, name)
+    options = choices_of(visit.scenario).legal_values(visit.plan, name)
+
+    def typed(entered: Any) -> None:
+        visit.change(f"plan.{name}", {f"plan.{name}": entered})
+
+    _widget(f"plan.{name}", Plan, value, options, typed if options is None else partial(visit.choose, name))
+
+
+def record_control(visit: Visit, section: str, name: str) -> None:
+    """A field of the model, the topology or the routing."""
+    record, key = getattr(visit.scenario, section), f"{section}.{name}"
+    value = getattr(record, name)
+    options = get_args(type(record).model_fields[name].annotation) if isinstance(value, str) else None
+    _widget(key, type(record), value, options, lambda entered: visit.change(key, {key: entered}))
+
+
+def control_rows(visit: Visit, section: str, rows: Sequence[str]) -> None:
+    """Each row names its fields, with spaces between them. A message goes under its row."""
+    for names in map(str.split, rows):
+        for name, column in zip(names, st.columns(len(names), gap="xsmall", vertical_alignment="bottom"), strict=True):
+            with column:
+                plan_control(visit, name) if section == "plan" else record_control(visit, section, name)
+        messages(visit, *(f"{section}.{name}" for name in names))
+
+
+def uploader(
+    visit: Visit, kind: str, label: str, about: str, use: Callable[[str], None], several: bool = False
+) -> None:
+    """`use` gets the name of what was saved. The box empties afterwards, so it never shows a file that is not in use."""
+    control = f"upload-{kind}"
+    key = f"{control}-{visit.kept.setdefault(control, 0)}"
+
+    def received() -> None:
+        if entered := st.session_state[key]:
+            visit.kept[control] += 1
+            files: Mapping[str, bytes] = {each.name: each.getvalue() for each in (entered if several else [entered])}
+            with visit.attempt(control):
+                use(save(visit.folder, kind, files))
+
+    with st.container(key=control):
+        st.file_uploader(label, help=about, key=key, on_change=received, accept_multiple_files=several)  # type: ignore[call-overload]
+        messages(visit, control)

@@ -1,0 +1,124 @@
+"""What one visitor may ask of the server. The command line has far wider limits."""
+
+import ctypes
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from moesim.errors import InputError
+from moesim.files import confined_to
+from moesim.plan.defaults import complete_plan
+from moesim.scenario.scenario import Scenario
+
+MAX_GPUS = 131_072
+MAX_LAYERS = 256
+MAX_EXPERTS = 2048
+MAX_TOP_K = 64
+MAX_CHUNKS = 2**16
+MAX_ROUTED_PICKS = 2**26
+MAX_RANK_PAIRS = 2**25
+MAX_SWEEP_POINTS = 200
+MAX_TABLE_ROWS = 5000
+MAX_TABLE_RUNS = 200
+QUICK_S = 30
+"""For what a link or a control starts."""
+LONG_S = 300
+"""For what a button starts."""
+_LONG_JOBS = threading.BoundedSemaphore(2)
+
+
+class TooLarge(InputError):
+    pass
+
+
+def check_limit(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise TooLarge(f"{what}: {value:,} is over the dashboard's limit of {limit:,}. Use less, or the command line.")
+
+
+def check_size(scenario: Scenario) -> None:
+    model, plan, routing = scenario.model, scenario.plan, scenario.routing
+    check_limit("gpus", scenario.gpus, MAX_GPUS)
+    check_limit("model.layers", model.layers, MAX_LAYERS)
+    check_limit("model.experts", model.experts, MAX_EXPERTS)
+    check_limit("model.top_k", model.top_k, MAX_TOP_K)
+    with suppress(InputError):  # an illegal plan does no work, and gets its own message
+        plan = complete_plan(plan, model, scenario.topology, scenario.gpus)
+    if plan.dp(scenario.gpus):
+        check_limit(
+            "plan.global_batch (micro-batches x stages)", plan.micro_batches(scenario.gpus) * plan.stages, MAX_CHUNKS
+        )
+    if routing.trace or routing.policy not in ("natural", "balanced"):
+        picks = plan.ep * plan.etp * plan.tokens_per_rank * model.top_k
+        check_limit("plan.seq_len (picks in an EP group's micro-batch)", picks, MAX_ROUTED_PICKS)
+        check_limit("plan.ep (pairs of ranks x layers)", plan.ep**2 * model.layers, MAX_RANK_PAIRS)
+
+
+def check_sweep(scenario: Scenario, axes: Mapping[str, Sequence[Any]]) -> None:
+    check_limit("points in the sweep", prod(map(len, axes.values())), MAX_SWEEP_POINTS)
+    for values in product(*axes.values()):
+        try:
+            point = scenario.override(dict(zip(axes, values, strict=True)))
+        except InputError:
+            continue  # the sweep reports it in its row
+        check_size(point)
+
+
+def check_tables(paths: Sequence[Path], topology: Any) -> None:
+    from moesim.accuracy.rows import read_rows
+    from moesim.accuracy.runs import written_scenario
+
+    rows, _ = read_rows(paths, topology)
+    runs = [row for row in rows if row.kind.name == "runs" and not row.error]
+    check_limit("rows in the tables", len(rows), MAX_TABLE_ROWS)
+    check_limit("training runs in the tables", len(runs), MAX_TABLE_RUNS)
+    for row in runs:
+        try:
+            scenario = written_scenario(row.inputs, row.topology, row.path.parent)
+        except InputError:
+            continue  # validation reports it in its row
+        check_size(scenario)
+
+
+class _Overtime(BaseException):
+    """Not an Exception, so that no handler on the way swallows it."""
+
+
+@contextmanager
+def bounded(folder: Path, seconds: float = QUICK_S) -> Iterator[None]:
+    """Work that reads nothing outside `folder`, and is stopped after `seconds`: sizes alone cannot foresee every cost."""
+    thread = ctypes.c_ulong(threading.get_ident())
+    # Signals reach only the main thread, and every visitor has another.
+    alarm = threading.Timer(seconds, ctypes.pythonapi.PyThreadState_SetAsyncExc, (thread, ctypes.py_object(_Overtime)))
+    alarm.daemon = True
+    try:
+        try:
+            alarm.start()
+            with confined_to(folder):
+                yield
+        finally:
+            alarm.cancel()
+            alarm.join()
+    except _Overtime:
+        raise TooLarge(
+            f"stopped at the dashboard's limit of {seconds:g} s. Ask for less, or use the command line."
+        ) from None
+    except MemoryError:
+        raise TooLarge("the server has too little memory for this. Ask for less.") from None
+    except OSError as error:
+        raise InputError(f"a file cannot be used: {error.strerror}. Check its name.") from None
+
+
+@contextmanager
+def long_job(folder: Path) -> Iterator[None]:
+    if not _LONG_JOBS.acquire(blocking=False):
+        raise InputError("the server is busy with other long jobs. Try again in a minute.")
+    try:
+        with bounded(folder, LONG_S):
+            yield
+    finally:
+        _LONG_JOBS.release()

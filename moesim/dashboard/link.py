@@ -1,0 +1,41 @@
+"""A scenario as a URL's parameters, which read as `--set` does: ?model=deepseek-v3&plan.ep=32."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from moesim.dashboard.limits import check_limit
+from moesim.files import parse_yaml
+from moesim.scenario.scenario import ScenarioFile, apply_changes
+from moesim.schema import field_name
+
+MAX_LINK_CHARACTERS = 30_000
+
+
+def _typed(value: Any) -> str:
+    return yaml.dump([value], Dumper=yaml.CSafeDumper, default_flow_style=True, width=2**20, allow_unicode=True)[1:-2]
+
+
+def to_link(document: Mapping[str, Any]) -> dict[str, str]:
+    parameters = {}
+    for key, value in document.items():
+        section = (
+            {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, Mapping) else {key: value}
+        )
+        parameters |= {name: _typed(each) for name, each in section.items()}
+    return parameters
+
+
+def from_link(parameters: Mapping[str, str], start: Mapping[str, Any]) -> dict[str, Any]:
+    """A link that names a model and a batch is a whole scenario; any other changes `start`.
+
+    Parameters of no scenario field, such as those that chat programs add, are passed over.
+    """
+    check_limit("characters in the link", sum(map(len, (*parameters, *parameters.values()))), MAX_LINK_CHARACTERS)
+    section = {name: field_name(name.partition(".")[0]) for name in parameters}
+    changes = {
+        name: parse_yaml(text, name) for name, text in parameters.items() if section[name] in ScenarioFile.model_fields
+    }
+    whole = "model" in section.values() and "plan.global_batch" in changes
+    return apply_changes({} if whole else start, changes)

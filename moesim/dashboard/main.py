@@ -1,0 +1,130 @@
+"""The frame of every page: the visitor, the URL, the navigation and the header."""
+
+import re
+import secrets
+import sys
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import streamlit as st
+
+from moesim.dashboard import sidebar
+from moesim.dashboard.link import to_link
+from moesim.dashboard.portable import bundle, named_files, served_document
+from moesim.dashboard.text import errors_shown, messages, plain, sentence
+from moesim.dashboard.uploads import folder_of, mark_visit
+from moesim.dashboard.visit import LINK, MAX_PINS, Visit, choices_of
+from moesim.engine.result import Result
+from moesim.files import confined_to, shipped
+from moesim.scenario.scenario import Scenario, load
+from moesim.search.wording import describe_plan
+
+HERE = Path(__file__).parent
+COOKIE = "moesim_visitor"
+PAGES = {
+    "plan": "Plan",
+    "timeline": "Timeline",
+    "network": "Network",
+    "routing": "Routing and placement",
+    "search": "Search and compare",
+    "validation": "Validation",
+}
+
+
+def main() -> None:
+    st.set_page_config("moesim", HERE / "icon.svg", layout="wide", initial_sidebar_state=330)
+    st.logo(str(HERE / "logo.svg"))
+    visit = _visit()
+    pages = [st.Page(partial(_page, visit, path), title=title, url_path=path) for path, title in PAGES.items()]
+    page = st.navigation(pages, position="top")
+    st.html(HERE / "page.css")
+    _keep_in_url(visit)
+    visit.refresh()
+    with confined_to(visit.folder):
+        with st.sidebar:
+            sidebar.show(visit)
+            cookie = f"{COOKIE}={st.session_state.secret}; path=/; SameSite=Strict"
+            st.html(f"<script>document.cookie = '{cookie}'</script>", unsafe_allow_javascript=True)
+        page.run()
+
+
+@st.cache_resource(show_spinner=False)
+def _served() -> Scenario:
+    return load(sys.argv[1] if len(sys.argv) > 1 else shipped("examples") / "deepseek-v3.yaml")
+
+
+def _visit() -> Visit:
+    if "visit" not in st.session_state:
+        sent = str(st.context.cookies.get(COOKIE))
+        st.session_state.secret = sent if re.fullmatch("[0-9a-f]{32}", sent) else secrets.token_hex(16)
+        folder = folder_of(st.session_state.secret)
+        st.session_state.visit = Visit(folder, served_document(_served(), folder))
+    mark_visit(st.session_state.visit.folder)
+    return st.session_state.visit
+
+
+def _keep_in_url(visit: Visit) -> None:
+    """The URL leads on a first visit and after Back, and otherwise follows. A change of page empties it."""
+    found, last = st.query_params.to_dict(), st.session_state.get("link")
+    if found and found != last and last in (None, to_link(visit.scenario.document)):
+        visit.follow(found)
+        if last is None:
+            visit.earlier.clear()
+    st.session_state.link = to_link(visit.scenario.document)
+    if found != st.session_state.link:
+        st.query_params.from_dict(st.session_state.link)
+
+
+def _page(visit: Visit, path: str) -> None:
+    with st.container():
+        if visit.result:
+            _header(visit, visit.result)
+        messages(visit, LINK)
+        if visit.refusal:
+            _refusal(visit, visit.refusal.text)
+    if visit.result:
+        with st.container(key=f"{'stale' if visit.refusal else 'page'}-{path}"), errors_shown():
+            import_module(f"moesim.dashboard.views.{path}").show(visit, visit.result)
+
+
+def _header(visit: Visit, result: Result) -> None:
+    scenario = result.step.job.scenario
+    files = named_files(scenario)
+    routing = f"trace {files['routing'].name}" if "routing" in files else f"{scenario.routing.policy} routing"
+    placement = f"placement {files['placement'].name}" if "placement" in files else ""
+    details = [describe_plan(result.plan), result.plan["precision"], routing * bool(scenario.model.experts), placement]
+    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+        with st.container(gap=None, key="title"):
+            st.subheader(plain(f"{scenario.model.name} on {scenario.gpus:,} x {scenario.topology.name}"), anchor=False)
+            st.caption(plain(" · ".join(filter(None, details))))
+        st.button("Undo", icon=":material/undo:", on_click=visit.undo, disabled=not visit.earlier)
+        pinned = visit.is_pinned(result)
+        st.button(
+            "Pinned" if pinned else "Pin",
+            icon=":material/push_pin:",
+            help=f"Keep up to {MAX_PINS} plans side by side, under Search and compare.",
+            on_click=partial(visit.pin, result),
+            disabled=pinned or len(visit.pins) >= MAX_PINS,
+        )
+        st.download_button(
+            "Scenario",
+            partial(bundle, scenario) if files else scenario.to_yaml(),
+            "scenario.zip" if files else "scenario.yaml",
+            icon=":material/download:",
+            help=f"{'Unzip it, and ' * bool(files)}`moesim simulate scenario.yaml` gives these numbers.",
+            on_click="ignore",
+        )
+
+
+def _refusal(visit: Visit, reason: str) -> None:
+    shown = " The figures below are of the last plan that could." * bool(visit.result)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.warning(f"**This plan cannot run.**{shown}  \n{sentence(reason)}")
+        choices = choices_of(visit.scenario)
+        if choices.refusal(visit.scenario.plan) and choices.repaired(visit.scenario.plan):
+            st.button("Make it legal", type="primary", on_click=visit.repair)
+
+
+if __name__ == "__main__":
+    main()

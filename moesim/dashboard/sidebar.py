@@ -1,0 +1,120 @@
+"""The scenario's controls, which stand beside every page."""
+
+from functools import partial
+from typing import Any
+
+import streamlit as st
+
+from moesim.dashboard.controls import bound, control_rows, uploader
+from moesim.dashboard.portable import model_entry, topology_entry
+from moesim.dashboard.text import messages
+from moesim.dashboard.visit import Message, Visit
+from moesim.errors import InputError
+from moesim.files import parse_yaml, read_document
+from moesim.hardware.topology import load_topology, topology_presets
+from moesim.model.load import load_model, model_presets
+from moesim.scenario.scenario import ScenarioFile
+
+USUAL = (
+    *("tp pp ep", "schedule dispatcher", "precision framework", "global_batch micro_batch seq_len"),
+    *("recompute", "a2a_overlap"),
+)
+FOLDED = {
+    "More of the plan": (
+        "plan",
+        (
+            *("vp cp etp", "zero fsdp", "layout", "grad_precision optimizer_precision", "cuda_graphs"),
+            *("dispatcher_sms cp_comm", "release", "shared_expert_overlap", "dp_overlap", "tp_overlap"),
+            *("sequence_parallel", "fsdp_reshard"),
+        ),
+    ),
+    "Change the model": (
+        "model",
+        ("layers hidden", "experts top_k", "expert_width shared_experts", "dense_layers mtp_layers"),
+    ),
+    "Change the cluster": (
+        "topology",
+        (
+            *("nic_gbps nics_per_node", "nvlink_gb_per_s gpus_per_node", "nodes_per_domain nodes_per_leaf"),
+            *("fabric oversubscription", "bf16_tflops fp8_tflops", "memory_gib hbm_tb_per_s", "usd_per_gpu_hour"),
+        ),
+    ),
+}
+
+
+def show(visit: Visit) -> None:
+    scenario = visit.scenario
+    _picker(visit, "model", "Model", model_presets())
+    messages(visit, "model")
+    cluster, size = st.columns([3, 2], gap="xsmall")
+    with cluster:
+        _picker(visit, "topology", "Cluster", list(topology_presets()))
+    size.text_input("GPUs", help=_about("gpus"), **bound("gpus", str(scenario.gpus), partial(_set, visit, "gpus")))
+    messages(visit, "topology", "gpus")
+    control_rows(visit, "plan", USUAL)
+    for title, (section, rows) in FOLDED.items():
+        at_fault = visit.refusal and visit.refusal.control in {f"{section}.{n}" for row in rows for n in row.split()}
+        if at_fault:
+            st.session_state[title] = True
+        with (folded := st.expander(title, key=title, on_change="rerun")):
+            if folded.open:
+                control_rows(visit, section, rows)
+    with (folded := st.expander("Upload or edit", key="files", on_change="rerun")):
+        if folded.open:
+            _files(visit)
+
+
+def _about(field: str) -> str | None:
+    return ScenarioFile.model_fields[field].description
+
+
+def _set(visit: Visit, field: str, value: Any, control: str = "") -> None:
+    changes = {field: value}
+    if field == "model":  # they were made for the last model
+        changes |= {"placement": "contiguous"} | ({"routing": "natural"} if visit.scenario.routing.trace else {})
+    with visit.attempt(control or field):
+        had_files = any(visit.scenario.document[name] != each for name, each in changes.items() if name != field)
+        visit.change_and_repair(control or field, changes)
+        if had_files:
+            said = visit.message.text if visit.message else ""
+            visit.message = Message(
+                control or field, f"The last model's trace and placement are left out. {said}", False
+            )
+
+
+def _picker(visit: Visit, field: str, label: str, presets: list[str]) -> None:
+    entry, name = visit.scenario.document[field], getattr(visit.scenario, field).name
+    current = entry if isinstance(entry, str) else f"{name} (modified)" if name in presets else name
+    options = presets if current in presets else [current, *presets]
+    about = "A preset. Change its fields, or upload your own, in the folds below."
+    st.selectbox(label, options, help=about, **bound(field, current, partial(_set, visit, field)))
+
+
+def _files(visit: Visit) -> None:
+    def use_model(name: str) -> None:
+        model = load_model(name, visit.folder)
+        model = model.replace(name="uploaded model") if name.startswith(f"{model.name}/") else model
+        _set(visit, "model", model_entry(model), "upload-model")
+        if model.assumptions and not (visit.message and visit.message.is_error):
+            said = [*(f"Assumed: {note}." for note in model.assumptions), visit.message.text if visit.message else ""]
+            visit.message = Message("upload-model", " ".join(said), is_error=False)
+
+    def use_topology(name: str) -> None:
+        _set(visit, "topology", topology_entry(load_topology(name, visit.folder)), "upload-topology")
+
+    def use_text(text: str) -> None:
+        visit.kept["draft"] = text
+        with visit.attempt("yaml"):
+            if not isinstance(document := parse_yaml(text, "the scenario"), dict):
+                raise InputError("the scenario needs `key: value` lines.")
+            visit.adopt(document)
+
+    uploader(visit, "model", "Model", "A Hugging Face `config.json`.", use_model)
+    uploader(visit, "topology", "Cluster", "A topology file, such as `moesim calibrate` writes.", use_topology)
+    about = "A scenario file. Its model and cluster must be presets or written out in it."
+    uploader(visit, "scenario", "Scenario", about, lambda name: visit.adopt(read_document(visit.folder / name)))
+    refused = visit.message and visit.message.control == "yaml"
+    text = visit.kept["draft"] if refused else visit.scenario.to_yaml()
+    about = "Every field can be set here, such as `train_tokens` and `topology.slow`."
+    st.text_area("Scenario as YAML", height=320, help=about, **bound("yaml", text, use_text))
+    messages(visit, "yaml")

@@ -1,0 +1,87 @@
+"""Words and tables on the page. Streamlit reads most strings as Markdown, so users' text passes through here."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from html import escape
+
+import plotly.graph_objects as go
+import streamlit as st
+
+from moesim.dashboard.limits import long_job
+from moesim.dashboard.uploads import without_server_paths
+from moesim.dashboard.visit import Visit
+from moesim.errors import InputError
+
+MAX_MESSAGE_CHARACTERS = 1500
+_WORD_JOINER = "\u2060"
+
+
+def plain(text: str) -> str:
+    """Markdown that shows as `text`. Links and emoji are found after unescaping, so an invisible mark breaks them."""
+    text = re.sub(
+        r"(:(?=\S)|@|(?i:www)(?=\.))", rf"\1{_WORD_JOINER}", without_server_paths(text)[:MAX_MESSAGE_CHARACTERS]
+    )
+    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))
+
+
+def sentence(text: str) -> str:
+    """A message that begins with a word, and not with a field's or a file's name, gets a capital."""
+    return plain(text[:1].upper() + text[1:] if re.match(r"(the|there|this|a|no|stopped|upload) ", text) else text)
+
+
+def heading(title: str, about: str | None = None) -> None:
+    st.markdown(f"##### {title}", help=about, anchors=False)
+
+
+def bullets(lines: Iterable[str]) -> None:
+    st.markdown("\n".join(f"- {plain(line)}" for line in lines))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, bold: Iterable[str] = ()) -> None:
+    """The first `left` columns hold text, and the rest figures. `bold` names rows by their first cell."""
+
+    def line(cells: Sequence[object], tag: str) -> str:
+        texts = (escape(without_server_paths(str(cell))) for cell in cells)
+        inside = "".join(f"<{tag}{' class=words' * (at < left)}>{text}</{tag}>" for at, text in enumerate(texts))
+        return f"<tr{' class=bold' * (cells[0] in bold)}>{inside}</tr>"
+
+    st.html(f"<div class=figures><table>{line(headers, 'th')}{''.join(line(row, 'td') for row in rows)}</table></div>")
+
+
+def chart(figure: go.Figure, key: str, on_select: Callable[[], None] | None = None) -> None:
+    tools = {"displaylogo": False, "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]]}
+    st.plotly_chart(figure, key=key, config=tools, on_select=on_select or "ignore", selection_mode="points")
+
+
+def messages(visit: Visit, *controls: str) -> None:
+    """What there is to say beside these controls."""
+    for message in (visit.message, visit.refusal):
+        if message and message.control in controls:
+            (st.error if message.is_error else st.info)(sentence(message.text))
+
+
+@contextmanager
+def errors_shown() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        st.error(sentence(str(error)))
+
+
+@contextmanager
+def running(visit: Visit, what: str) -> Iterator[Callable[[int, int], None]]:
+    """A long job under a progress bar. Touching any control stops it."""
+    bar = st.progress(0.0, what)
+    try:
+        with errors_shown(), long_job(visit.folder):
+
+            def advance(done: int, total: int) -> None:
+                if (percent := min(100 * done // total, 100)) not in seen:
+                    seen.add(percent)
+                    bar.progress(percent, what)
+
+            seen: set[int] = set()
+            yield advance
+    finally:
+        bar.empty()

@@ -1,0 +1,48 @@
+"""Pinned plans side by side."""
+
+from collections.abc import Callable
+from functools import partial
+from string import ascii_uppercase
+
+import streamlit as st
+
+from moesim import units
+from moesim.dashboard.charts import step
+from moesim.dashboard.text import chart, heading, messages, table
+from moesim.dashboard.visit import Visit
+from moesim.engine.result import Result
+from moesim.engine.simulate import compare
+
+
+def show(visit: Visit, result: Result) -> None:
+    if not visit.pins:
+        st.caption("Press Pin, above or in the ranking, to keep a plan here. The open plan is shown beside the pinned.")
+        return
+    pinned = dict(zip(ascii_uppercase, visit.pins, strict=False))
+    shown = pinned | ({} if visit.is_pinned(result) else {"Open plan": result})
+    first = visit.pins[0]
+    figures: dict[str, Callable[[Result], str]] = {
+        "Step time": lambda each: units.seconds(each.step_time_s),
+        "Tokens/s a GPU": lambda each: f"{each.tokens_per_s_per_gpu:,.0f}",
+        "Against A": lambda each: f"{each.tokens_per_s_per_gpu / first.tokens_per_s_per_gpu - 1:+.1%}",
+        "MFU": lambda each: f"{each.mfu:.1%}",
+        "Peak memory": lambda each: f"{each.peak_memory_gib:,.1f} GiB" + " (does not fit)" * (not each.fits),
+        "Days": lambda each: f"{each.days:,.1f}",
+        "Cost": lambda each: f"${units.count(each.cost_usd)}",
+    }
+    differences = compare(shown.values()).differences()
+    rows = [(name, *map(cell, shown.values())) for name, cell in figures.items()]
+    rows += [(name, *map(units.setting, values)) for name, values in differences.items()]
+    table(("Results, and the settings that differ", *shown), rows, bold=["Step time"])
+
+    def reopen(pin: Result) -> None:
+        with visit.attempt("pins"):
+            visit.adopt(pin.step.job.scenario.document)
+
+    with st.container(horizontal=True, gap="xsmall"):
+        for at, (name, pin) in enumerate(pinned.items()):
+            st.button(f"Open {name}", on_click=partial(reopen, pin))
+            st.button(f"Unpin {name}", type="tertiary", on_click=partial(visit.pins.pop, at))  # type: ignore[arg-type]
+    messages(visit, "pins")
+    heading("Where the time goes")
+    chart(step.side_by_side(shown), "side-by-side")

@@ -1,0 +1,29 @@
+"""The open plan as a framework's launch."""
+
+import streamlit as st
+
+from moesim.dashboard.text import bullets, plain
+from moesim.dashboard.visit import Visit
+from moesim.engine.export import EXPORT_FRAMEWORKS, export_launch
+from moesim.engine.result import Result
+from moesim.errors import InputError
+
+_FILES = {"megatron": ("launch.sh", "bash"), "torchtitan": ("recipe.py", "python")}
+
+
+def show(visit: Visit, result: Result) -> None:
+    own = result.plan["framework"]
+    default = own if own in EXPORT_FRAMEWORKS else EXPORT_FRAMEWORKS[0]
+    row = st.container(horizontal=True, vertical_alignment="bottom")
+    framework = row.segmented_control("Launch with", EXPORT_FRAMEWORKS, default=default, required=True)
+    try:
+        launch = visit.derived(f"launch {framework}", lambda: export_launch(result.step.job.scenario, framework))
+    except InputError as error:
+        cause, *rest = str(error).splitlines()
+        reasons = "".join(f"\n- {plain(line.removeprefix('  - '))}" for line in rest[:-1])
+        st.warning(f"{plain(cause)}\n{reasons}\n\nSet Framework to {framework} and search, or change those choices.")
+        return
+    name, language = _FILES[framework]
+    row.download_button(name, launch.text, name, icon=":material/download:", on_click="ignore")
+    bullets(launch.notes)
+    st.code(launch.text, language, height=460)

@@ -1,0 +1,63 @@
+"""Plan: how long, how much, whether it fits, and why."""
+
+import streamlit as st
+
+from moesim import units
+from moesim.dashboard.charts import step
+from moesim.dashboard.text import bullets, chart, heading, plain
+from moesim.dashboard.visit import Visit
+from moesim.engine.result import Result
+
+CHART_HEIGHT = 360
+
+
+def figure(label: str, value: str, note: str, about: str) -> None:
+    st.metric(label, value, help=about, border=True, delta_description=note)
+
+
+def show(visit: Visit, result: Result) -> None:
+    low_s, high_s = result.step_time_interval_s
+    spare_gib = result.memory_limit_gib - result.peak_memory_gib
+    fit = (
+        f":green[**✓ fits**], {spare_gib:.1f} GiB spare"
+        if result.fits
+        else f":red[**✕ does not fit**], {-spare_gib:,.1f} GiB over"
+    )
+    headlines = {
+        "Step time": (
+            units.seconds(result.step_time_s),
+            f"90%: {units.seconds(low_s)} to {units.seconds(high_s)}",
+            "One optimizer step. The interval holds the real time in nine cases of ten.",
+        ),
+        "MFU": (
+            f"{result.mfu:.1%}",
+            f"{result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU",
+            "Model FLOPs (causal attention, no recomputation) over the data sheet's dense BF16 rate.",
+        ),
+        f"Cost of {units.count(result.train_tokens)} tokens": (
+            plain(f"${units.count(result.cost_usd)}"),
+            f"{result.days:,.1f} days, {units.count(result.gpu_hours)} GPU-hours",
+            "At the cluster's price for a GPU-hour, with no failures or checkpoints.",
+        ),
+        "Peak memory": (
+            f"{result.peak_memory_gib:,.1f} GiB",
+            fit,
+            "Allocated on the fullest GPU. The limit is the device's memory less the CUDA context and NCCL's buffers.",
+        ),
+    }
+    for column, (label, rest) in zip(st.columns(len(headlines)), headlines.items(), strict=True):
+        with column:
+            figure(label, *rest)
+    (st.info if result.fits else st.error)(plain(result.limit))
+
+    time, memory = st.columns(2, gap="medium")
+    with time:
+        heading("Where the time goes", "The parts sum to the step. Traffic is exposed when no compute runs beside it.")
+        chart(step.breakdown(result, CHART_HEIGHT), "breakdown")
+    with memory:
+        heading("Memory by pipeline rank", "At each rank's own peak during the step.")
+        chart(step.memory(result, CHART_HEIGHT), "memory")
+    if result.uncalibrated:
+        st.caption(plain(f"The interval is wider than usual: {'; '.join(result.uncalibrated)}."))
+    with st.expander(f"{len(result.assumptions)} assumptions"):
+        bullets(result.assumptions)

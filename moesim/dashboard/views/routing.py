@@ -1,0 +1,119 @@
+"""Routing and placement: how uneven the experts' load is, what that costs, and what a placement wins back."""
+
+from functools import partial
+
+import streamlit as st
+
+from moesim import units
+from moesim.dashboard.charts.style import heat_map
+from moesim.dashboard.controls import bound, control_rows, uploader
+from moesim.dashboard.portable import named_files
+from moesim.dashboard.text import bullets, chart, heading, messages, plain
+from moesim.dashboard.views import placement
+from moesim.dashboard.views.plan import figure
+from moesim.dashboard.visit import Visit
+from moesim.engine.loads import loads_of
+from moesim.engine.result import Result
+from moesim.errors import InputError
+from moesim.routing.formats import SUFFIXES
+from moesim.routing.info import trace_info
+from moesim.routing.pool import trace_of
+from moesim.routing.spec import _APPLIES_TO, POLICIES, Routing
+from moesim.scenario.scenario import apply_changes, from_document
+
+SPANS = ("One micro-batch", "Whole step")
+
+
+def show(visit: Visit, result: Result) -> None:
+    if not result.step.job.model.experts:
+        st.info("This model has no experts, so there is nothing to route.")
+        return
+    controls, outcome = st.columns([1, 2.6], gap="medium")
+    with controls:
+        _controls(visit)
+    with outcome:
+        _cost(result)
+        _loads(visit, result)
+    st.divider()
+    placement.show(visit, result)
+
+
+def _controls(visit: Visit) -> None:
+    routing = visit.scenario.routing
+    trace = named_files(visit.scenario).get("routing")
+    current = f"trace {trace.name}" if trace else routing.policy
+    picked = bound("routing", current, lambda policy: visit.change("routing", {"routing": policy}))
+    about = "How tokens choose experts. `natural` is a trained router, and `balanced` is perfectly even."
+    st.selectbox("Routing", list(dict.fromkeys([current] * bool(trace) + list(POLICIES))), help=about, **picked)
+    messages(visit, "routing")
+    about = f"A recording of real routing: {', '.join(SUFFIXES)}. Choose the files of all ranks together."
+    uploader(visit, "trace", "Or upload a trace", about, partial(_use_trace, visit), several=True)
+    st.checkbox("It is of another model", key="adapt", help=Routing.model_fields["adapt"].description)
+    with st.expander("Options"):
+        source = "a trace" if trace else routing.policy
+        names = [name for name in Routing.model_fields if name not in ("policy", "trace", "adapt")]
+        control_rows(visit, "routing", [name for name in names if source in _APPLIES_TO.get(name, [source])])
+
+
+def _use_trace(visit: Visit, name: str) -> None:
+    """A trace that cannot be replayed is refused here, so that the routing in use stays."""
+    routing = {"trace": name, "adapt": bool(st.session_state.get("adapt"))}
+    document = apply_changes(visit.scenario.document, {"routing": routing})
+    scenario = from_document(document, visit.folder)
+    try:
+        trace_of(scenario.routing, scenario.model)
+    except InputError as error:
+        raise InputError(
+            str(error).replace("set routing.adapt=true", "tick the box below and upload it again")
+        ) from None
+    visit.adopt(document)
+
+
+def _cost(result: Result) -> None:
+    skew = result.imbalance
+    dropped = f"; {skew.dropped_share:.1%} dropped" if skew.dropped_share else ""
+    balanced, routed, fullest = st.columns(3)
+    with balanced:
+        figure(
+            "Balanced step",
+            units.seconds(skew.balanced_step_time_s),
+            "every expert alike",
+            "The same plan with perfectly even routing.",
+        )
+    with routed:
+        change = f"{skew.cost_s / skew.balanced_step_time_s:+.1%} against balanced{dropped}"
+        figure(
+            "With this routing",
+            units.seconds(result.step_time_s),
+            change,
+            "Every rank waits for the fullest, in each layer.",
+        )
+    with fullest:
+        about = "The most load over the mean load, in each layer and micro-batch, averaged over them."
+        figure("Fullest rank", f"{skew.rank_imbalance:.2f}x", f"fullest expert {skew.expert_imbalance:.2f}x", about)
+
+
+def _loads(visit: Visit, result: Result) -> None:
+    job = result.step.job
+    with st.container(horizontal=True, vertical_alignment="center"):
+        with st.container():
+            heading(
+                "Load by layer and expert",
+                "Tokens over the layer's mean, as simulated. A placement can even out only what lasts the whole step.",
+            )
+        span = st.segmented_control(
+            "Span", SPANS, default=SPANS[job.has_hot_experts], required=True, label_visibility="collapsed"
+        )
+    loads = visit.derived(f"loads {span}", lambda: loads_of(job, None if span == SPANS[1] else 0))
+    scale = {"zmin": 0, "zmax": max(loads.by_expert.max(), 2)}
+    chart(
+        heat_map(loads.by_expert.astype("float32"), "Expert", "Layer", "x mean load", 300, y=loads.layer_ids, **scale),
+        "loads",
+    )
+    if job.routing.trace:
+        info = visit.derived("trace", lambda: trace_info(trace_of(job.routing, job.model)))
+        for doubt in info.suspect:
+            st.warning(plain(doubt))
+        tokens = f", {info.tokens:,} tokens" if info.tokens else ""
+        with st.expander(f"The trace: {info.layers} layers of {info.experts} experts{tokens}"):
+            bullets(job.demand.notes)

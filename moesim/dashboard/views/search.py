@@ -1,0 +1,103 @@
+"""Search and compare: a tab for each way of looking at many plans."""
+
+from functools import partial
+
+import streamlit as st
+
+from moesim import units
+from moesim.dashboard.charts import plans
+from moesim.dashboard.text import chart, messages, plain, running
+from moesim.dashboard.views import compare, launch, sweep
+from moesim.dashboard.visit import MAX_PINS, Visit
+from moesim.engine.result import Result
+from moesim.search.plans import search_plans
+from moesim.search.ranking import RankedPlan, Search
+from moesim.search.space import SEARCHED
+
+_WIDTHS = (0.35, 5.4, 1.1, 0.9, 1.1, 1.7)
+
+
+def show(visit: Visit, result: Result) -> None:
+    views = {
+        "Search": _search,
+        "Pinned plans": compare.show,
+        "Sweep": sweep.show,
+        "What would help": sweep.what_would_help,
+        "Launch": launch.show,
+    }
+    for tab, view in zip(st.tabs(list(views), key="search-tab", on_change="rerun"), views.values(), strict=True):
+        if tab.open:
+            with tab:
+                view(visit, result)
+
+
+def _search(visit: Visit, result: Result) -> None:
+    job = result.step.job
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        about = "These stay as in the open plan, as do the batch, the precision and the framework."
+        held = st.multiselect(
+            "Hold fixed",
+            SEARCHED,
+            placeholder="nothing: search every choice",
+            help=about,
+            key="held",
+            persist_state="session",
+        )
+        about = "Also try schedules and dispatchers that the plan's framework lacks."
+        any_framework = st.toggle("Any framework", help=about)
+        whole_front = st.toggle("Whole front", help="Also find slower plans that need less memory. It takes longer.")
+        asked = st.button("Search", type="primary", icon=":material/search:")
+    if asked:
+        with running(visit, "Searching plans") as progress:
+            start = job.scenario.with_plan(job.scenario.plan.replace(**{name: result.plan[name] for name in held}))
+            reopen = [name for name in SEARCHED if name not in held] if held else "all"
+            found = search_plans(
+                start, reopen=reopen, any_framework=any_framework, full_front=whole_front, progress=progress
+            )
+            visit.kept["search"] = (start, found)
+    if "search" not in visit.kept:
+        st.caption("Search ranks every legal way to run this model and batch on this cluster.")
+        return
+    start, found = visit.kept["search"]
+    if not found.plans:
+        st.warning(plain(found.why_nothing_fits()))
+        return
+    unfinished = " The search met its limit, so a faster plan may exist." * (found.unexplored_s is not None)
+    st.caption(
+        plain(
+            f"{start.model.name} on {start.gpus:,} x {start.topology.name}: {found.plans_considered:,} legal plans, "
+            f"{found.plans_simulated:,} simulated, with {found.headroom:.0%} of memory kept free. Click a point to open "
+            f"it. ≈ is too close to the first to call.{unfinished}"
+        )
+    )
+    messages(visit, "search")
+
+    def clicked() -> None:
+        for point in st.session_state["pareto"].selection.points:
+            if "customdata" in point:
+                _open(visit, [*found.plans, *found.pareto][point["customdata"][0]])
+
+    chart(plans.pareto(found, result), "pareto", clicked)
+    _ranking(visit, found, result)
+
+
+def _open(visit: Visit, plan: RankedPlan) -> None:
+    with visit.attempt("search"):
+        visit.adopt(plan.scenario.document)
+
+
+def _ranking(visit: Visit, found: Search, current: Result) -> None:
+    with st.container(gap="xsmall", key="ranking"):
+        for column, title in zip(st.columns(_WIDTHS), ("", "Plan", "Step", "MFU", "Memory", ""), strict=True):
+            column.markdown(title and f"**{title}**")
+        for at, each in enumerate(found.plans, 1):
+            *cells, buttons = st.columns(_WIDTHS, vertical_alignment="center")
+            step = "≈ " * each.too_close_to_call + units.seconds(each.step_time_s)
+            texts = (str(at), each.summary, step, f"{each.result.mfu:.1%}", f"{each.result.peak_memory_gib:.1f} GiB")
+            for place, (cell, text) in enumerate(zip(cells, texts, strict=True)):
+                cell.text(text, help=plain("; ".join(each.objections)) if each.objections and place == 1 else None)
+            with buttons.container(horizontal=True, gap="xsmall", wrap=False):
+                is_open = each.scenario == current.step.job.scenario
+                st.button("Open", key=f"open-{at}", on_click=partial(_open, visit, each), disabled=is_open)
+                full = visit.is_pinned(each.result) or len(visit.pins) >= MAX_PINS
+                st.button("Pin", key=f"pin-{at}", on_click=partial(visit.pin, each.result), disabled=full)

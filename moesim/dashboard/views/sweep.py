@@ -1,0 +1,108 @@
+"""One or two fields swept, and the usual changes ranked by what they gain."""
+
+import streamlit as st
+
+from moesim import units
+from moesim.dashboard.charts import plans
+from moesim.dashboard.limits import check_sweep
+from moesim.dashboard.text import bullets, chart, plain, running, table
+from moesim.dashboard.visit import Visit, choices_of
+from moesim.engine.result import Result
+from moesim.hardware.topology import Topology, topology_presets
+from moesim.model.architecture import Model
+from moesim.plan.fields import Plan
+from moesim.routing.spec import Routing
+from moesim.search.sweeps import Sweep, parse_axes, sweep
+from moesim.search.what_if import what_if
+
+_SECTIONS = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
+_NO_AXIS = ("name", "version", "preset", "assumptions", "constants", "slow", "trace", "dense_layer_ids")
+FIELDS = (
+    *("gpus", "topology", "model"),
+    *(f"{key}.{name}" for key, kind in _SECTIONS.items() for name in kind.model_fields if name not in _NO_AXIS),
+)
+SUGGESTED = 8
+
+
+def _suggested(visit: Visit, result: Result, field: str) -> str:
+    section, _, name = field.rpartition(".")
+    value = getattr(getattr(result.step.job, section) if section else result.step.job.scenario, name)
+    if section == "plan" and (legal := choices_of(visit.scenario).legal_values(visit.plan, name)):
+        values = legal[-SUGGESTED:]
+    elif field == "topology":
+        values = list(topology_presets())
+    elif type(value) in (int, float):
+        values = list(dict.fromkeys(f"{type(value)(value * factor):.10g}" for factor in (0.25, 0.5, 1, 2, 4)))
+    else:
+        values = []
+    return ", ".join(map(units.setting, values))
+
+
+def show(visit: Visit, result: Result) -> None:
+    assignments = []
+    for column, label, default in zip(st.columns(2), ("Vary", "And"), ("plan.ep", None), strict=True):
+        with column.container(horizontal=True):
+            index = FIELDS.index(default) if default else None
+            field = st.selectbox(
+                label, FIELDS, index, placeholder="nothing else", key=f"sweep-{label}", persist_state="session"
+            )
+            typed = st.text_input(
+                "Values",
+                _suggested(visit, result, field) if field else "",
+                key=f"sweep-{label}-{field}",
+                help="With commas between them.",
+                disabled=not field,
+                persist_state="session",
+            )
+            assignments += [f"{field}={typed}"] * bool(field)
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        name = st.selectbox("Show", list(plans.FIGURES), format_func=plans.FIGURES.__getitem__, width=260)
+        asked = st.button("Run sweep", type="primary")
+    if asked:
+        with running(visit, "Sweeping") as progress:
+            scenario, axes = result.step.job.scenario, parse_axes(assignments)
+            check_sweep(scenario, axes)
+            # One worker is this thread, which alone is confined to the visitor's folder.
+            visit.kept["sweep"] = (scenario, sweep(scenario, axes, workers=1, progress=progress))
+    if "sweep" in visit.kept:
+        scenario, swept = visit.kept["sweep"]
+        if scenario != result.step.job.scenario:
+            st.warning("The scenario has changed since this sweep. Run it again to follow.")
+        _swept(swept, name)
+
+
+def _swept(swept: Sweep, name: str) -> None:
+    points = swept.table()
+    if len(swept.fields) == 1:
+        chart(plans.curve(points, swept.fields[0], name), "swept")
+    else:
+        chart(plans.grid(points, swept.fields[0], swept.fields[1], name), "swept")
+        st.caption("✕ does not fit in memory. An empty cell cannot run.")
+    if failed := [row for row in swept.rows if row["error"]]:
+        with st.expander(f"{len(failed)} of {len(swept.rows)} points cannot run", len(failed) == len(swept.rows)):
+            bullets(f"{', '.join(str(row[field]) for field in swept.fields)}: {row['error']}" for row in failed)
+
+
+def what_would_help(visit: Visit, result: Result) -> None:
+    with st.spinner("Trying each change"):
+        found = visit.derived("what_if", lambda: what_if(result.step.job.scenario))
+    rows = [
+        (
+            each.name,
+            units.seconds(each.step_time_s),
+            f"{each.speedup - 1:+.1%}",
+            f"{each.days:,.1f}",
+            f"${units.count(each.cost_usd)}",
+        )
+        for each in found.changes
+    ]
+    now = (
+        "as it stands",
+        units.seconds(result.step_time_s),
+        "",
+        f"{result.days:,.1f}",
+        f"${units.count(result.cost_usd)}",
+    )
+    table(("The same plan with", "Step", "Throughput", "Days", "Cost"), [*rows, now], bold=now[:1])
+    if (limit := found.skew_limit) and limit.verdict == "limited":
+        st.caption(plain(f"It fits in memory until routing is {limit.skew:g} times as skewed as a trained router's."))

@@ -1,0 +1,166 @@
+"""One browser tab's scenario, and every way in which it changes. It always loads, though its plan may be illegal."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from moesim import units
+from moesim.dashboard.limits import bounded, check_size
+from moesim.dashboard.link import from_link
+from moesim.dashboard.portable import portable_document
+from moesim.engine.result import Result
+from moesim.engine.simulate import simulate
+from moesim.errors import InputError
+from moesim.plan.choices import Choices, fields_named
+from moesim.plan.fields import Plan
+from moesim.routing.placement import count_slots
+from moesim.scenario.scenario import Scenario, apply_changes, from_document
+
+MAX_PINS = 6
+MAX_UNDO = 50
+LINK = "link"
+T = TypeVar("T")
+
+
+class Message(NamedTuple):
+    control: str
+    """It is shown beside this one."""
+    text: str
+    is_error: bool = True
+
+
+@dataclass
+class Visit:
+    folder: Path
+    start: dict[str, Any]
+    scenario: Scenario = field(init=False)
+    result: Result | None = None
+    """Of the last scenario that could be simulated."""
+    refusal: Message | None = None
+    """Why the present one cannot."""
+    message: Message | None = None
+    """About the last change."""
+    pins: list[Result] = field(default_factory=list)
+    earlier: list[Scenario] = field(default_factory=list)
+    kept: dict[str, Any] = field(default_factory=dict)
+    """What a button computed, by its name."""
+    _tried: Scenario | None = None
+    _derived: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        with self.work():
+            self.scenario = from_document(self.start, self.folder)
+
+    def work(self) -> AbstractContextManager[None]:
+        return bounded(self.folder)
+
+    @contextmanager
+    def attempt(self, control: str) -> Iterator[None]:
+        """A change that is refused leaves a message beside `control`, and everything else as it was."""
+        self.message = None
+        try:
+            with self.work():
+                yield
+        except InputError as error:
+            self.message = Message(control, str(error))
+
+    def _checked(self, document: Mapping[str, Any]) -> Scenario:
+        scenario = from_document(portable_document(from_document(document, self.folder)), self.folder)
+        check_size(scenario)
+        count_slots(scenario.placement, scenario.model)
+        return scenario
+
+    def adopt(self, document: Mapping[str, Any]) -> None:
+        """Call it inside `attempt`."""
+        scenario = self._checked(document)
+        if scenario.document != self.scenario.document:
+            self.earlier, self.scenario = [*self.earlier[1 - MAX_UNDO :], self.scenario], scenario
+
+    def change(self, control: str, changes: Mapping[str, Any]) -> None:
+        with self.attempt(control):
+            self.adopt(apply_changes(self.scenario.document, changes))
+
+    def change_and_repair(self, control: str, changes: Mapping[str, Any]) -> None:
+        """Call it inside `attempt`. The plan gives way to a new model or cluster, and the message says how."""
+        document = apply_changes(self.scenario.document, changes)
+        changed = from_document(document, self.folder)
+        self._adopt_plan(control, document, changed.plan, choices_of(changed).repaired(changed.plan))
+
+    def choose(self, name: str, value: Any) -> None:
+        """One of the legal values of a plan field."""
+        with self.attempt(f"plan.{name}"):
+            asked = self.plan.replace(**{name: value})
+            legal = choices_of(self.scenario).with_value(asked, name, value)
+            self._adopt_plan(f"plan.{name}", self.scenario.document, asked, legal)
+
+    def _adopt_plan(self, control: str, document: Mapping[str, Any], asked: Plan, legal: Plan | None) -> None:
+        before, after = asked.given(), (legal or asked).given()
+        self.adopt({**document, "plan": after})
+        if moved := [name for name in before if before[name] != after.get(name)]:
+            words = (f"{n} {units.setting(before[n])} → {units.setting(after.get(n, 'default'))}" for n in moved)
+            self.message = Message(control, f"Changed to stay legal: {', '.join(words)}.", is_error=False)
+
+    def repair(self) -> None:
+        with self.attempt(LINK):
+            self.change_and_repair(LINK, {})
+
+    def undo(self) -> None:
+        if self.earlier:
+            self.scenario, self.message = self.earlier.pop(), None
+
+    def follow(self, parameters: Mapping[str, str]) -> None:
+        """Open a link. Uploads do not travel with one."""
+        with self.attempt(LINK):
+            document = from_link(parameters, self.start)
+            try:
+                self.adopt(document)
+            except InputError:
+                trace = {"routing.trace": None, "routing.adapt": None}
+                self.adopt(apply_changes(document, trace | {"placement": None}))
+                self.message = Message(
+                    LINK,
+                    "This link names a trace or a placement that was not uploaded in this browser, so both are left "
+                    "out and the numbers differ from the sender's. Upload them under Routing and placement.",
+                )
+                return
+        if self.message:
+            self.message = Message(LINK, f"The link was not opened. {self.message.text}")
+
+    def pin(self, result: Result) -> None:
+        if not self.is_pinned(result) and len(self.pins) < MAX_PINS:
+            self.pins.append(result)
+
+    def is_pinned(self, result: Result) -> bool:
+        return any(each.step.job.scenario == result.step.job.scenario for each in self.pins)
+
+    @property
+    def plan(self) -> Plan:
+        """With the degrees that were left open held where they settled, so that a control changes one thing."""
+        plan = self.scenario.plan
+        if self.result and not self.refusal and not plan.model_fields_set & {"tp", "pp", "ep"}:
+            return plan.replace(tp=self.result.plan["tp"], pp=self.result.plan["pp"])
+        return plan
+
+    def refresh(self) -> None:
+        if self._tried is self.scenario:
+            return
+        try:
+            with self.work():
+                self.result, self.refusal, self._derived = simulate(self.scenario), None, {}
+        except InputError as error:
+            named = fields_named(str(error)) if str(error).startswith("plan.") else []
+            self.refusal = Message(f"plan.{named[0]}" if named else "", str(error))
+        self._tried = self.scenario
+
+    def derived(self, name: str, compute: Callable[[], T]) -> T:
+        """Something that follows from the result, computed once for it."""
+        if name not in self._derived:
+            with self.work():
+                self._derived[name] = compute()
+        return self._derived[name]
+
+
+def choices_of(scenario: Scenario) -> Choices:
+    return Choices(scenario.model, scenario.topology, scenario.gpus, count_slots(scenario.placement, scenario.model))

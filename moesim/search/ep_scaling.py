@@ -1,0 +1,29 @@
+"""How one layer's all-to-all grows with expert parallelism, under each dispatcher."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from moesim.cost.job import Job
+from moesim.engine.layer import layer_of
+from moesim.errors import divisors
+from moesim.plan.choices import Choices
+from moesim.plan.defaults import complete_plan
+from moesim.plan.fields import DISPATCHERS
+
+
+def all_to_all_by_ep(job: Job) -> pd.DataFrame:
+    """Forward dispatch and combine, with nothing overlapped, at each EP size that the job's other degrees allow.
+
+    Experts are placed contiguously, since a placement holds for one size only.
+    """
+    scenario, shared = replace(job.scenario, placement="contiguous"), dict(job.shared)
+    choices, held = Choices(job.model, job.topology, job.gpus), job.plan.replace(tp=job.plan.tp, pp=job.plan.pp)
+    rows = []
+    for ep in divisors(job.model.experts)[1:]:
+        for dispatcher in DISPATCHERS:
+            if plan := choices.with_value(held.replace(dispatcher=dispatcher), "ep", ep):
+                complete = complete_plan(plan, job.model, job.topology, job.gpus)
+                layer = layer_of(Job(scenario, complete, shared))
+                rows.append((complete.dispatcher, ep, layer.dispatch_s + layer.combine_s))
+    return pd.DataFrame(rows, columns=["dispatcher", "ep", "all_to_all_s"]).drop_duplicates(["dispatcher", "ep"])

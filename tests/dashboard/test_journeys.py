@@ -1,0 +1,169 @@
+"""What users do, in a real browser. Figures are checked against the API and the command line."""
+
+import json
+import zipfile
+from pathlib import Path
+from urllib.parse import urlencode, urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+import moesim
+from moesim import units
+from moesim.dashboard.link import to_link
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+GRANITE = {
+    "model": "granite-3.1-1b-a400m",
+    "topology": "h100",
+    "gpus": 16,
+    "plan": {"global_batch": 256, "seq_len": 4096, "ep": 16},
+}
+CONFIG = {
+    "model_type": "mixtral", "num_hidden_layers": 4, "hidden_size": 1024, "vocab_size": 32000,
+    "num_attention_heads": 16, "intermediate_size": 2048, "num_local_experts": 8, "num_experts_per_tok": 2,
+}
+
+
+def link(document, page=""):
+    return f"{page}?{urlencode(to_link(document))}"
+
+
+def step_time(source, **changes):
+    scenario = moesim.load(source, {key.replace("__", "."): value for key, value in changes.items()})
+    return units.seconds(moesim.simulate(scenario).step_time_s)
+
+
+def test_a_change_survives_pages_a_reload_and_a_download(visitor, cli, tmp_path):
+    example, user = EXAMPLES / "deepseek-v3.yaml", visitor().open()
+    expect(user.metric("Step time")).to_have_text(step_time(example))
+    user.control("plan.ep").locator("input").click()
+    expect(user.page.get_by_role("option")).to_have_text([str(2**n) for n in range(8)])
+    user.page.get_by_role("option", name="32", exact=True).click()
+    changed = step_time(example, plan__ep=32)
+    expect(user.metric("Step time")).to_have_text(changed)
+
+    user.settle().go("Network")
+    user.sees("NVLink against NIC").sees("deepep-low-latency").sees("EP32")
+    assert "plan.ep=32" in user.page.url
+    user.page.reload()
+    user.sees("Rank-to-rank traffic").sees("EP32").go("Plan")
+    expect(user.metric("Step time")).to_have_text(changed)
+
+    user.settle().type("plan.global_batch", 15000)
+    expect(user.sidebar).to_contain_text("Nearest legal")
+    expect(user.sees("This plan cannot run").metric("Step time")).to_have_text(changed)
+    user.press("Make it legal")
+    user.sees("global_batch 15000 → 15104")
+    expect(user.metric("Step time")).to_have_text(step_time(example, plan__ep=32, plan__global_batch=15104))
+    downloaded = user.settle().download("Scenario", tmp_path)
+    expect(user.metric("Step time")).to_have_text(
+        units.seconds(cli("simulate", downloaded, "--json").json["step_time_s"])
+    )
+
+
+def test_an_uploaded_model_travels_in_the_link_and_its_name_stays_text(visitor, tmp_path):
+    user = visitor().open(link(GRANITE))
+    user.unfold("Upload or edit")
+    (tmp_path / "cut.json").write_text(json.dumps(CONFIG)[:50])
+    user.upload("model", tmp_path / "cut.json")
+    expect(user.control("upload-model")).to_contain_text("not valid JSON")
+    user.sees("granite-3.1-1b-a400m on 16")
+    (config := tmp_path / "mine.json").write_text(json.dumps(CONFIG))
+    user.upload("model", config)
+    user.sees("mine on 16")
+    expected = step_time(GRANITE, model=str(config), plan__ep=8)
+    expect(user.metric("Step time")).to_have_text(expected)
+
+    name = "![x](x.png) <img src=y.png> **b** :red[c] www.d.test"
+    other = visitor().open(user.page.url.replace("model.name=mine", urlencode({"model.name": json.dumps(name)})))
+    expect(other.metric("Step time")).to_have_text(expected)
+    title = other.control("title")
+    assert name in title.inner_text().replace("\u2060", "")
+    expect(title.locator("img, a, strong")).to_have_count(0)
+
+
+def test_the_timeline_zooms_into_an_action_and_downloads(visitor, tmp_path):
+    plan = {"global_batch": 64, "pp": 4, "ep": 4, "schedule": "dualpipe"}
+    user = visitor().open(link(GRANITE | {"plan": plan}, "timeline")).sees("& BW")
+    first = user.control("pipeline").locator(".trace.bars").nth(1).locator(".point path").first
+    first.hover(force=True)
+    expect(user.control("pipeline")).to_contain_text("action 0 of rank 0")
+    first.click(force=True)
+    user.sees("Inside F0:")
+    events = json.loads(user.download("For Perfetto", tmp_path).read_text())["traceEvents"]
+    assert {event["pid"] for event in events} == {0, 1, 2, 3}
+
+
+def test_a_trace_is_placed_and_stays_with_its_visitor(visitor, cli, tmp_path):
+    user, trace = visitor().open(link(GRANITE, "routing")), EXAMPLES / "granite-trace.npz"
+    (tmp_path / "cut.npz").write_bytes(trace.read_bytes()[:999])
+    user.upload("trace", tmp_path / "cut.npz")
+    expect(user.control("upload-trace")).to_contain_text("cut.npz")
+    user.sees("natural routing").upload("trace", trace)
+    user.sees("trace granite-trace.npz")
+    expect(user.metric("With this routing")).to_have_text(step_time(GRANITE, routing=str(trace)))
+
+    user.press("Optimise placement")
+    user.sees("EP rank, after")
+    assert "physical_to_logical_map" in json.loads(user.download("For sglang", tmp_path).read_text())
+    user.press("Use this placement")
+    user.sees("placement placement.yaml").page.reload()
+    user.sees("placement placement.yaml").sees("trace granite-trace.npz")
+    zipfile.ZipFile(user.download("Scenario", tmp_path)).extractall(tmp_path)
+    here = cli("simulate", tmp_path / "scenario.yaml", "--json").json["step_time_s"]
+    expect(user.metric("With this routing")).to_have_text(units.seconds(here))
+
+    visitor().open(user.page.url).sees("not uploaded in this browser").sees("natural routing")
+
+
+def test_search_open_pin_sweep_and_launch(visitor):
+    best = moesim.search_plans(GRANITE, reopen="all").best
+    user = visitor().open(link(GRANITE, "search"))
+    user.press("push_pin Pin")
+    user.sees("push_pinPinned").press("search Search")
+    user.sees("Pareto front").control("open-1").get_by_role("button").click()
+    expect(user.control("title")).to_contain_text(best.summary)
+
+    user.settle().tab("Pinned plans")
+    user.sees("Unpin A")
+    expect(user.main.locator("tr.bold td")).to_have_text(
+        ["Step time", step_time(GRANITE), units.seconds(best.step_time_s)]
+    )
+    user.tab("Sweep")
+    user.sees("Run sweep").choose("sweep-And", "topology.nic_gbps")
+    expect(user.control("sweep-And-topology.nic_gbps").locator("input")).to_have_value("100, 200, 400, 800, 1600")
+    user.settle().press("Run sweep")
+    user.sees("An empty cell cannot run").tab("What would help")
+    user.sees("2x NIC rate").tab("Launch")
+    user.sees("--global-batch-size 256")
+
+
+def test_calibration_on_an_upload_is_used_at_once(visitor, tmp_path):
+    slower_s = 1.2 * moesim.simulate(GRANITE).step_time_s
+    (table := tmp_path / "runs.csv").write_text(
+        f"model,topology,gpus,global_batch,micro_batch,ep,step_time_s\n{GRANITE['model']},h100,16,256,1,16,{slower_s}\n"
+    )
+    user = visitor().open(link(GRANITE, "validation")).sees("in-sample").sees("Largest misses")
+    user.tab("Your measurements")
+    user.upload("tables", table)
+    user.sees("runs:2").press("Calibrate")
+    user.sees("Constants that moved")
+    calibrated = user.download("Topology file", tmp_path)
+    user.press("Use this cluster")
+    user.sees("h100 (calibrated)").go("Plan")
+    expect(user.metric("Step time")).to_have_text(step_time(GRANITE, topology=str(calibrated)))
+    assert step_time(GRANITE, topology=str(calibrated)) != step_time(GRANITE)
+
+
+@pytest.mark.parametrize("way", ["streamlit", "moesim"])
+def test_both_ways_of_starting_listen_on_loopback_only(driver, visitor, way):
+    scenario = EXAMPLES / "granite-trace.yaml"
+    checkout = ("streamlit", "run", "app.py", "--server.headless=true", "--server.port")
+    with driver.serving(command=checkout) if way == "streamlit" else driver.serving(scenario) as address:
+        expected = step_time(EXAMPLES / "deepseek-v3.yaml" if way == "streamlit" else scenario)
+        expect(visitor(address).open().metric("Step time")).to_have_text(expected)
+        port = urlsplit(address).port
+        if (sockets := Path("/proc/net/tcp")).exists():
+            listening = [line.split()[1] for line in sockets.read_text().splitlines() if line.split()[3] == "0A"]
+            assert [each for each in listening if each.endswith(f":{port:04X}")] == [f"0100007F:{port:04X}"]
