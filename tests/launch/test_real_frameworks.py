@@ -65,9 +65,9 @@ def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
     pytest.importorskip("torchtitan")
     # Linear attention's kernels, which none of these models uses, need a newer attn-gym.
     unused = type("Unused", (), {"Config": type("Config", (), {})})
-    for kind in ("GDN", "KDA"):
-        module = ModuleType(f"torchtitan.models.common.attention.cp_{kind.lower()}")
-        setattr(module, f"ContextParallelInner{kind}", unused)
+    for file, name in {"cp_gdn": "ContextParallelInnerGDN", "cp_kda": "ContextParallelInnerKDA", "gdn": "GDN"}.items():
+        module = ModuleType(f"torchtitan.models.common.attention.{file}")
+        setattr(module, name, unused)
         monkeypatch.setitem(sys.modules, module.__name__, module)
     recipes = import_on_released_torch("torchtitan_recipes.models.deepseek_v3", monkeypatch)
     flavors = {
