@@ -109,7 +109,9 @@ def torchtitan_recipe(scenario: Scenario) -> str:
     if plan.cp > 1:
         _context_parallel(code, scenario)
     if plan.tp_overlap and plan.tp > 1:
-        code.transform("AsyncTensorParallelTransform", "enable_sequence_parallel=True")
+        code.transform(
+            "AsyncTensorParallelTransform", "enable_sequence_parallel=True, disable_inplace_wgrad_accum=True"
+        )
     if plan.dispatcher in _DISPATCHERS:
         dispatcher = code.name("models.common.moe.token_dispatcher", _DISPATCHERS[plan.dispatcher])
         tokens = plan.tokens_per_rank
