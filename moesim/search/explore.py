@@ -18,7 +18,7 @@ from moesim.search.layer_bounds import Floats
 from moesim.search.space import Group, Space
 from moesim.search.steady_bounds import SteadyBounds
 
-LOOKS_PER_SIMULATION = 10
+LOOKS_PER_SIMULATION = 20
 
 Index = tuple[int, ...]
 
@@ -28,8 +28,8 @@ class Candidate(NamedTuple):
     at: Index
     least_gib: Floats
     """Of the plans that differ from it in recomputation alone."""
-    looked_at: bool = False
-    """Its bound is its own, and no longer one from its group's table."""
+    looks: int = 0
+    """How often its own bound has been tightened."""
 
 
 class Simulated(NamedTuple):
@@ -116,7 +116,7 @@ class Explorer:
         while self._heap and self._heap[0][0] <= worth_s():
             least_s, _, candidate, rest = heappop(self._heap)
             if following := next(rest, None):
-                self._wait(*following, rest)
+                self._wait(following[0], following[1], rest)
             if candidate:
                 yield least_s, candidate
 
@@ -130,9 +130,11 @@ class Explorer:
             return self.ranked[top - 1].seconds if len(self.ranked) >= top else inf
 
         family_s: dict[object, float] = {}
-        steady, looks = SteadyBounds(self.bounds), 0
+        steady, looks, scenario = SteadyBounds(self.bounds), 0, self.space.scenario
+        passes = (False, True) if scenario.model.experts and scenario.routing.policy != "balanced" else (False,)
         for least_s, candidate in self._candidates(lambda: inf if full_front else last_listed_s()):
-            group, at, least_gib, looked_at = candidate
+            group, at, least_gib, _ = candidate
+            looked_at = candidate.looks == len(passes)
             family, to_beat_gib = (group, at[:3]), -inf
             may_rank = least_s <= min(last_listed_s(), family_s.get(family, inf))
             may_rank = may_rank and not (looked_at and self._recomputes_needlessly(candidate))
@@ -148,9 +150,9 @@ class Explorer:
                 if not full_front and (lighter := self._lighter_bound_s(candidate)) > least_s:
                     self._wait(lighter, candidate, iter(()))
                 elif job := self._job(group, at):
-                    closer_s = max(steady.seconds(group, at, job), least_s)
+                    closer_s = max(steady.seconds(group, at, job, passes[candidate.looks]), least_s)
                     self._own_s[group, at] = closer_s
-                    self._wait(closer_s, candidate._replace(looked_at=True), iter(()))
+                    self._wait(closer_s, candidate._replace(looks=candidate.looks + 1), iter(()))
                 continue
             step = self._step_at(group, at)
             if step and self._fits(group, at) and (may_rank or self._gib[group, at] < to_beat_gib):

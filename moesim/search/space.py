@@ -94,7 +94,7 @@ class Space:
         self.groups = list(self._groups())
         self.count = sum(int(np.count_nonzero(group.legal)) for group in self.groups)
 
-    def fields(self, group: Group, index: Iterable[int]) -> Fields:
+    def fields(self, group: Group, index: Iterable[Any]) -> Fields:
         """Of the plan at one place in `group.legal`."""
         staging, *options = index
         degrees = self._degrees(group.shape, group.sharding, group.pp)

@@ -4,16 +4,22 @@ This sees what sums of operators cannot: the host falling behind, ranks waiting 
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import ceil, lcm
+from typing import Any
 
 import numpy as np
 
 from moesim.cost.job import Job
+from moesim.cost.kernels import Seconds
 from moesim.cost.weights import RankWeights
+from moesim.cost.work import SiteCosts, Work
 from moesim.engine.chunks import Chunks
 from moesim.engine.program import Kind
 from moesim.engine.schedules import SCHEDULES
+from moesim.model.operators import Operator
 from moesim.plan.sites import Site
 from moesim.search.bounds import ROUNDING, Bounds
 from moesim.search.layer_bounds import PASSES, Floats
@@ -40,12 +46,49 @@ def least_actions(job: Job, rank: int) -> dict[Kind, int]:
     return {kind: first[kind] + periods * (longer[kind] - first[kind]) for kind in longer | first}
 
 
+def _lightest(seconds: Seconds) -> float:
+    return float(seconds.mean(-1).min()) if np.ndim(seconds) else seconds
+
+
+class _LightestCosts(SiteCosts):
+    """The average rank in the lightest draw. Waiting only adds to that, and plain numbers are timed far faster."""
+
+    def __init__(self, job: Job, site: Site, kept: dict[object, Any]) -> None:
+        super().__init__(job, site)
+        self.kept = kept
+        if job.plan.ep > 1:
+            if "all-to-all" not in kept:
+                kept["all-to-all"] = tuple(map(_lightest, self.all_to_all_s))
+            self.all_to_all_s = kept["all-to-all"]
+
+    def work_of(self, name: str, phase: str, operators: Sequence[Operator]) -> Work | None:
+        if (key := (phase, *map(id, operators))) not in self.kept:
+            if work := super().work_of(name, phase, operators):
+                mean_s = work.mean_s
+                work = replace(work, seconds=_lightest(work.seconds), tensor_core_s=_lightest(work.tensor_core_s))
+                work.mean_s, work.parts, work.kernels = mean_s, {}, []
+            self.kept[key] = work, operators  # which keeps their ids from being reused
+        return self.kept[key][0]
+
+
+class _LightestChunks(Chunks):
+    def __init__(self, job: Job, kept: dict[object, Any]) -> None:
+        super().__init__(job)
+        self.kept = kept
+
+    def costs(self, site: Site) -> SiteCosts:
+        if site not in self._costs:
+            self._costs[site] = _LightestCosts(self.job, site, self.kept)
+        return self._costs[site]
+
+
 class SteadyBounds:
     def __init__(self, bounds: Bounds) -> None:
         self.bounds = bounds
+        self._kept: dict[object, dict[object, Any]] = defaultdict(dict)
         self._sorted_s: dict[object, Floats] = {}
 
-    def seconds(self, group: Group, at: tuple[int, ...], job: Job) -> float:
+    def seconds(self, group: Group, at: tuple[int, ...], job: Job, every_draw: bool) -> float:
         chains_s, passes_s = self.bounds.chains(group, at)
         places = [(site, rank) for each in job.pipelines for rank, site in enumerate(each.sites)]
         site, rank = max(places, key=lambda place: (max(place[0].slowdown, default=1), chains_s[place[1]]))
@@ -59,27 +102,26 @@ class SteadyBounds:
         for kind, count in least_actions(job, rank).items():
             if count > 1 and kind.name != "W":  # the last may run beside the gradient's way back
                 stages = (kind.forward, kind.backward)
-                content = tuple(None if stage is None else job.stage_blocks[stage] for stage in stages)
+                content: object = tuple(None if stage is None else job.stage_blocks[stage] for stage in stages)
                 alike[kind.name, content if job.shares_draws else (stages, job.layout)].append((kind, count - 1))
         weight_s = {key: bound_s(kinds[0][0]) * sum(count for _, count in kinds) for key, kinds in alike.items()}
-        chunks, total_s = Chunks(job), float(chains_s[rank])
+        layer = (group.shape, *group.sharding.values(), job.pool_key, site, job.plan.a2a_overlap, job.plan.dispatcher)
+        key = (layer, at[1:], job.plan.schedule, group.pp > 1, every_draw)
+        chunks, total_s = Chunks(job) if every_draw else _LightestChunks(job, self._kept[layer]), float(chains_s[rank])
         for content in sorted(weight_s, key=weight_s.__getitem__, reverse=True)[:CHUNKS_TIMED]:
             if weight_s[content] < NEGLIGIBLE_SHARE * chains_s[rank]:
                 break
             kind = alike[content][0][0]
-            sorted_s = self._samples_s(chunks, group, at, site, kind, content)
+            sorted_s = self._samples_s(chunks, (*key, content), site, kind)
             repeats = ceil(job.micro_batches / len(sorted_s))
             for _, count in alike[content]:  # its micro-batches differ, so they cannot all take the lightest sample
                 total_s += count * max(sorted_s[: max(count // repeats, 1)].mean() - bound_s(kind), 0)
         return total_s * ROUNDING
 
-    def _samples_s(
-        self, chunks: Chunks, group: Group, at: tuple[int, ...], site: Site, kind: Kind, content: object
-    ) -> Floats:
+    def _samples_s(self, chunks: Chunks, key: tuple[object, ...], site: Site, kind: Kind) -> Floats:
         job = chunks.job
-        weights = RankWeights(job, kind.rank, [0])  # a chunk reads only its replicas and its blocks' sizes
-        key = (group.shape, *group.sharding.values(), job.plan.schedule, group.pp > 1, at[1:], site, content)
-        key += (job.pool_key, job.scatters_every_micro_batch and weights.replicas)
-        if key not in self._sorted_s:
+        # A chunk reads only the replicas and the blocks' sizes.
+        weights: Any = RankWeights(job, kind.rank, [0]) if job.scatters_every_micro_batch else None
+        if (key := (*key, weights and weights.replicas)) not in self._sorted_s:
             self._sorted_s[key] = np.sort(chunks.time(kind, site, weights).seconds)
         return self._sorted_s[key]

@@ -1,0 +1,161 @@
+import random
+from itertools import product
+
+import numpy as np
+import pytest
+
+import moesim
+from moesim.cost.job import Job
+from moesim.engine.step import Step
+from moesim.errors import InputError
+from moesim.routing.trace import Trace
+from moesim.search.bounds import Bounds
+from moesim.search.space import Space
+from moesim.search.steady_bounds import SteadyBounds
+
+MODEL = {"base": "deepseek-v2-lite", "layers": 6, "experts": 16, "top_k": 4, "mtp_layers": 1}
+
+
+def scenario(**changes):
+    document = {"model": MODEL, "topology": "h100", "gpus": 16, "plan": {"global_batch": 64}, "routing": "balanced"}
+    return moesim.load(document, {key.replace("__", "."): value for key, value in changes.items()})
+
+
+def narrow(**changes):
+    """A few hundred plans, of which memory rules out some."""
+    fixed = {"plan__tp": 1, "plan__cp": 1, "plan__micro_batch": 1, "plan__framework": "deepseek", "gpus": 4}
+    return scenario(**fixed | {"topology__memory_gib": 17, "plan__global_batch": 16} | changes)
+
+
+def places(space):
+    return [(group, tuple(at)) for group in space.groups for at in np.argwhere(group.legal).tolist()]
+
+
+def step_at(space, group, at, shared):
+    return Step(Job(space.scenario, space.plan(space.fields(group, at)), shared))
+
+
+@pytest.fixture(scope="module")
+def trace():
+    random_ = np.random.default_rng(0)
+    ids = np.argsort(random_.gumbel(size=(8192, 5, 16)) + random_.normal(size=(5, 16)))[..., -4:]
+    counts = np.array([[np.bincount(ids[:, layer].ravel(), minlength=16) for layer in range(5)]], float)
+    return Trace("skewed", counts, top_k=4, ids=ids)
+
+
+SETTINGS = {
+    "balanced": {},
+    "natural": {"routing": "natural", "plan__framework": "deepseek", "plan__precision": "fp8-blockwise"},
+    "dropping": {"routing": "capacity-1.0", "plan__cp": 1, "plan__dp_overlap": False},
+    "trace": {"plan__tp": 1, "plan__cp": 1, "plan__etp": 1},
+    "stragglers": {"topology__slow": [{"part": "gpu", "rank": 9, "speed": 0.6}, {"part": "nic", "speed": 0.3}]},
+    "slow host": {"topology__constants": {"megatron.launch_us": 150}, "plan__seq_len": 1024},
+    "torchtitan on racks": {"plan__framework": "torchtitan", "topology": "gb200-nvl72", "gpus": 144,
+                            "plan__global_batch": 576},
+    "dense": {"model": {"base": "llama3-8b", "layers": 10, "tied_embeddings": True}, "topology": "mi300x"},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_bounds_never_exceed_the_simulation(name, trace):
+    space = Space(scenario(**SETTINGS[name] | ({"routing": trace} if name == "trace" else {})), any_framework=True)
+    bounds, chance, closeness = Bounds(space), random.Random(name), []
+    steady = SteadyBounds(bounds)
+    for group in chance.choices(space.groups, k=20):
+        at = tuple(chance.choice(np.argwhere(group.legal).tolist()))
+        step = step_at(space, group, at, bounds.shared)
+        (rough_s, rough_gib), (seconds, gib) = bounds.of(group, routed=False), bounds.of(group)
+        times = [bounds.least_traffic_s(group), rough_s[at], seconds[at]]
+        times += [steady.seconds(group, at, step.job, every_draw) for every_draw in (False, True)]
+        assert max(times) <= step.seconds, step.job.plan
+        assert max(bounds.least_state_gib(group), rough_gib[at], gib[at]) <= step.peak_memory_gib, step.job.plan
+        closeness.append(max(times) / step.seconds)
+    assert np.median(closeness) > 0.6
+
+
+@pytest.mark.parametrize("framework", ["megatron", "torchtitan", "deepseek"])
+def test_the_count_is_that_of_checking_every_plan(framework):
+    space = Space(
+        scenario(
+            gpus=8,
+            plan__global_batch=12,
+            plan__framework=framework,
+            plan__cp=1,
+            plan__micro_batch=1,
+            plan__etp=1,
+            plan__recompute="full",
+        )
+    )
+    legal = 0
+    for shape, sharding, pp in product(space._shapes(), space._shardings(), (1, 2, 4, 8)):
+        for staging, at in product(space._stagings(pp), np.argwhere(space._distinct(shape.ep > 1))):
+            try:
+                legal += bool(space.plan(space._degrees(shape, sharding, pp) | staging._asdict() | space._options(*at)))
+            except InputError:
+                continue
+    assert space.count == legal > 5
+
+
+@pytest.mark.parametrize("routing", ["balanced", "natural"])
+def test_ranking_and_front_equal_an_exhaustive_run(routing):
+    given = narrow(routing=routing, **({"plan__dispatcher": "deepep", "plan__ep": 2} if routing == "natural" else {}))
+    space, shared, fastest, fitting = Space(given), {}, {}, set()
+    for group, at in places(space):
+        step = step_at(space, group, at, shared)
+        if step.peak_memory_gib <= 0.95 * step.memory_limit_gib:
+            fitting.add(point := (step.seconds, step.peak_memory_gib))
+            fastest[group, at[:3]] = min(fastest.get((group, at[:3]), point), point, key=lambda each: each[0])
+    found = moesim.search_plans(given)
+    assert 0 < found.rejected["do not fit in memory"] <= space.count - len(fitting)
+    assert [each.step_time_s for each in found.plans] == [seconds for seconds, _ in sorted({*fastest.values()})[:10]]
+    assert found.plans_simulated < found.plans_considered / 3
+    assert sum(found.rejected.values()) + len(found.plans) == found.plans_considered == len(places(space))
+    front = [a for a in sorted(fitting) if not any(b != a and b[0] <= a[0] and b[1] <= a[1] for b in fitting)]
+    whole = moesim.search_plans(given, full_front=True)
+    assert [(each.step_time_s, each.result.peak_memory_gib) for each in whole.pareto] == front
+
+
+def test_listed_plans_keep_the_users_choices_and_simulate_alike():
+    given = narrow(plan__ep=2)
+    for each in moesim.search_plans(given, top=4).plans:
+        assert each.plan["ep"] == 2
+        assert moesim.simulate(given.override({"plan": each.plan})).step_time_s == each.step_time_s
+
+
+def test_clusters_are_ranked_by_time_or_cost():
+    by_time, by_cost = (moesim.search_plans(narrow(), top=1, gpus=[4, 8], rank_by=by) for by in ("time", "cost"))
+    assert by_time.best.scenario.gpus == 8
+    assert by_cost.best.result.cost_usd == min(each.result.cost_usd for each in by_time.plans)
+
+
+def test_when_nothing_fits_it_names_the_closest_and_enough_gpus():
+    given = narrow(topology__memory_gib=9, gpus=2)
+    found, space = moesim.search_plans(given), Space(given)
+    assert not found.plans
+    assert found.closest.result.peak_memory_gib == min(step_at(space, *at, {}).peak_memory_gib for at in places(space))
+    assert found.with_more_gpus.result.fits
+    assert found.with_more_gpus.scenario.gpus > 2
+
+
+def test_only_what_the_framework_runs_is_offered():
+    given = narrow(plan__framework="megatron", plan__schedule="zb1p", topology__memory_gib=80)
+    with pytest.raises(InputError, match="megatron has no zb1p"):
+        moesim.search_plans(given)
+    assert moesim.search_plans(given, top=1, any_framework=True).best.objections
+
+
+def test_a_search_that_meets_its_limit_says_so():
+    found = moesim.search_plans(narrow(), max_simulations=2)
+    assert found.plans_simulated <= 2
+    assert found.unexplored_s is not None
+
+
+def test_the_written_winner_works_from_another_folder(cli, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "ours.yaml").write_text("base: h100\nnic_gbps: 100\n")
+    given = narrow().document | {"topology": "ours.yaml"}
+    (tmp_path / "run.yaml").write_text(moesim.files.to_yaml(given))
+    found = cli("search", tmp_path / "run.yaml", "-o", tmp_path / "out/best.yaml", "--json").json
+    assert cli("simulate", tmp_path / "out/best.yaml", "--json").json["step_time_s"] == found["plans"][0]["step_time_s"]
+    assert "Pareto front" in cli("search", tmp_path / "run.yaml", "--top", 2).out
+    assert cli("search", tmp_path / "run.yaml", "-o", tmp_path / "ours.yaml").code == 2

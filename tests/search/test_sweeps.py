@@ -1,0 +1,99 @@
+import csv
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import moesim
+from moesim.errors import InputError
+
+GRID = {"plan.ep": [8, 12, 16], "topology.nic_gbps": [400, 100]}
+
+
+@pytest.fixture
+def even(small):
+    return small(routing="balanced")
+
+
+def test_rows_are_simulates_own_and_an_illegal_point_has_its_reason(even):
+    table = moesim.sweep(even, GRID).table()
+    assert table.step_time_s[5] == moesim.simulate(even.override({"topology.nic_gbps": 100})).step_time_s
+    assert list(table.error.str.contains("does not divide")) == [False, False, True, True, False, False]
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
+def test_an_interrupted_sweep_resumes_and_another_is_refused(even, tmp_path, name):
+    def stop(done, total):
+        if done == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        moesim.sweep(even, GRID, output=tmp_path / name, progress=stop)
+    resumed = moesim.sweep(even, GRID, output=tmp_path / name)
+    assert (resumed.resumed, resumed.rows) == (3, moesim.sweep(even, GRID).rows)
+    saved = (tmp_path / name).read_bytes()
+    with pytest.raises(InputError, match="not from this sweep"):
+        moesim.sweep(even.override({"gpus": 32}), GRID, output=tmp_path / name)
+    assert (tmp_path / name).read_bytes() == saved
+
+
+def test_cells_never_become_formulas(even, tmp_path):
+    moesim.sweep(even, {"name": ["=1+1", "@x"]}, output=tmp_path / "rows.csv")
+    assert [row["name"] for row in csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())] == ["'=1+1", "'@x"]
+
+
+def test_a_misspelt_field_and_a_huge_grid_are_refused_at_once(even):
+    with pytest.raises(InputError, match="Did you mean"):
+        moesim.sweep(even, {"plan.micro_bach": [1, 2]})
+    with pytest.raises(InputError, match="over the limit"):
+        moesim.sweep(even, {"gpus": range(10**9)})
+
+
+def test_a_small_sweep_starts_no_process(even, monkeypatch):
+    monkeypatch.delattr(subprocess, "Popen")
+    assert len(moesim.sweep(even, {"plan.ep": [8, 16]}).rows) == 2
+
+
+def test_processes_work_from_a_script_without_a_main_guard(even, tmp_path):
+    script = (
+        f"import moesim\nmoesim.sweep({even.document!r}, {GRID!r}, workers=2, output='rows.parquet')\nprint('once')"
+    )
+    (tmp_path / "script.py").write_text(script)
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == "once\n"
+    assert pd.read_parquet(tmp_path / "rows.parquet").step_time_s.equals(moesim.sweep(even, GRID).table().step_time_s)
+
+
+def test_a_dask_cluster_gives_the_same_rows(even):
+    distributed = pytest.importorskip("distributed")
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as local:
+        assert moesim.sweep(even, GRID, dask=local.scheduler_address).rows == moesim.sweep(even, GRID).rows
+
+
+def test_what_if_ranks_changes_and_prices_those_asked_for(small):
+    found = moesim.what_if(small(), [{"topology.nic_gbps": 200}])
+    by_name = {change.name: change for change in found.changes}
+    assert by_name["2x NIC rate"].step_time_s == moesim.simulate(small(topology__nic_gbps=800)).step_time_s
+    assert by_name["perfect balance"].step_time_s == found.base.imbalance.balanced_step_time_s
+    assert by_name["no host overhead"].speedup > 1
+    assert found.changes[-1].asked
+    assert found.changes[-1].extra_cost_usd > 0
+
+
+def test_the_skew_limit_is_where_the_plan_stops_fitting(small):
+    at_three = moesim.simulate(small(routing__skew=3))
+    tight = {"topology__memory_gib": 79.1 - at_three.memory_limit_gib + at_three.peak_memory_gib + 1e-6}
+    limit = moesim.what_if(small(**tight)).skew_limit
+    assert limit.verdict == "limited"
+    assert [moesim.simulate(small(**tight, routing__skew=limit.skew + more)).fits for more in (0, 0.05)] == [
+        True,
+        False,
+    ]
+
+
+def test_commands(cli, even, tmp_path):
+    (tmp_path / "run.yaml").write_text(even.to_yaml())
+    assert "illegal" in cli("sweep", tmp_path / "run.yaml", "--vary", "plan.ep=8,12").out
+    assert len(cli("sweep", tmp_path / "run.yaml", "--vary", "plan.recompute=none,full", "--json").json["rows"]) == 2
+    assert "2x FLOPS" in cli("what-if", tmp_path / "run.yaml", "--try", "topology.nic_gbps=200").out
