@@ -24,6 +24,7 @@ MAX_TABLE_BYTES = 2**25
 MAX_TITLE_LINES = 30
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 _CONFINED_TO: ContextVar[Path | None] = ContextVar("confined_to", default=None)
+_READ: ContextVar[list[Path] | None] = ContextVar("read", default=None)
 
 
 def shipped(folder: str) -> Path:
@@ -40,6 +41,17 @@ def confined_to(folder: Path) -> Iterator[None]:
         yield
     finally:
         _CONFINED_TO.reset(token)
+
+
+@contextmanager
+def noting_reads() -> Iterator[list[Path]]:
+    """Collects the text files that the block reads, so that no output replaces one."""
+    read: list[Path] = []
+    token = _READ.set(read)
+    try:
+        yield read
+    finally:
+        _READ.reset(token)
 
 
 def is_confined() -> bool:
@@ -68,6 +80,8 @@ def require_file(path: Path, limit_bytes: int) -> None:
 
 def read_text(path: Path, limit_bytes: int = MAX_DOCUMENT_BYTES) -> str:
     require_file(path, limit_bytes)
+    if (read := _READ.get()) is not None:
+        read.append(path.absolute())
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -204,6 +218,11 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool], limit_bytes: 
     return None
 
 
+def is_comment(text: str) -> bool:
+    """Not a spreadsheet's #N/A or #REF!, nor an id such as #12."""
+    return bool(re.match(r"#(?![A-Z/0-9]+\b)", text))
+
+
 def _table(path: Path, header: list[str], lines: list[str], start: int, separator: str) -> Table:
     table = Table([name for name in header if name], [], [])
     if repeated := [name for name, times in Counter(table.columns).items() if times > 1]:
@@ -211,7 +230,7 @@ def _table(path: Path, header: list[str], lines: list[str], start: int, separato
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     for row in reader:
         cells, line = [cell.strip() for cell in row], start + reader.line_num
-        if not any(cells) or cells[0].startswith("#") or [field_name(cell) for cell in cells] == header:
+        if not any(cells) or is_comment(cells[0]) or [field_name(cell) for cell in cells] == header:
             continue
         if any(cells[len(header) :]) or any(header[len(cells) :]):
             raise InputError(

@@ -1,17 +1,18 @@
 """`calibrate`: fits a topology's constants to a user's own measurements, from the bottom up."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from moesim.accuracy.fit import Free, Problem, fitted_columns, scopes_of, with_constants
-from moesim.accuracy.rows import LogHints, Row, read_rows
+from moesim.accuracy.rows import LogHints, Row, read_rows, step_row
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.validate import Progress, Score, Tables, as_paths, report_row, score
+from moesim.engine.simulate import ScenarioSource, as_scenario
 from moesim.errors import InputError
-from moesim.files import check_output, to_yaml, write_text
+from moesim.files import check_output, noting_reads, to_yaml, write_text
 from moesim.hardware.constants import SOFTWARE_SCOPES, declared, resolve_constants
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 
@@ -58,22 +59,33 @@ class Calibration:
 
 
 def calibrate(
-    tables: Tables,
+    tables: Tables = (),
     output: str | Path | None = None,
     topology: TopologySource | None = None,
     hints: LogHints | None = None,
     progress: Progress | None = None,
+    steps: Iterable[tuple[ScenarioSource, float | str]] = (),
 ) -> Calibration:
-    """Start from `topology`, or else from the hardware that most rows name."""
-    every_row, notes = read_rows(as_paths(tables), topology, hints)
-    inputs = {path for row in every_row for path in (row.path, row.path.parent / row.hardware)}
-    inputs |= {Path(topology)} if isinstance(topology, str | Path) else set()
+    """`steps` are scenarios with their measured step times in seconds.
+
+    Start from `topology`, or else from that of the first scenario, or else from the hardware that most rows name.
+    """
+    timed = [(as_scenario(scenario), seconds) for scenario, seconds in steps]
+    if not (paths := as_paths(tables)) and not timed:
+        raise InputError("there is nothing to fit. Give a table, an nccl-tests log, or --step SCENARIO=SECONDS.")
+    if not topology and len({scenario.topology for scenario, _ in timed}) > 1:
+        raise InputError("the scenarios name different topologies, and a file describes one. Give --topology.")
+    with noting_reads() as inputs:
+        start = load_topology(topology) if topology else timed[0][0].topology if timed else None
+        every_row, notes = read_rows(paths, start, hints) if paths else ([], [])
+    every_row += [step_row(scenario, seconds, start or scenario.topology) for scenario, seconds in timed]
+    inputs += [path for scenario, _ in timed for path in scenario.input_files()]
     if output:
         check_output(Path(output), inputs)
     usable = [row for row in every_row if fitted_columns(row)]
     if not usable:
         raise InputError(f"no row can be fitted. {_why_not(every_row)}")
-    base = load_topology(topology) if topology else Counter(row.topology for row in usable).most_common(1)[0][0]
+    base = start or Counter(row.topology for row in usable).most_common(1)[0][0]
     rows = [row for row in every_row if row.topology == base]
     if others := Counter(row.hardware for row in every_row if row.topology not in (base, None)):
         counts = ", ".join(f"{count} on {name}" for name, count in others.items())

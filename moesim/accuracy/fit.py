@@ -45,7 +45,7 @@ def with_constants(topology: Topology, values: Mapping[str, float]) -> Topology:
 
 
 class Problem:
-    """`settled` holds the values of other constants. With `beneath`, a topology's own constants win over all of them."""
+    """`settled` holds other constants. With `beneath`, a topology's own constants win over all of them."""
 
     def __init__(
         self, rows: Sequence[Row], free: Sequence[Free], settled: Mapping[str, float], beneath: bool = False
@@ -101,7 +101,7 @@ class Problem:
     def solve(
         self, start: Floats | None = None, used: NDArray[np.bool_] | None = None, slopes: Floats | None = None
     ) -> Floats:
-        """`used` marks the rows to fit. Given `slopes` stand in for fresh ones, which cost many predictions."""
+        """`used` marks the rows to fit. Given `slopes` stand in for fresh ones, which are slow to find."""
         cells = np.ones(len(self.row_of), bool) if used is None else used[self.row_of]
         point = np.clip(self.prior if start is None else start, self.low + 1e-9, self.high - 1e-9)
         errors = self.errors(point)

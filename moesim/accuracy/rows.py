@@ -12,10 +12,12 @@ from pydantic import TypeAdapter, ValidationError
 from moesim.accuracy.nccl_log import is_nccl_log, read_nccl_log
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.tables.kind import Predictor, TableKind
+from moesim.accuracy.tables.runs import SCENARIO_RUN
 from moesim.errors import InputError
 from moesim.files import MAX_TABLE_BYTES, read_table, read_text, shipped
 from moesim.hardware.topology import Topology, TopologySource, load_topology
-from moesim.schema import NonNegative, parse
+from moesim.scenario.scenario import Scenario
+from moesim.schema import NonNegative, Positive, parse
 
 MAX_ROWS = 100_000
 MAX_RUNS = 2_000
@@ -88,6 +90,18 @@ def read_rows(
         raise InputError("the tables hold no rows. Add at least one under the header.")
     _find_hardware(rows, None if topology is None else load_topology(topology))
     return rows, notes
+
+
+def step_row(scenario: Scenario, step_time_s: float | str, topology: Topology) -> Row:
+    try:
+        measured = {"step_time_s": TypeAdapter(Positive).validate_python(step_time_s)}
+    except ValidationError:
+        raise InputError(
+            f"{scenario.name}: the step time is {step_time_s!r}. Give seconds, as in run.yaml=12.5."
+        ) from None
+    return Row(
+        scenario.name, scenario.path or scenario.folder, SCENARIO_RUN, topology.name, scenario, measured, topology
+    )
 
 
 def _kind_of(header: list[str]) -> TableKind | None:

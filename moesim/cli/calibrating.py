@@ -47,8 +47,11 @@ def validate(
 
 
 def calibrate(
-    tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help=TABLES_HELP)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The topology file to write.")],
+    tables: Annotated[list[Path] | None, typer.Argument(metavar="[TABLE...]", help=TABLES_HELP)] = None,
+    steps: Annotated[
+        list[str] | None, typer.Option("--step", metavar="SCENARIO=SECONDS", help="A measured step time. Repeatable.")
+    ] = None,
     topology: TopologyOption = None,
     op: OpOption = None,
     gpus: GpusOption = None,
@@ -58,8 +61,12 @@ def calibrate(
     """Fit a topology file to your own measurements."""
     from moesim.accuracy.rows import LogHints
 
+    timed = [step.rpartition("=")[::2] for step in steps or ()]
+    if not all(scenario for scenario, _ in timed):
+        raise moesim.InputError("--step needs a scenario and its step time, as in --step run.yaml=12.5.")
+    hints = LogHints(op, gpus, gpus_per_node)
     with progress_bar("Fitting") as progress:
-        calibration = moesim.calibrate(tables, output, topology, LogHints(op, gpus, gpus_per_node), progress)
+        calibration = moesim.calibrate(tables or (), output, topology, hints, progress, timed)
     if as_json:
         return print_json({"output": str(output), **calibration.to_dict()})
     _show_calibration(calibration)

@@ -32,7 +32,7 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
     facts.columns[0].style, facts.columns[0].no_wrap = "bold", True
     for label, text in _facts(result):
         facts.add_row(label, text)
-    console.print(facts, "", sep="")
+    console.print(facts)
     _show_breakdown(result)
     if all_assumptions:
         console.print("\n".join(f"Assumed: {note}" for note in result.assumptions), style="dim")
@@ -42,6 +42,8 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
 
 
 def _facts(result: "Result") -> list[tuple[str, str | Text]]:
+    from moesim.engine.explain import framework_notes, ignored_choices
+
     low, high = map(units.seconds, result.step_time_interval_s)
     verdict = Text("fits", "green") if result.fits else Text("DOES NOT FIT", "bold red")
     parts = ", ".join(f"{part} {gib:.0f}" for part, gib in result.memory_gib.items())
@@ -88,6 +90,8 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
                 f"at {worst.worst_load:.1f}x in layer {worst.worst_layer}",
             )
         )
+    if notes := ignored_choices(result.step.job) + framework_notes(result.step.job):
+        rows.append(("Note", "; ".join(notes)))
     if result.uncalibrated:
         rows.append(("Uncalibrated", "; ".join(result.uncalibrated)))
     return rows

@@ -7,7 +7,7 @@ import typer
 
 import moesim
 from moesim.cli import reports
-from moesim.cli.common import JsonOption, ScenarioArgument, SetOption, errors, print_json
+from moesim.cli.common import JsonOption, ScenarioArgument, SetOption, console, errors, print_json
 
 
 def simulate(
@@ -84,6 +84,21 @@ def compare(
     return print_json(comparison.to_dict()) if as_json else reports.show_comparison(comparison)
 
 
+def examples(
+    folder: Annotated[Path, typer.Argument(help="A folder that does not exist yet.")] = Path("examples"),
+) -> None:
+    """Copy the example scenarios and scripts into a folder."""
+    import shutil
+
+    from moesim.files import shipped
+
+    try:
+        shutil.copytree(shipped("examples"), folder, ignore=shutil.ignore_patterns("__pycache__"))
+    except OSError as error:
+        raise moesim.InputError(f"{folder} cannot be created: {error.strerror}. Name a new folder.") from None
+    console.print(f"Wrote {folder}. Try: moesim simulate {folder / 'deepseek-v3.yaml'}")
+
+
 def register(app: typer.Typer) -> None:
-    for command in (simulate, model, layer, compare):
+    for command in (simulate, model, layer, compare, examples):
         app.command()(command)

@@ -1,8 +1,10 @@
 """Plain words about a simulated step: what was assumed, and what limits it."""
 
+from moesim.cost.job import Job
 from moesim.engine.result import PARTS, AllToAll, Imbalance
 from moesim.engine.step import Step
-from moesim.plan.frameworks import FRAMEWORKS
+from moesim.plan.fields import Plan
+from moesim.plan.frameworks import framework_objections
 from moesim.plan.layout import AUTO, format_layout
 from moesim.units import setting
 
@@ -26,25 +28,50 @@ _MEMORY_REMEDIES = {
 }
 
 
+def _moot_fields(job: Job) -> dict[str, str]:
+    """Plan fields that cannot matter here, and why. They are legal, so that a sweep can pass through such a plan."""
+    plan = job.plan
+    reasons = (
+        (not job.model.experts, "without experts", ("ep", "etp")),
+        (plan.ep == 1, "with ep = 1", ("dispatcher", "dispatcher_sms", "shared_expert_overlap")),
+        (plan.tp == 1, "with tp = 1", ("sequence_parallel", "tp_overlap")),
+        (plan.cp == 1, "with cp = 1", ("cp_comm",)),
+        (plan.stages == 1, "with one stage", ("layout",)),
+        (not plan.fsdp, "without FSDP", ("fsdp_reshard",)),
+        (plan.framework != "megatron", f"for {plan.framework}, which has one software profile", ("release",)),
+    )
+    return {name: why for moot, why, names in reasons if moot for name in names}
+
+
+def ignored_choices(job: Job) -> list[str]:
+    plan, model = job.plan, job.model
+    notes = [
+        f"plan.{name} has no effect {why}"
+        for name, why in _moot_fields(job).items()
+        if name in plan.model_fields_set and getattr(plan, name) != Plan.model_fields[name].default
+    ]
+    absent = {"mlp": len(model.moe_layer_ids) == model.layers, "shared_experts": not model.shared_experts}
+    notes += [f"recomputing {name} has no effect, as the model has none" for name in plan.recompute if absent.get(name)]
+    if job.routing.seed and job.routing.policy == "balanced":
+        notes.append("routing.seed has no effect on balanced routing")
+    return notes
+
+
+def framework_notes(job: Job) -> list[str]:
+    objections = framework_objections(job.plan, job.model, job.gpus, drops_tokens=bool(job.routing.capacity_factor))
+    return [
+        f"{job.plan.framework} cannot run this plan, which is simulated as if it could: {'; '.join(objections)}"
+    ] * bool(objections)
+
+
 def assumptions_of(step: Step) -> list[str]:
     job, plan = step.job, step.job.plan
     chosen = job.scenario.plan.model_fields_set
-    applies = {
-        **dict.fromkeys(("ep", "etp"), job.model.experts),
-        **dict.fromkeys(("dispatcher", "a2a_overlap"), plan.ep > 1),
-        **dict.fromkeys(("sequence_parallel", "tp_overlap"), plan.tp > 1),
-        "shared_expert_overlap": plan.ep > 1 and job.model.shared_experts,
-        "cp_comm": plan.cp > 1,
-        "fsdp_reshard": plan.fsdp,
-        "release": plan.framework == "megatron",
-        "dispatcher_sms": False,
-        "layout": False,
-    }
-    notes = [
-        f"plan.{name} = {setting(value)}"
-        for name, value in plan.__dict__.items()
-        if name not in chosen and applies.get(name, True)
-    ]
+    unsaid = (
+        chosen | _moot_fields(job).keys() | {"dispatcher_sms", "layout"}
+    )  # the last two have sentences of their own
+    notes = [f"plan.{name} = {setting(value)}" for name, value in plan.__dict__.items() if name not in unsaid]
+    notes += ignored_choices(job)
     if not chosen & {"tp", "pp", "ep"}:
         notes.append("tp and pp are the least that fit" if step.fits else "no tp and pp fit; these come closest")
     if plan.stages > 1 and plan.layout.strip().lower() == AUTO:
@@ -55,8 +82,7 @@ def assumptions_of(step: Step) -> list[str]:
         notes.append(
             f"the job uses {job.wiring.gpus_per_domain} of the {job.topology.gpus_per_domain} GPUs in each domain"
         )
-    if plan.schedule not in FRAMEWORKS[plan.framework].schedules:
-        notes.append(f"{plan.framework} has no {plan.schedule} schedule; it is simulated as if it had")
+    notes += framework_notes(job)
     if job.model.mtp_layers and not job.software.trains_mtp:
         notes.append(f"{plan.framework} does not train MTP layers; they are costed all the same")
     if job.model.experts:

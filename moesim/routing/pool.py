@@ -36,7 +36,9 @@ def trace_of(routing: Routing, model: Model) -> Trace:
     assert routing.trace is not None
     if isinstance(routing.trace, Trace):
         return routing.trace
-    files = [path.stat() for path in (routing.trace, *routing.trace.glob("**/*")) if path.is_file()]
+    from moesim.routing.formats import trace_files
+
+    files = [path.stat() for path in trace_files(routing.trace)]
     stamps = tuple((file.st_ino, file.st_mtime_ns, file.st_size) for file in files)
     return _read(routing.trace, model, routing.adapt, stamps)
 

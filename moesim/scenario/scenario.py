@@ -10,7 +10,7 @@ from pydantic import Field
 from yaml.representer import RepresenterError
 
 from moesim.errors import InputError
-from moesim.files import is_confined, locate, parse_yaml, read_document, to_yaml
+from moesim.files import is_confined, locate, noting_reads, parse_yaml, read_document, to_yaml
 from moesim.hardware.topology import MAX_GPUS, Topology, load_topology
 from moesim.model.architecture import Model
 from moesim.model.load import load_model
@@ -47,6 +47,8 @@ class Scenario:
     """What the user wrote, with overrides applied. Its paths are relative to `folder`."""
     folder: Path = field(repr=False, compare=False)
     path: Path | None = field(default=None, repr=False, compare=False)
+    named_files: tuple[Path, ...] = field(default=(), repr=False, compare=False)
+    """Those that the model and the topology were read from."""
 
     def override(self, changes: Mapping[str, Any]) -> "Scenario":
         """A copy with dotted fields changed, as `--set` does: `{"plan.ep": 32}`. None removes a field."""
@@ -65,12 +67,14 @@ class Scenario:
 
     def input_files(self) -> list[Path]:
         """The files that an output must not replace."""
-        named = [_long_form(self.document, key).get("base") for key in ("model", "topology")]
-        paths = [self.folder / name for name in (*named, self.placement) if isinstance(name, str)]
-        paths += [path / "config.json" for path in paths]
-        return [
-            path for path in (self.path, self.routing.trace, *paths) if isinstance(path, Path) and os.path.isfile(path)
-        ]
+        files = [path for path in (self.path, *self.named_files) if path]
+        if isinstance(self.placement, str) and self.placement not in NAMED_PLACEMENTS:
+            files.append(Path(self.placement))
+        if isinstance(self.routing.trace, Path):
+            from moesim.routing.formats import trace_files
+
+            files += trace_files(self.routing.trace)
+        return files
 
 
 def load(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | Iterable[str] = ()) -> Scenario:
@@ -85,11 +89,13 @@ def load(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | 
 def from_document(document: Mapping[str, Any], folder: Path, path: Path | None = None) -> Scenario:
     written = parse(ScenarioFile, document)
     routing = load_routing(written.routing, folder)
-    model = routed_model(routing, load_model(written.model, folder))
+    with noting_reads() as named_files:
+        model = routed_model(routing, load_model(written.model, folder))
+        topology = load_topology(written.topology, folder)
     return Scenario(
         name=str(written.name) or (path.stem if path else model.name),
         model=model,
-        topology=load_topology(written.topology, folder),
+        topology=topology,
         gpus=written.gpus,
         plan=written.plan,
         routing=routing,
@@ -98,6 +104,7 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
         document=tidy_keys(document),
         folder=folder,
         path=path,
+        named_files=tuple(named_files),
     )
 
 

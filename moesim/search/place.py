@@ -139,8 +139,7 @@ def place(
 
 def input_files(scenario: Scenario, test: Trace | str | Path | None) -> list[Path]:
     """What the written placement must not replace. A trace may be a set of files."""
-    traces = [trace for trace in (scenario.routing.trace, test) if isinstance(trace, str | Path)]
-    return replace(scenario, routing=Routing()).input_files() + [file for each in traces for file in trace_files(each)]
+    return scenario.input_files() + (trace_files(test) if isinstance(test, str | Path) else [])
 
 
 def _test_routing(routing: Routing, test: Trace | str | Path | None, holdout: float | None) -> Routing | None:

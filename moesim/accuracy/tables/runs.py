@@ -8,21 +8,30 @@ from moesim.accuracy.runs import MODEL_COLUMNS, RunRow, tuned_step, written_scen
 from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.cost.job import Job, Shared
 from moesim.engine.simulate import summarise
-from moesim.engine.step import Step
+from moesim.engine.step import Step, prepare
 from moesim.hardware.topology import Topology
+from moesim.scenario.scenario import Scenario
 from moesim.units import setting
 
 
 def _run(row: Any, topology: Topology, folder: Path) -> Predictor:
     written, shared = written_scenario(row, topology, folder), Shared()
     tuned = tuned_step(written, shared).job
-    scenario, plan = tuned.scenario, tuned.plan
-    filled = [name for name in scenario.plan.given() if name not in written.plan.model_fields_set]
+    filled = [name for name in tuned.scenario.plan.given() if name not in written.plan.model_fields_set]
+    notes = [f"plan.{name} = {setting(getattr(tuned.plan, name))}, as a tuned run would have it" for name in filled]
+    if tuned.model.experts and not row.routing and tuned.routing.policy == "balanced":
+        notes.append("routing is balanced, as published benchmarks force it")
+    sizes = (f"{name}={getattr(row, name)}" for name in MODEL_COLUMNS[:3] if getattr(row, name))
+    return _predictor(tuned, " ".join([row.model, *sizes]), notes)
 
-    model = " ".join([row.model, *(f"{name}={getattr(row, name)}" for name in MODEL_COLUMNS[:3] if getattr(row, name))])
 
+def _scenario(scenario: Scenario, topology: Topology, folder: Path) -> Predictor:
+    return _predictor(prepare(replace(scenario, topology=topology)).job, scenario.model.name, [])
+
+
+def _predictor(job: Job, model: str, notes: list[str]) -> Predictor:
     def step_on(hardware: Topology) -> Step:
-        return Step(Job(replace(scenario, topology=hardware), plan, shared))
+        return Step(Job(replace(job.scenario, topology=hardware), job.plan, job.shared))
 
     def values(hardware: Topology) -> dict[str, float]:
         step = step_on(hardware)
@@ -30,7 +39,6 @@ def _run(row: Any, topology: Topology, folder: Path) -> Predictor:
 
     def details(hardware: Topology) -> dict[str, Any]:
         result = summarise(step_on(hardware))
-        tuning = [f"plan.{name} = {setting(getattr(plan, name))}, as a tuned run would have it" for name in filled]
         shown = (
             "step_time_interval_s",
             "fits",
@@ -42,10 +50,10 @@ def _run(row: Any, topology: Topology, folder: Path) -> Predictor:
         )
         return {name: getattr(result, name) for name in shown} | {
             "model": model,
-            "assumptions": tuning + result.assumptions,
+            "assumptions": notes + result.assumptions,
         }
 
-    return Predictor(values, details, tuned.software.scopes)
+    return Predictor(values, details, job.software.scopes)
 
 
 def _fitted(row: Any) -> tuple[str, ...]:
@@ -64,4 +72,8 @@ KINDS = (
         fitted=_fitted,
         noise=0.03,
     ),
+)
+# A step time measured for a scenario, given without a table.
+SCENARIO_RUN = KINDS[0]._replace(
+    predictor=_scenario, section=lambda scenario: "", fitted=lambda scenario: ("step_time_s",)
 )

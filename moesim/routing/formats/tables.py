@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from moesim.errors import InputError
-from moesim.files import read_table, read_text
+from moesim.files import is_comment, read_table, read_text
 from moesim.routing.formats.arrays import COUNT_KEYS, EXPERTS_KEYS, ID_KEYS, from_bare
 from moesim.routing.formats.recording import (
     MAX_LOADED_BYTES,
@@ -107,7 +107,7 @@ def _matrix(path: Path) -> NDArray[Any]:
     """Counts without a header: a line for each layer."""
     lines = enumerate(read_text(path, MAX_CSV_BYTES).splitlines(), 1)
     rows = [(number, text) for number, line in lines if (text := line.replace('"', "").strip(",;| \t"))]
-    rows = [(number, text) for number, text in rows if not re.match(r"#(?![A-Z/0]+\b)", text)]  # not #N/A or #REF!
+    rows = [(number, text) for number, text in rows if not is_comment(text)]
     first = next((at for at, (_, text) in enumerate(rows) if re.fullmatch(r"[-+.\deE,;|\s]+", text)), None)
     if first is None or any(len(re.split("[,;|\t]", text)) > 1 for _, text in rows[:first]):
         raise InputError(f"it has no known header, and is not a plain matrix of counts. {_ADVICE}")

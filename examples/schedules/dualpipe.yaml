@@ -1,0 +1,14 @@
+# Two copies of 16 stages.
+model: deepseek-v3
+topology: h800
+gpus: 2048
+plan:
+  global_batch: 16384
+  ep: 64
+  pp: 16
+  schedule: dualpipe
+  a2a_overlap: true
+  precision: fp8-blockwise
+  dispatcher: deepep
+  recompute: [layernorm, mla_up_proj, moe_act]
+  framework: deepseek

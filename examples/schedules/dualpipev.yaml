@@ -1,0 +1,14 @@
+# One copy of 16 stages, folded onto 8 pipeline ranks.
+model: deepseek-v3
+topology: h800
+gpus: 2048
+plan:
+  global_batch: 16384
+  ep: 64
+  pp: 8
+  schedule: dualpipev
+  a2a_overlap: true
+  precision: fp8-blockwise
+  dispatcher: deepep
+  recompute: [layernorm, mla_up_proj, moe_act]
+  framework: deepseek
