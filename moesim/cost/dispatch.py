@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -173,6 +174,7 @@ class Exchange:
         return self.dispatcher.seconds(network, load)
 
 
+@lru_cache(maxsize=1024)
 def domains_of(wiring: Wiring, ranks: range) -> NDArray[np.int64]:
     """Each rank's NVLink domain, numbered from 0."""
     return np.unique(wiring.domain(np.array(ranks)), return_inverse=True)[1]

@@ -150,17 +150,16 @@ class Job:
         return Batch(self.plan.ep, self.plan.tokens_per_rank * self.plan.etp, self.plan.seq_len, self.micro_batches)
 
     @cached_property
-    def pool_key(self) -> tuple[object, ...]:
-        """Equal for jobs that draw the same demand. The plain pools do not depend on the step's length."""
-        plain = not self.routing.trace and self.routing.policy in ("natural", "balanced")
-        return (self.routing, self.batch._replace(micro_batches=0) if plain else self.batch)
+    def pool_key(self) -> tuple[Routing, Batch]:
+        """Equal for jobs that draw the same demand. No pool depends on the step's length."""
+        return self.routing, self.batch._replace(micro_batches=0)
 
     @cached_property
     def demand(self) -> Demand:
         by_layer = self.placement.varies_by_layer
         key = ("demand", *self.pool_key, by_layer)
         if key not in self.shared:
-            self.shared[key] = sample_demand(self.routing, self.model, self.batch, by_layer)
+            self.shared[key] = sample_demand(self.routing, self.model, self.pool_key[1], by_layer)
         return self.shared[key]  # type: ignore[return-value]
 
     @property
