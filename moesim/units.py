@@ -25,6 +25,10 @@ def size(value_bytes: float) -> str:
 
 def setting(value: object) -> str:
     """A scenario's value as a user would type it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {setting(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "+".join(map(str, value)) or "none"
+        return "+".join(map(setting, value)) or "none"
+    if isinstance(value, float):
+        return f"{value:g}"
     return "-" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -69,10 +69,9 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
     ]
     traffic, skew = result.all_to_all, result.imbalance
     if link := traffic.bottleneck_link:
-        sent = f"NVLink {units.size(traffic.nvlink_bytes)}, NIC {units.size(traffic.nic_bytes)} a GPU"
-        rows.append(
-            ("All-to-all", f"{units.seconds(result.all_to_all_s)} ({units.seconds(traffic.exposed_s)} exposed); {sent}")
-        )
+        sent = f"NVLink {units.size(traffic.nvlink_bytes)}, NIC {units.size(traffic.nic_bytes)}"
+        hidden = f"{traffic.hidden_s / result.all_to_all_s:.0%} hidden"
+        rows.append(("All-to-all", f"{units.seconds(result.all_to_all_s)} a GPU, {hidden}; {sent}"))
         rows.append(("", f"busiest link {link.name}: {link.gb_per_s:.0f} of {link.limit_gb_per_s:.0f} GB/s"))
     if skew.cost_s:
         verb = "costs" if skew.cost_s > 0 else "saves"

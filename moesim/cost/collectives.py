@@ -60,8 +60,9 @@ class Network:
     def ring_s(self, wire_s: Seconds, sent_bytes: Any, hops: float, crosses: bool) -> Seconds:
         """A ring or a tree, with the faster of the low-latency and the bulk protocol."""
         c = self.constants
-        flagged_s = np.maximum(wire_s / LL_PAYLOAD, sent_bytes / (c.nccl_ll_gb_per_s * 1e9))
+        larger, smaller = (np.maximum, np.minimum) if isinstance(wire_s, np.ndarray) else (max, min)
+        flagged_s = larger(wire_s / LL_PAYLOAD, sent_bytes / (c.nccl_ll_gb_per_s * 1e9))
         low_latency_s = c.nccl_ll_hop_us * hops * US + flagged_s * (c.nccl_ll_nic_slowdown if crosses else 1)
         ramp_us = c.nccl_ramp_us * (1 if crosses else c.nccl_ring_ramp)
         bulk_s = (c.nccl_bulk_us + c.nccl_hop_us * hops) * US + ramped(wire_s, ramp_us)
-        return (c.nccl_latency_us + c.nic_latency_us * crosses) * US + np.minimum(low_latency_s, bulk_s)
+        return (c.nccl_latency_us + c.nic_latency_us * crosses) * US + smaller(low_latency_s, bulk_s)

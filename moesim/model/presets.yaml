@@ -1,4 +1,4 @@
-# Sizes from each model's published config.json. Fields are described in docs/reference.md.
+# Sizes from each model's published config.json. Fields are described in docs/scenario.md.
 dbrx: {layers: 40, hidden: 6144, vocab: 100352, heads: 48, kv_heads: 8, dense_width: 10752,
   experts: 16, top_k: 4, expert_width: 10752}
 

@@ -1,7 +1,7 @@
 """What each training framework can run.
 
-Megatron-Core 0.21 and torchtitan 0.5 are checked against their own config classes. The other three follow their
-published descriptions.
+Megatron-Core 0.21 and torchtitan 0.5 are checked against their own config classes. The other three are not checked
+against any source.
 """
 
 from collections.abc import Callable, Iterator

@@ -124,10 +124,10 @@ def _check_stages(plan: Plan, model: Model) -> None:
                 f"plan.layout has {len(layout)} stages, but the plan has {cut}. Make them equal, or use layout: auto.",
                 "the layout has pp x vp stages",
             )
-    elif plan.stages > model.layers + 2:
+    elif plan.stages > (most := model.layers + 2 + bool(model.mtp_layers)):
         raise IllegalPlan(
             f"plan.pp: {cut} are more than {model.layers} layers, the embedding and the loss can fill. "
-            f"Use at most {model.layers + 2} stages.",
+            f"Use at most {most} stages.",
             "no stage is empty",
         )
     elif plan.layout.strip().lower() == COUNT_ENDS and (model.layers + 2) % plan.stages:

@@ -42,7 +42,7 @@ megatron.overlap_node_us: 62.19
 megatron.host_serial_share: 0.2466
 grace.host_slowdown: 1.035
 megatron-2025.elementwise_passes: 2.223
-megatron-2026.elementwise_passes: 0.6909
+megatron-2026.elementwise_passes: 0.9
 megatron-2025.permute_passes: 1.654
 megatron-2026.permute_passes: 1.61
 megatron-fused.permute_passes: 1.487

@@ -18,7 +18,7 @@ sync_us: {unit: us, range: [5, 3000], prior: 100, by_scope: {deepseek: 20, pytor
 step_overhead_ms: {unit: ms, range: [0.01, 500], prior: 8, by_scope: {pytorch: 0.01},
   about: Host work once a step such as loading data and logging}
 
-elementwise_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1, megatron-2026: 1.2, automodel: 1.2},
+elementwise_passes: {unit: ratio, range: [0.9, 8], prior: 1.5, by_scope: {pytorch: 1, megatron-2026: 1.2, automodel: 1.2},
   fit: {dualpipe_profile: [deepseek], runs: [megatron-2025, megatron-2026]},
   about: Memory traffic of norms and activations and RoPE over that of one fused kernel each}
 permute_passes: {unit: ratio, range: [0.3, 8], prior: 1.5, by_scope: {pytorch: 1, torchtitan: 1.2, automodel: 1.2},
