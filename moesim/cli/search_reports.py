@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from moesim.search.sweeps import Sweep
     from moesim.search.what_if import WhatIf
 
-RULES_SHOWN = 3
+FEW_PLANS = 50
+RULES_SHOWN = 2
 ROWS_SHOWN_IF_SAVED = 20
 
 
@@ -81,8 +82,8 @@ def _show_ranking(found: "Search") -> None:
     else:
         console.print(f"{title}:")
         _show_plans(found.pareto, numbers, clusters)
-    if len(found.plans) == found.plans_considered == 1:
-        console.print("The scenario leaves nothing open. Use --open all to search regardless.", style="bold")
+    if found.plans_considered < FEW_PLANS:
+        console.print("The scenario leaves little open. --open all searches the whole plan.", style="bold")
 
 
 def show_sweep(swept: "Sweep", saved: bool) -> None:

@@ -107,13 +107,12 @@ class Bounds:
         return self._micro_batches(group) * self._weights(group).traffic_s * ROUNDING
 
     def _layers(self, group: Group, routed: bool) -> Layers:
-        space, (tp, cp, cp_comm, ep, etp, size) = self.space, group.shape
+        space, (tp, cp, ep, etp, size) = self.space, group.shape
         scatters, lockstep = self._weights(group).scatters, lcm(tp * cp, etp * ep)
         wiring = self._once(("wiring", lockstep), wire, self._healthy.topology, space.gpus, lockstep)
         site = pipelines(wiring, tp, cp, etp, ep, 1)[0].sites[0]
-        attention = (tp, cp, cp_comm, size, site.tp, site.cp, scatters)
-        count = self._micro_batches(group) * bool(self.sample.pool_key[1].micro_batches)  # type: ignore[attr-defined]
-        tokens = (size / (tp * cp), ep, etp, lockstep, count) if routed else ep > 1
+        attention = (tp, cp, size, site.tp, site.cp, scatters)
+        tokens = (size / (tp * cp), ep, etp, lockstep) if routed else ep > 1
         if (key := ("layers", attention, tokens)) in self._known:
             return self._known[key]
 

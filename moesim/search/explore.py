@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moesim.cost.job import Job
-from moesim.engine.step import Step
+from moesim.engine.step import Run, Step
 from moesim.errors import InputError
 from moesim.plan.fields import Plan
 from moesim.search.bounds import Bounds
@@ -46,6 +46,9 @@ class Explorer:
     def __init__(self, space: Space, headroom: float) -> None:
         self.space, self.bounds = space, Bounds(space)
         self.cap_gib = Step(self.bounds.sample).memory_limit_gib * (1 - headroom)
+        self._draws_vary = bool(space.model.experts) and space.scenario.routing.policy != "balanced"
+        self.runs: dict[Plan, Run] = {}
+        """Of the ranked plans, so that they are not simulated twice."""
         self.ranked: list[Simulated] = []
         self.fitting: list[Simulated] = []
         self.too_large = 0
@@ -98,7 +101,7 @@ class Explorer:
             self.too_large += left
             return
         yield self.bounds.least_traffic_s(group), None
-        for routed in (False, True):
+        for routed in (False, True) if self._draws_vary else (True,):
             seconds, gib = self.bounds.of(group, routed)
             places = np.flatnonzero(group.legal & (gib <= self.cap_gib))
             self.too_large, left = self.too_large + left - len(places), len(places)
@@ -130,8 +133,8 @@ class Explorer:
             return self.ranked[top - 1].seconds if len(self.ranked) >= top else inf
 
         family_s: dict[object, float] = {}
-        steady, looks, scenario = SteadyBounds(self.bounds), 0, self.space.scenario
-        passes = (False, True) if scenario.model.experts and scenario.routing.policy != "balanced" else (False,)
+        steady, looks = SteadyBounds(self.bounds), 0
+        passes = (False, True) if self._draws_vary else (False,)
         for least_s, candidate in self._candidates(lambda: inf if full_front else last_listed_s()):
             group, at, least_gib, _ = candidate
             looked_at = candidate.looks == len(passes)
@@ -160,6 +163,10 @@ class Explorer:
                 if may_rank and found.seconds < family_s.get(family, inf):
                     family_s[family] = found.seconds
                     self._rank(found)
+                    self.runs[found.plan] = step.run
+                    self.runs = {
+                        each.plan: self.runs[each.plan] for each in self.ranked[:top] if each.plan in self.runs
+                    }
                 report(max(len(self.fitting) / budget, 0 if full_front else (least_s / last_listed_s()) ** 16))
         del self.ranked[top:]
 

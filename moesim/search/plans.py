@@ -18,7 +18,7 @@ from moesim.search.explore import Explorer
 from moesim.search.ranking import RankedPlan, Search
 from moesim.search.space import SEARCHED, Space
 
-HEADROOM = 0.05
+HEADROOM = 0.02  # beside the runtime's own reserve
 MAX_TOP = 200
 MAX_CLUSTERS = 32
 MAX_SIMULATIONS = 1000
@@ -141,10 +141,12 @@ def _clusters(scenario: Scenario, gpus: list[int], topologies: list[Any]) -> lis
 def _ranked(explorer: Explorer, plan: Plan) -> RankedPlan:
     """Every choice of the search is written out, so that the plan does not depend on the rules for open fields."""
     space = explorer.space
-    idle = {"cp_comm": plan.cp == 1, "fsdp_reshard": not plan.fsdp, "fsdp": True, "tp_overlap": plan.tp == 1}
+    idle = {"fsdp_reshard": not plan.fsdp, "fsdp": True, "tp_overlap": plan.tp == 1}
     names = {name for name in SEARCHED if not idle.get(name)} | space.chosen.keys()
     written = space.scenario.plan.replace(**{name: getattr(plan, name) for name in names})
     step = prepare(space.scenario.with_plan(written), explorer.bounds.shared)
+    if plan in explorer.runs and step.job.plan.__dict__ == plan.__dict__:
+        step.run = explorer.runs[plan]
     return RankedPlan(summarise(step), step.job.scenario, objections=tuple(space.objections(plan)))
 
 

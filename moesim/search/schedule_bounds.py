@@ -26,7 +26,7 @@ class Outline(NamedTuple):
     last_stage: list[int]
     """Of each rank's last input gradient."""
     held: list[Floats]
-    """For each rank, [moment, stage]: micro-batches whose activations it holds; and last, 1 during a pair."""
+    """For each rank, [moment, own stage]: micro-batches whose activations it holds; and last, 1 during a pair."""
 
 
 @lru_cache(maxsize=1024)
@@ -48,7 +48,7 @@ def outline(schedule: str, pp: int, vp: int, count: int, overlap: bool) -> Outli
         last = np.flatnonzero(has_b)[-1]
         trailing[rank] = weight[last + 1 :].sum(0)
         last_stage.append(int(chunks[last, 1]))
-        held.append(np.hstack([np.cumsum(forward.astype(float) - weight, 0), has_b])[has_f[:, 0]])
+        held.append(np.hstack([np.cumsum((forward.astype(float) - weight)[:, holds[rank] > 0], 0), has_b])[has_f[:, 0]])
     return Outline(holds, passes, steady, trailing, [each.stages[0] for each in written], last_stage, held)
 
 
@@ -86,9 +86,10 @@ def paths(line: Outline, stage_blocks: Floats, first_blocks: Floats) -> Paths:
         early = np.cumsum(first_blocks, 0)[line.last_stage] - first_blocks[0]
     back[:, :, BW] -= early
     back[:, :, B] += early
-    sizes, blocks = np.append(stage_blocks[:, 1:].sum(1), 1), line.holds @ stage_blocks  # the embedding keeps nothing
-    fullest = np.array([moments[(moments @ sizes).argmax()] for moments in line.held])
-    held = fullest[:, :-1] @ stage_blocks
-    held[np.arange(pp), blocks.argmax(1)] += fullest[:, -1]  # a pair holds one more block than at its ends
+    blocks, held = line.holds @ stage_blocks, np.zeros((pp, stage_blocks.shape[1]))
+    for rank, moments in enumerate(line.held):
+        one_more = np.arange(len(held[rank])) == blocks[rank].argmax()  # than a pair holds at its ends
+        at_once = moments @ np.vstack([stage_blocks[line.holds[rank] > 0], one_more])
+        held[rank] = at_once[at_once[:, 1:].sum(1).argmax()]  # the embedding keeps nothing
     first, further = (np.concatenate(each).reshape(2 * pp, -1) for each in ((busy, back), (further, further)))
     return Paths(first, further, blocks, held)

@@ -7,7 +7,7 @@ legality is asked once for each part and for what that part depends on.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import combinations, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,11 +29,12 @@ MIN_EXPERT_WIDTH = 1024
 MAX_RANK_TOKENS = 16_384
 USUAL_VP = (2, 3, 4, 6, 8, 12)
 MAX_VP = 24
+MAX_GROUPS = 200_000
 REASONS_SHOWN = 3
 CHEAP_MODULES = ("layernorm", "mla_up_proj", "moe_act")
 OVERLAPS = ((False, False), (False, True), (True, False))  # a2a_overlap, shared_expert_overlap
 SEARCHED = (
-    *("tp", "cp", "cp_comm", "ep", "etp", "micro_batch", "zero", "fsdp", "fsdp_reshard", "pp", "schedule", "vp"),
+    *("tp", "cp", "ep", "etp", "micro_batch", "zero", "fsdp", "fsdp_reshard", "pp", "schedule", "vp"),
     *("layout", "dispatcher", "a2a_overlap", "shared_expert_overlap", "tp_overlap", "recompute"),
 )
 _OPTION_FIELDS = {"dispatcher", "a2a_overlap", "shared_expert_overlap", "recompute", "dispatcher_sms", "cuda_graphs"}
@@ -48,7 +49,6 @@ class Shape(NamedTuple):
 
     tp: int
     cp: int
-    cp_comm: str
     ep: int
     etp: int
     micro_batch: int
@@ -158,8 +158,8 @@ class Space:
         axes = {"ep": eps, "etp": etps, "tp": tps, "cp": cps}
         for ep, etp, tp, cp in product(*(self._values(*axis) for axis in axes.items())):
             batches = [2**n for n in range(17) if not n or 2**n * seq_len <= MAX_RANK_TOKENS * tp * cp // etp]
-            for cp_comm, size in product(self._values("cp_comm", ["ring"]), self._values("micro_batch", batches)):
-                yield Shape(tp, cp, cp_comm, ep, etp, size)
+            for size in self._values("micro_batch", batches):
+                yield Shape(tp, cp, ep, etp, size)
 
     def _suits_placement(self, ep: int) -> bool:
         try:
@@ -219,7 +219,13 @@ class Space:
 
     def why_empty(self) -> str:
         """A rule of a later part was met by every plan that got so far, so the latest rules say most."""
-        reasons = sorted(self.rejected, key=lambda reason: -self._messages[reason][0])[:REASONS_SHOWN]
+
+        def lateness(reason: str) -> tuple[int, bool]:
+            field = reason.partition(" divides ")[0]
+            return self._messages[reason][0], field in self.chosen or field not in SEARCHED
+
+        latest = max(map(lateness, self.rejected), default=None)
+        reasons = [reason for reason in self.rejected if lateness(reason) == latest][:REASONS_SHOWN]
         lines = [f"  {self._messages[reason][1]}" for reason in reasons]
         if any(reason.startswith(self.scenario.plan.framework) for reason in reasons):
             lines.append("Change plan.framework, or pass --any-framework to search regardless.")
@@ -230,7 +236,13 @@ class Space:
         stagings, shardings = {pp: self._stagings(pp) for pp in depths}, list(enumerate(self._shardings()))
         masks: dict[object, tuple[Mask, Counter[str]]] = {}
         uses: Counter[object] = Counter()
-        for shape, pp, (number, sharding) in product(self._shapes(), depths, shardings):
+        shapes = list(islice(self._shapes(), MAX_GROUPS + 1))
+        if len(shapes) * len(depths) * len(shardings) > MAX_GROUPS:
+            raise InputError(
+                f"the open degrees, micro_batch and zero make over {MAX_GROUPS:,} combinations, which is the limit of "
+                "a search. Set plan.tp, plan.cp or plan.micro_batch."
+            )
+        for shape, pp, (number, sharding) in product(shapes, depths, shardings):
             if refusal := self._degree_refusal(shape, sharding, pp, number):
                 self.rejected[refusal] += len(stagings[pp]) * int(self._distinct(shape.ep > 1).sum())
                 continue
@@ -245,7 +257,7 @@ class Space:
 
     def _degree_refusal(self, shape: Shape, sharding: Fields, pp: int, number: int) -> str:
         """Asked of a plan whose batch, schedule and options cannot be at fault."""
-        if (key := (*shape[:5], pp, number)) in self._verdicts:
+        if (key := (*shape[:4], pp, number)) in self._verdicts:
             return self._verdicts[key]
         batch = {"micro_batch": 1, "global_batch": max(self.gpus // (shape.tp * shape.cp), 1), "schedule": "1f1b"}
         fields = self._degrees(shape, sharding, pp) | batch | _PLAIN_OPTIONS

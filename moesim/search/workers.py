@@ -96,11 +96,13 @@ def run_on_dask(function: Callable[[Any], Any], jobs: Iterable[Any], cluster: An
     """`cluster` is a scheduler's address or a Client. Its workers must agree with this machine on `probe()`."""
     try:
         from distributed import Client, as_completed
+        from distributed.comm import get_address_host_port
     except ImportError:
         raise InputError("Dask is not installed. Run: pip install 'moesim[dask]'") from None
     with ExitStack() as stack:
         try:
             if not isinstance(cluster, Client):
+                get_address_host_port(cluster)  # a Client that is given a malformed address never closes
                 cluster = stack.enter_context(Client(cluster, timeout=DASK_TIMEOUT_S, set_as_default=False))
             cluster.wait_for_workers(1, timeout=6 * DASK_TIMEOUT_S)
         except (OSError, ValueError) as error:

@@ -10,6 +10,7 @@ from moesim.engine.step import Step
 from moesim.errors import InputError
 from moesim.routing.trace import Trace
 from moesim.search.bounds import Bounds
+from moesim.search.plans import HEADROOM
 from moesim.search.space import Space
 from moesim.search.steady_bounds import SteadyBounds
 
@@ -102,7 +103,7 @@ def test_ranking_and_front_equal_an_exhaustive_run(routing):
     space, shared, fastest, fitting = Space(given), {}, {}, set()
     for group, at in places(space):
         step = step_at(space, group, at, shared)
-        if step.peak_memory_gib <= 0.95 * step.memory_limit_gib:
+        if step.peak_memory_gib <= (1 - HEADROOM) * step.memory_limit_gib:
             fitting.add(point := (step.seconds, step.peak_memory_gib))
             fastest[group, at[:3]] = min(fastest.get((group, at[:3]), point), point, key=lambda each: each[0])
     found = moesim.search_plans(given)
