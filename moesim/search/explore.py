@@ -145,14 +145,18 @@ class Explorer:
                 to_beat_gib = min((each.gib for each in self.fitting if each.seconds <= least_s), default=inf)
             if not may_rank and least_gib[at[3]] >= to_beat_gib:
                 continue
-            if len(self.fitting) >= budget or looks >= LOOKS_PER_SIMULATION * budget:
-                self.unexplored_s = least_s
+            if len(self.fitting) >= budget:
+                self.unexplored_s = min(self.unexplored_s, least_s)
                 break
-            looks += 1
+            if not looked_at and not full_front and (lighter_s := self._lighter_bound_s(candidate)) > least_s:
+                self._wait(lighter_s, candidate, iter(()))
+                continue
+            if not candidate.looks and (looks := looks + 1) > LOOKS_PER_SIMULATION * budget:
+                self.unexplored_s = least_s  # what is left of the budget goes to the plans already looked at
+                self._heap = sorted(each for each in self._heap if each[2] and each[2].looks)
+                continue
             if not looked_at:
-                if not full_front and (lighter := self._lighter_bound_s(candidate)) > least_s:
-                    self._wait(lighter, candidate, iter(()))
-                elif job := self._job(group, at):
+                if job := self._job(group, at):
                     closer_s = max(steady.seconds(group, at, job, passes[candidate.looks]), least_s)
                     self._own_s[group, at] = closer_s
                     self._wait(closer_s, candidate._replace(looks=candidate.looks + 1), iter(()))

@@ -103,7 +103,7 @@ def search_plans(
         headroom=headroom,
         unexplored_s=None if unexplored_s == inf else unexplored_s,
     )
-    if plans:
+    if plans or found.unexplored_s is not None:
         return found
     largest = max(legal, key=lambda space: space.gpus * space.scenario.topology.memory_gib)
     explorer = Explorer(largest, headroom)

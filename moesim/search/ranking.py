@@ -122,6 +122,8 @@ class Search:
         return self.plans[0]
 
     def why_nothing_fits(self) -> str:
+        if self.unexplored_s is not None:
+            return "The search met its limit before it found a plan that fits. Raise --max-simulations."
         words = "No plan fits."
         if self.closest:
             result = self.closest.result

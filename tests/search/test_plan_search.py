@@ -147,7 +147,7 @@ def test_only_what_the_framework_runs_is_offered():
 
 def test_a_search_that_meets_its_limit_says_so():
     found = moesim.search_plans(narrow(), max_simulations=2)
-    assert found.plans_simulated <= 2
+    assert 1 <= len(found.plans) <= found.plans_simulated <= 2
     assert found.unexplored_s is not None
 
 
