@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +76,10 @@ def _csv_rows(path: Path) -> list[Row] | None:
 
 def _outcome(row: Row) -> Row:
     def figure(name: str) -> float | bool | None:
-        if row[name] is None:
+        if row["error"]:
             return None
+        if row[name] is None or (name != "fits" and not isfinite(float(row[name]))):
+            raise ValueError(f"point {row['point']} has no {name}")
         return bool(("false", "true").index(str(row[name]).lower())) if name == "fits" else float(row[name])
 
     return {name: figure(name) for name in FIGURES} | {name: row[name] or "" for name in TEXTS}
