@@ -27,6 +27,7 @@ def measure(
     only: Annotated[str, typer.Option(help=SUITES_HELP)] = "",
     device: Annotated[str | None, typer.Option(help="cuda or cpu; by default a GPU if there is one.")] = None,
     topology: Annotated[str | None, typer.Option(help="A preset or file to start from; by default the GPU's.")] = None,
+    fuse: Annotated[bool | None, typer.Option(help="Fuse kernels with torch.compile; by default on GPUs.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds for one row, after which a rank counts as lost.")] = 300,
     as_json: JsonOption = False,
 ) -> None:
@@ -39,7 +40,7 @@ def measure(
     speaks = os.environ.get("RANK", "0") == "0"
     suites, kind = only.replace(",", " ").split(), device and device.lower()
     try:
-        result = run.measure(output, quick, suites, kind, topology, timeout, _announcer() if speaks else None)
+        result = run.measure(output, quick, suites, kind, topology, fuse, timeout, _announcer() if speaks else None)
     except MeasureError as error:
         errors.print(f"Error: {error}")
         raise typer.Exit(1) from None

@@ -1,9 +1,10 @@
-"""Memory-bound kernels. On a GPU `torch.compile` fuses each into one pass; on a CPU the same code runs eagerly.
+"""Memory-bound kernels. `torch.compile` fuses each into one pass: by default on a GPU, and on request on a CPU.
 
 They compute in FP32 and know nothing of autograd: `operators` pairs each with its gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
@@ -15,15 +16,22 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 MAX_SHAPES = 256
 ADAM_BETAS = (0.9, 0.95)
 ADAM_EPSILON = 1e-8
+_fused_devices: tuple[str, ...] = ("cuda",)
 
 
-def compiles_on(device: torch.device) -> bool:
-    return device.type == "cuda"
+@contextmanager
+def fusing(on: bool) -> Iterator[None]:
+    """On every device, or on none. It is global, since autograd has threads of its own."""
+    global _fused_devices
+    before, _fused_devices = _fused_devices, ("cuda", "cpu") if on else ()
+    try:
+        yield
+    finally:
+        _fused_devices = before
 
 
 @cache
 def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_SHAPES)
     return torch.compile(kernel, dynamic=False, fullgraph=True)
 
 
@@ -33,13 +41,15 @@ def fused(kernel: Kernel) -> Kernel:
     @wraps(kernel)
     @torch.no_grad()
     def run(*arguments: Any) -> Any:
-        if not compiles_on(arguments[0].device):
+        if arguments[0].device.type not in _fused_devices:
             return kernel(*arguments)
         # `data` is a tensor of its own, so that neither autograd's flags nor a view's base cause a new compilation.
         bare = [each.data if isinstance(each, Tensor) else each for each in arguments]
         for each in bare:
             if isinstance(each, Tensor) and each.ndim:
                 torch._dynamo.maybe_mark_dynamic(each, 0)
+        if torch._dynamo.config.recompile_limit < MAX_SHAPES:  # each thread may have its own setting
+            torch._dynamo.config.recompile_limit = MAX_SHAPES
         return _compiled(kernel)(*bare)
 
     return cast(Kernel, run)
@@ -48,7 +58,7 @@ def fused(kernel: Kernel) -> Kernel:
 @fused
 def spread(tokens: Tensor, pick_of_row: Tensor, top_k: int) -> Tensor:
     """Copy each token to the rows of its picks."""
-    return tokens[pick_of_row // top_k]
+    return tokens[pick_of_row.int().div(top_k, rounding_mode="trunc")]
 
 
 @fused
@@ -71,15 +81,18 @@ def swiglu(both: Tensor, gates: Tensor | None) -> Tensor:
 def swiglu_gradient(gradient: Tensor, both: Tensor, gates: Tensor | None) -> tuple[Tensor, Tensor | None]:
     (switch, value), outer = both.float().chunk(2, 1), gradient.float()
     sigmoid = torch.sigmoid(switch)
-    inner = outer if gates is None else outer * gates[:, None]
-    halves = (inner * value * sigmoid * (1 + switch * (1 - sigmoid)), inner * switch * sigmoid)
-    of_gates = None if gates is None else (outer * switch * sigmoid * value).sum(1)
-    return torch.cat([half.to(both.dtype) for half in halves], 1), of_gates
+    ungated = torch.cat([outer * value * sigmoid * (1 + switch * (1 - sigmoid)), outer * switch * sigmoid], 1)
+    if gates is None:
+        return ungated.to(both.dtype), None
+    # Summing over the whole width, with the switch masked out, lets both results come from one kernel.
+    is_value = torch.arange(both.shape[1], device=both.device) >= value.shape[1]
+    return (ungated * gates[:, None]).to(both.dtype), (ungated * both.float() * is_value).sum(1)
 
 
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.float().chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+    """With no `cat`, which inside another would be written to memory."""
+    halves, sign = heads.float().unflatten(-1, (2, -1)), torch.arange(2, device=heads.device)[:, None] * 2 - 1
+    return (halves * cos[..., None, :] + halves.flip(-2) * sign * sin[..., None, :]).flatten(-2).to(heads.dtype)
 
 
 @fused

@@ -19,7 +19,7 @@ GIB = 2**30
 HEADROOM = 1.5
 
 
-def describe(ranks: Ranks) -> dict[str, Any]:
+def describe(ranks: Ranks, fuse: bool) -> dict[str, Any]:
     """The hardware and software, which must be alike on all ranks."""
     found: dict[str, Any] = {"ranks": ranks.size, "ranks_per_node": ranks.per_node, "backend": ranks.backend}
     if ranks.device.type == "cuda":
@@ -32,7 +32,7 @@ def describe(ranks: Ranks) -> dict[str, Any]:
         found |= {"device": f"CPU ({platform.machine()})", "sms": torch.get_num_threads()}
         found["memory_gib"] = round(memory_gib, 1)
     found |= {"torch": str(torch.__version__), "python": platform.python_version(), "system": platform.platform()}
-    everyone = ranks.gather(found)
+    everyone = ranks.gather(found | {"fused": fuse})
     for rank, theirs in enumerate(everyone):
         if differing := differences(everyone[0], theirs):
             raise InputError(f"ranks 0 and {rank} differ: {differing}. Measure on nodes that are alike.")
@@ -41,7 +41,7 @@ def describe(ranks: Ranks) -> dict[str, Any]:
 
 def differences(one: dict[str, Any], other: dict[str, Any]) -> str:
     """Those that would make timings incomparable."""
-    names = ("device", "ranks", "ranks_per_node", "sms", "torch")
+    names = ("device", "ranks", "ranks_per_node", "sms", "torch", "fused")
     return ", ".join(f"{name} is {one.get(name)} and {other[name]}" for name in names if one.get(name) != other[name])
 
 
@@ -93,7 +93,14 @@ def _of_cpu(bench: Bench, found: dict[str, Any]) -> dict[str, Any]:
     rates = {"bf16_tflops": flops / 1e12, "hbm_tb_per_s": memory / 1e12, "nvlink_gb_per_s": within / 1e9}
     rates["nic_gbps"] = across * 8 / 1e9
     return {
-        "version": 1, "name": "cpu", "generation": "cpu", "sms": found["sms"], "memory_gib": found["memory_gib"],
+        "version": 1,
+        "name": "cpu",
+        "generation": "cpu",
+        "sms": found["sms"],
+        "memory_gib": found["memory_gib"],
         **{name: float(f"{HEADROOM * rate:.3g}") for name, rate in rates.items()},
-        "gpus_per_node": ranks.per_node, "nics_per_node": 1, "fabric": "fat-tree", "usd_per_gpu_hour": 0,
+        "gpus_per_node": ranks.per_node,
+        "nics_per_node": 1,
+        "fabric": "fat-tree",
+        "usd_per_gpu_hour": 0,
     }

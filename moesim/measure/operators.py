@@ -156,7 +156,7 @@ def preferred_attention() -> AbstractContextManager[Any]:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Causal, on [batch, heads, sequence, width], under `preferred_attention`."""
+    """Causal, on [batch, heads, sequence, width]."""
     with preferred_attention():
         return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=key.shape[1] < query.shape[1])
 

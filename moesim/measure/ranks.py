@@ -135,5 +135,5 @@ def joined(device: torch.device, timeout_s: float) -> Iterator[Ranks]:
     try:
         yield Ranks(device, timeout_s)
     finally:
-        if alone or not isinstance(sys.exception(), MeasureError):  # with a rank lost, NCCL's shutdown would hang
+        if alone or isinstance(sys.exception(), InputError | None):  # out of step, NCCL's shutdown would hang
             dist.destroy_process_group()

@@ -14,6 +14,7 @@ from moesim.errors import InputError, suggest_name
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 from moesim.measure.bench import Bench
 from moesim.measure.folder import TOPOLOGY, Folder
+from moesim.measure.fused import fusing
 from moesim.measure.hardware import describe, draft_topology
 from moesim.measure.ranks import PeerOutOfMemoryError, choose_device, deadline, joined
 from moesim.measure.suites import SUITES
@@ -49,24 +50,27 @@ def measure(
     only: Iterable[str] = (),
     device: str | None = None,
     topology: TopologySource | None = None,
+    fuse: bool | None = None,
     timeout_s: float = 300,
     progress: Progress | None = None,
 ) -> Measurement:
-    """Call it alone, or in every process under torchrun. `timeout_s` limits each row."""
+    """Call it alone, or in every process under torchrun. `fuse` is on for GPUs. `timeout_s` limits each row."""
     names = [field_name(name) for name in only] or list(SUITES)
     for name in set(names) - set(SUITES):
         raise InputError(f"there is no suite {name!r}. {suggest_name(name, SUITES)}")
     if not 0 < timeout_s <= MAX_TIMEOUT_S:
         raise InputError(f"timeout = {timeout_s:g}. Give seconds above 0, up to {MAX_TIMEOUT_S:,}.")
-    folder = Folder(Path(output))
-    with joined(choose_device(device), timeout_s) as ranks:
+    folder, chosen = Folder(Path(output)), choose_device(device)
+    fuse = chosen.type == "cuda" if fuse is None else fuse
+    with joined(chosen, timeout_s) as ranks, fusing(fuse):
         bench = Bench(ranks, quick)
         suites = {name: list(suite(bench)) for name, suite in SUITES.items() if name in names}
         cases = {case.id: case for suite in suites.values() for case in suite}
         tables = Counter(case.table for case in cases.values())
         with deadline("the start", timeout_s):
             given = None if topology is None else ranks.on_first(lambda: load_topology(topology))
-            environment = _prepare(bench, folder, given)
+            environment = describe(ranks, fuse)
+            _prepare(bench, folder, environment, given)
             notes = ranks.on_first(lambda: {row["id"]: row.get("note") for each in tables for row in folder.rows(each)})
             waiting = [case for case in cases.values() if case.id not in notes]
             for _ in range(HEAT_ROUNDS if waiting and bench.on_gpu else 0):  # a cold GPU holds a higher clock
@@ -89,8 +93,7 @@ def measure(
     )
 
 
-def _prepare(bench: Bench, folder: Folder, given: Topology | None) -> dict[str, Any]:
-    environment = describe(bench.ranks)
+def _prepare(bench: Bench, folder: Folder, environment: dict[str, Any], given: Topology | None) -> None:
     drafted = bench.ranks.on_first(lambda: folder.open(environment))
     if drafted is None:
         draft = draft_topology(bench, environment, given)
@@ -99,7 +102,6 @@ def _prepare(bench: Bench, folder: Folder, given: Topology | None) -> dict[str, 
         raise InputError(
             f"{folder.path / TOPOLOGY} differs from --topology. Remove that file, or leave the option out."
         )
-    return environment
 
 
 def _outcome(bench: Bench, case: Case) -> dict[str, Any]:

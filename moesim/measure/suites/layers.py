@@ -91,18 +91,38 @@ def steps(bench: Bench) -> Iterator[Case]:
     for hidden, width, experts, top_k, length, sequences, micro_batches in chosen(bench, *_STEPS):
         heads = bench.sized(hidden) // head_dim
         config = {
-            "model_type": "mixtral", "num_hidden_layers": STEP_LAYERS, "hidden_size": bench.sized(hidden),
-            "vocab_size": bench.sized(VOCAB), "num_attention_heads": heads, "num_key_value_heads": heads // 4,
-            "intermediate_size": bench.sized(width), "num_local_experts": ceil(experts / gpus) * gpus,
+            "model_type": "mixtral",
+            "num_hidden_layers": STEP_LAYERS,
+            "hidden_size": bench.sized(hidden),
+            "vocab_size": bench.sized(VOCAB),
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads // 4,
+            "intermediate_size": bench.sized(width),
+            "num_local_experts": ceil(experts / gpus) * gpus,
             "num_experts_per_tok": top_k,
         }
         name = f"model-{config['hidden_size']}.json"
         cells = {
-            "set": "measured", "model": name, "gpus": gpus, "framework": "pytorch", "precision": "bf16",
-            "global_batch": sequences * micro_batches * gpus, "micro_batch": sequences,
-            "seq_len": bench.sized(length), "tp": 1, "pp": 1, "ep": gpus, "zero": 0, "grad_precision": "bf16",
-            "optimizer_precision": "fp32", "dispatcher": "alltoall", "a2a_overlap": "false", "dp_overlap": "false",
-            "recompute": "none", "cuda_graphs": "none", "routing": "balanced",
+            "set": "measured",
+            "model": name,
+            "gpus": gpus,
+            "framework": "pytorch",
+            "precision": "bf16",
+            "global_batch": sequences * micro_batches * gpus,
+            "micro_batch": sequences,
+            "seq_len": bench.sized(length),
+            "tp": 1,
+            "pp": 1,
+            "ep": gpus,
+            "zero": 0,
+            "grad_precision": "bf16",
+            "optimizer_precision": "fp32",
+            "dispatcher": "alltoall",
+            "a2a_overlap": "false",
+            "dp_overlap": "false",
+            "recompute": "none",
+            "cuda_graphs": "none",
+            "routing": "balanced",
         }
         run = partial(_step, model_from_config(config, name), micro_batches, sequences, bench.sized(length))
         yield Case("runs", cells, run, {name: json.dumps(config, indent=2) + "\n"})

@@ -108,9 +108,14 @@ def skewed_all_to_alls(bench: Bench) -> Iterator[Case]:
 def _skewed(sent_bytes: NDArray[np.int64], bench: Bench) -> dict[str, float]:
     group = bench.ranks.group(len(sent_bytes))
     received, sent = sent_bytes[:, group.rank()], sent_bytes[group.rank()]
-    buffers = (_buffer(bench, int(each.sum())) for each in (received, sent))
-    splits = ((each // ELEMENT_BYTES).tolist() for each in (received, sent))
-    return bench.time(partial(dist.all_to_all_single, *buffers, *splits, group), launch="queued").cells()
+    inbox, outbox = (_buffer(bench, int(each.sum())) for each in (received, sent))
+    in_splits, out_splits = ((each // ELEMENT_BYTES).tolist() for each in (received, sent))
+    run = partial(dist.all_to_all_single, inbox, outbox, in_splits, out_splits, group)
+    return bench.time(run, launch="queued").cells()
+
+
+def _attention_run(bench: Bench, heads: int, length: int, width: int) -> Run:
+    return partial(attention, *attention_inputs(bench, 1, length, heads, heads, width, width))
 
 
 # An op's name ends in its sizes: m x n x k; experts x rows of each x inputs x outputs; heads x length x width; and
@@ -118,10 +123,8 @@ def _skewed(sent_bytes: NDArray[np.int64], bench: Bench) -> dict[str, float]:
 _BENEATH: dict[str, Callable[..., Run]] = {
     "gemm": lambda bench, *sizes: gemm_run(bench, "bf16", "nt", *sizes),
     "grouped_gemm": lambda bench, experts, rows, *sizes: grouped_run(bench, "fwd", np.full(experts, rows), *sizes),
-    "attention": lambda bench, heads, length, width: partial(
-        attention, *attention_inputs(bench, 1, length, heads, heads, width, width)
-    ),
-    "swiglu": MEMORY_OPS["swiglu"][1],
+    "attention": _attention_run,
+    "swiglu": lambda bench, *sizes: MEMORY_OPS["swiglu"][1](bench, *sizes),
 }
 
 
@@ -144,8 +147,8 @@ def _contended(op: str, sizes: tuple[int, ...], beside_transfers: bool, bench: B
         return bench.time(run).cells()
     size_bytes = _message_bytes(bench, 256 * MIB, gpus)
     transfer_s = time_collective(bench, "alltoall", gpus, size_bytes).seconds
-    buffers = [_buffer(bench, size_bytes) for _ in range(2)]
-    start = partial(dist.all_to_all_single, *buffers, group=bench.ranks.group(gpus), async_op=True)
+    inbox, outbox = _buffer(bench, size_bytes), _buffer(bench, size_bytes)
+    start = partial(dist.all_to_all_single, inbox, outbox, group=bench.ranks.group(gpus), async_op=True)
     return bench.time(
         run, beneath=lambda seconds: [start() for _ in range(ceil(OUTLAST * seconds / transfer_s))]
     ).cells()
