@@ -80,7 +80,7 @@ def plan_control(visit: Visit, name: str) -> None:
     options = choices_of(visit.scenario).legal_values(visit.plan, name)
 
     def typed(entered: Any) -> None:
-        visit.change(f"plan.{name}", {f"plan.{name}": entered})
+        visit.change(f"plan.{name}", {"plan": visit.plan.given(), f"plan.{name}": entered})
 
     _widget(f"plan.{name}", Plan, value, options, typed if options is None else partial(visit.choose, name))
 
@@ -105,7 +105,7 @@ def control_rows(visit: Visit, section: str, rows: Sequence[str]) -> None:
 def uploader(
     visit: Visit, kind: str, label: str, about: str, use: Callable[[str], None], several: bool = False
 ) -> None:
-    """`use` gets the name of what was saved. The box empties afterwards, so it never shows a file that is not in use."""
+    """`use` gets the name of what was saved. The box then empties, so it never shows a file that is not in use."""
     control = f"upload-{kind}"
     key = f"{control}-{visit.kept.setdefault(control, 0)}"
 

@@ -18,6 +18,7 @@ MAX_GPUS = 131_072
 MAX_LAYERS = 256
 MAX_EXPERTS = 2048
 MAX_TOP_K = 64
+MAX_EP = 512
 MAX_CHUNKS = 2**16
 MAX_ROUTED_PICKS = 2**26
 MAX_RANK_PAIRS = 2**25
@@ -48,6 +49,7 @@ def check_size(scenario: Scenario) -> None:
     check_limit("model.top_k", model.top_k, MAX_TOP_K)
     with suppress(InputError):  # an illegal plan does no work, and gets its own message
         plan = complete_plan(plan, model, scenario.topology, scenario.gpus)
+    check_limit("plan.ep x etp", plan.ep * plan.etp, MAX_EP)
     if plan.dp(scenario.gpus):
         check_limit(
             "plan.global_batch (micro-batches x stages)", plan.micro_batches(scenario.gpus) * plan.stages, MAX_CHUNKS
@@ -68,11 +70,11 @@ def check_sweep(scenario: Scenario, axes: Mapping[str, Sequence[Any]]) -> None:
         check_size(point)
 
 
-def check_tables(paths: Sequence[Path], topology: Any) -> None:
+def check_tables(paths: Sequence[Path], topology: Any = None, hints: Any = None) -> None:
     from moesim.accuracy.rows import read_rows
     from moesim.accuracy.runs import written_scenario
 
-    rows, _ = read_rows(paths, topology)
+    rows, _ = read_rows(paths, topology, hints)
     runs = [row for row in rows if row.kind.name == "runs" and not row.error]
     check_limit("rows in the tables", len(rows), MAX_TABLE_ROWS)
     check_limit("training runs in the tables", len(runs), MAX_TABLE_RUNS)
@@ -90,7 +92,7 @@ class _Overtime(BaseException):
 
 @contextmanager
 def bounded(folder: Path, seconds: float = QUICK_S) -> Iterator[None]:
-    """Work that reads nothing outside `folder`, and is stopped after `seconds`: sizes alone cannot foresee every cost."""
+    """Work that reads nothing outside `folder`, and is stopped after `seconds`, as sizes cannot foresee all costs."""
     thread = ctypes.c_ulong(threading.get_ident())
     # Signals reach only the main thread, and every visitor has another.
     alarm = threading.Timer(seconds, ctypes.pythonapi.PyThreadState_SetAsyncExc, (thread, ctypes.py_object(_Overtime)))

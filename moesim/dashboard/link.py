@@ -11,6 +11,8 @@ from moesim.scenario.scenario import ScenarioFile, apply_changes
 from moesim.schema import field_name
 
 MAX_LINK_CHARACTERS = 30_000
+_GIVE_MODEL = {"model", "model.base", "model.vocab"}
+_GIVE_TOPOLOGY = {"topology", "topology.base", "topology.generation"}
 
 
 def _typed(value: Any) -> str:
@@ -18,7 +20,7 @@ def _typed(value: Any) -> str:
 
 
 def to_link(document: Mapping[str, Any]) -> dict[str, str]:
-    parameters = {}
+    parameters: dict[str, str] = {}
     for key, value in document.items():
         section = (
             {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, Mapping) else {key: value}
@@ -28,7 +30,7 @@ def to_link(document: Mapping[str, Any]) -> dict[str, str]:
 
 
 def from_link(parameters: Mapping[str, str], start: Mapping[str, Any]) -> dict[str, Any]:
-    """A link that names a model and a batch is a whole scenario; any other changes `start`.
+    """A link with a model, a topology, GPUs and a batch is a whole scenario; any other changes `start`.
 
     Parameters of no scenario field, such as those that chat programs add, are passed over.
     """
@@ -37,5 +39,7 @@ def from_link(parameters: Mapping[str, str], start: Mapping[str, Any]) -> dict[s
     changes = {
         name: parse_yaml(text, name) for name, text in parameters.items() if section[name] in ScenarioFile.model_fields
     }
-    whole = "model" in section.values() and "plan.global_batch" in changes
+    whole = "plan.global_batch" in changes and all(
+        names & changes.keys() for names in ({"gpus"}, _GIVE_MODEL, _GIVE_TOPOLOGY)
+    )
     return apply_changes({} if whole else start, changes)

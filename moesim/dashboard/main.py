@@ -3,12 +3,14 @@
 import re
 import secrets
 import sys
+from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import streamlit as st
 
+from moesim import units
 from moesim.dashboard import sidebar
 from moesim.dashboard.link import to_link
 from moesim.dashboard.portable import bundle, named_files, served_document
@@ -22,6 +24,16 @@ from moesim.search.wording import describe_plan
 
 HERE = Path(__file__).parent
 COOKIE = "moesim_visitor"
+FROM_HISTORY = "from_history"
+# A quick second click still carries the last URL, just as Back does, so Back marks its own.
+_SCRIPT = f"""<script>
+document.cookie = "{COOKIE}=%s; path=/; SameSite=Strict";
+window.onpopstate = event => {{
+    if (!event.isTrusted) return;
+    history.replaceState(history.state, "", (location.search || "?") + "&{FROM_HISTORY}=1");
+    dispatchEvent(new PopStateEvent("popstate"));
+}};
+</script>"""
 PAGES = {
     "plan": "Plan",
     "timeline": "Timeline",
@@ -44,8 +56,7 @@ def main() -> None:
     with confined_to(visit.folder):
         with st.sidebar:
             sidebar.show(visit)
-            cookie = f"{COOKIE}={st.session_state.secret}; path=/; SameSite=Strict"
-            st.html(f"<script>document.cookie = '{cookie}'</script>", unsafe_allow_javascript=True)
+            st.html(_SCRIPT % st.session_state.secret, unsafe_allow_javascript=True)
         page.run()
 
 
@@ -59,21 +70,21 @@ def _visit() -> Visit:
         sent = str(st.context.cookies.get(COOKIE))
         st.session_state.secret = sent if re.fullmatch("[0-9a-f]{32}", sent) else secrets.token_hex(16)
         folder = folder_of(st.session_state.secret)
-        st.session_state.visit = Visit(folder, served_document(_served(), folder))
+        visit = Visit(folder, served_document(_served(), folder))
+        visit.follow(st.query_params.to_dict())
+        visit.earlier.clear()
+        st.session_state.visit = visit
     mark_visit(st.session_state.visit.folder)
     return st.session_state.visit
 
 
 def _keep_in_url(visit: Visit) -> None:
-    """The URL leads on a first visit and after Back, and otherwise follows. A change of page empties it."""
-    found, last = st.query_params.to_dict(), st.session_state.get("link")
-    if found and found != last and last in (None, to_link(visit.scenario.document)):
+    """The URL leads after Back, and otherwise follows. A change of page empties it."""
+    found = st.query_params.to_dict()
+    if FROM_HISTORY in found:
         visit.follow(found)
-        if last is None:
-            visit.earlier.clear()
-    st.session_state.link = to_link(visit.scenario.document)
-    if found != st.session_state.link:
-        st.query_params.from_dict(st.session_state.link)
+    if found != (link := to_link(visit.scenario.document)):
+        st.query_params.from_dict(link)
 
 
 def _page(visit: Visit, path: str) -> None:
@@ -88,16 +99,34 @@ def _page(visit: Visit, path: str) -> None:
             import_module(f"moesim.dashboard.views.{path}").show(visit, visit.result)
 
 
+def _details(result: Result) -> Iterator[str]:
+    """Whatever the title leaves unsaid, so that a screen shared in a meeting tells what it shows."""
+    scenario = result.step.job.scenario
+    files = named_files(scenario)
+    yield from (describe_plan(result.plan), result.plan["precision"])
+    if scenario.model.experts:
+        yield f"trace {files['routing'].name}" if "routing" in files else f"{scenario.routing.policy} routing"
+    if scenario.placement != "contiguous":
+        yield f"placement {Path(str(scenario.placement)).name}"
+    for entry in (scenario.document["model"], scenario.document["topology"]):
+        if isinstance(entry, dict) and "base" in entry:
+            for name, value in entry.items():
+                if name not in ("base", "name"):
+                    yield (
+                        f"{name} changed"
+                        if isinstance(value, list | dict)
+                        else f"{name} {units.setting(value)}".removesuffix(".0")
+                    )
+
+
 def _header(visit: Visit, result: Result) -> None:
     scenario = result.step.job.scenario
     files = named_files(scenario)
-    routing = f"trace {files['routing'].name}" if "routing" in files else f"{scenario.routing.policy} routing"
-    placement = f"placement {files['placement'].name}" if "placement" in files else ""
-    details = [describe_plan(result.plan), result.plan["precision"], routing * bool(scenario.model.experts), placement]
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         with st.container(gap=None, key="title"):
-            st.subheader(plain(f"{scenario.model.name} on {scenario.gpus:,} x {scenario.topology.name}"), anchor=False)
-            st.caption(plain(" · ".join(filter(None, details))))
+            title = plain(f"{scenario.model.name} on {scenario.gpus:,} x {scenario.topology.name}")
+            st.subheader(title + " :red-badge[✕ does not fit]" * (not result.fits), anchor=False)
+            st.caption(plain(" · ".join(_details(result))))
         st.button("Undo", icon=":material/undo:", on_click=visit.undo, disabled=not visit.earlier)
         pinned = visit.is_pinned(result)
         st.button(

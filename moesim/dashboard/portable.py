@@ -27,7 +27,7 @@ def _changes(record: Model | Topology, base: Model | Topology) -> dict[str, Any]
 def model_entry(model: Model) -> str | dict[str, Any]:
     if (preset := model.name.removesuffix(" (modified)")) not in model_presets():
         return model.given()
-    changes = _changes(model, load_model(preset))
+    changes = {key: value for key, value in _changes(model, load_model(preset)).items() if key != "name"}
     return changes if len(changes) > 1 else preset
 
 
@@ -49,7 +49,7 @@ def portable_document(scenario: Scenario) -> dict[str, Any]:
     """Plain data with the same numbers, in which only a trace and a placement are named by a path."""
     files = {field: path.relative_to(scenario.folder).as_posix() for field, path in named_files(scenario).items()}
     routing = scenario.routing.given() | ({"trace": files["routing"]} if "routing" in files else {})
-    kept = {key: getattr(scenario, key) for key in ("name", "train_tokens") if key in scenario.document}
+    kept: dict[str, Any] = {key: getattr(scenario, key) for key in ("name", "train_tokens") if key in scenario.document}
     return {
         "model": model_entry(load_model(scenario.document["model"], scenario.folder)),
         "topology": topology_entry(scenario.topology),

@@ -6,9 +6,9 @@ from typing import Any
 import streamlit as st
 
 from moesim.dashboard.controls import bound, control_rows, uploader
-from moesim.dashboard.portable import model_entry, topology_entry
+from moesim.dashboard.portable import model_entry, named_files, topology_entry
 from moesim.dashboard.text import messages
-from moesim.dashboard.visit import Message, Visit
+from moesim.dashboard.visit import Visit
 from moesim.errors import InputError
 from moesim.files import parse_yaml, read_document
 from moesim.hardware.topology import load_topology, topology_presets
@@ -40,6 +40,7 @@ FOLDED = {
         ),
     ),
 }
+_NO_FILES = {"routing": "natural", "placement": "contiguous"}
 
 
 def show(visit: Visit) -> None:
@@ -69,17 +70,16 @@ def _about(field: str) -> str | None:
 
 
 def _set(visit: Visit, field: str, value: Any, control: str = "") -> None:
-    changes = {field: value}
-    if field == "model":  # they were made for the last model
-        changes |= {"placement": "contiguous"} | ({"routing": "natural"} if visit.scenario.routing.trace else {})
-    with visit.attempt(control or field):
-        had_files = any(visit.scenario.document[name] != each for name, each in changes.items() if name != field)
-        visit.change_and_repair(control or field, changes)
-        if had_files:
-            said = visit.message.text if visit.message else ""
-            visit.message = Message(
-                control or field, f"The last model's trace and placement are left out. {said}", False
-            )
+    control, before = control or field, visit.scenario
+    with visit.attempt(control):
+        changes, left_out = {field: value}, []
+        if field == "model":
+            left_out = list(named_files(before))  # they were made for the last model
+            if not load_model(value, visit.folder).experts:
+                left_out = [name for name, usual in _NO_FILES.items() if before.document[name] != usual]
+        visit.change_and_repair(control, changes | {name: _NO_FILES[name] for name in left_out})
+        if left_out:
+            visit.remark(control, f"The last model's {' and '.join(left_out)} was reset; Undo brings it back.")
 
 
 def _picker(visit: Visit, field: str, label: str, presets: list[str]) -> None:
@@ -95,9 +95,8 @@ def _files(visit: Visit) -> None:
         model = load_model(name, visit.folder)
         model = model.replace(name="uploaded model") if name.startswith(f"{model.name}/") else model
         _set(visit, "model", model_entry(model), "upload-model")
-        if model.assumptions and not (visit.message and visit.message.is_error):
-            said = [*(f"Assumed: {note}." for note in model.assumptions), visit.message.text if visit.message else ""]
-            visit.message = Message("upload-model", " ".join(said), is_error=False)
+        for note in model.assumptions:
+            visit.remark("upload-model", f"Assumed: {note}.")
 
     def use_topology(name: str) -> None:
         _set(visit, "topology", topology_entry(load_topology(name, visit.folder)), "upload-topology")

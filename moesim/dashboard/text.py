@@ -34,11 +34,15 @@ def heading(title: str, about: str | None = None) -> None:
     st.markdown(f"##### {title}", help=about, anchors=False)
 
 
+def headline(label: str, value: str, note: str, about: str) -> None:
+    st.metric(label, value, help=about, border=True, delta_description=note)
+
+
 def bullets(lines: Iterable[str]) -> None:
     st.markdown("\n".join(f"- {plain(line)}" for line in lines))
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, bold: Iterable[str] = ()) -> None:
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, bold: Sequence[str] = ()) -> None:
     """The first `left` columns hold text, and the rest figures. `bold` names rows by their first cell."""
 
     def line(cells: Sequence[object], tag: str) -> str:

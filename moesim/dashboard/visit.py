@@ -100,7 +100,12 @@ class Visit:
         self.adopt({**document, "plan": after})
         if moved := [name for name in before if before[name] != after.get(name)]:
             words = (f"{n} {units.setting(before[n])} → {units.setting(after.get(n, 'default'))}" for n in moved)
-            self.message = Message(control, f"Changed to stay legal: {', '.join(words)}.", is_error=False)
+            self.remark(control, f"Changed to stay legal: {', '.join(words)}.")
+
+    def remark(self, control: str, text: str) -> None:
+        """Add to what is said of a change, unless it was refused."""
+        if not (self.message and self.message.is_error):
+            self.message = Message(control, f"{self.message.text} {text}" if self.message else text, is_error=False)
 
     def repair(self) -> None:
         with self.attempt(LINK):
@@ -157,9 +162,14 @@ class Visit:
     def derived(self, name: str, compute: Callable[[], T]) -> T:
         """Something that follows from the result, computed once for it."""
         if name not in self._derived:
-            with self.work():
-                self._derived[name] = compute()
-        return self._derived[name]
+            try:
+                with self.work():
+                    self._derived[name] = compute()
+            except InputError as error:  # kept, or every click would wait for it again
+                self._derived[name] = error
+        if isinstance(found := self._derived[name], InputError):
+            raise found
+        return found
 
 
 def choices_of(scenario: Scenario) -> Choices:

@@ -72,9 +72,10 @@ class Choices:
                 yield plan.replace(**{name: None})
 
     def with_value(self, plan: Plan, field: str, value: Any) -> Plan | None:
-        """A legal plan with that value and the same batch, in which other fields give way if they must."""
+        """A legal plan with that value, in which other fields give way if they must; the batch, only to a schedule."""
+        keep = (field,) if field in ("schedule", "vp") else (field, "global_batch")
         with suppress(InputError):
-            return self.repaired(plan.replace(**{field: value}), keep=(field, "global_batch"))
+            return self.repaired(plan.replace(**{field: value}), keep)
         return None
 
     def legal_values(self, plan: Plan, field: str) -> list[Any] | None:

@@ -12,15 +12,15 @@ from moesim.plan.defaults import complete_plan
 from moesim.plan.fields import DISPATCHERS
 
 
-def all_to_all_by_ep(job: Job) -> pd.DataFrame:
-    """Forward dispatch and combine, with nothing overlapped, at each EP size that the job's other degrees allow.
+def all_to_all_by_ep(job: Job, most: int) -> pd.DataFrame:
+    """Forward dispatch and combine, with nothing overlapped, at each legal EP size up to `most`.
 
     Experts are placed contiguously, since a placement holds for one size only.
     """
     scenario, shared = replace(job.scenario, placement="contiguous"), dict(job.shared)
     choices, held = Choices(job.model, job.topology, job.gpus), job.plan.replace(tp=job.plan.tp, pp=job.plan.pp)
     rows = []
-    for ep in divisors(job.model.experts)[1:]:
+    for ep in (size for size in divisors(job.model.experts) if 1 < size <= most):
         for dispatcher in DISPATCHERS:
             if plan := choices.with_value(held.replace(dispatcher=dispatcher), "ep", ep):
                 complete = complete_plan(plan, job.model, job.topology, job.gpus)

@@ -12,7 +12,7 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_S = 120
+PATIENCE_S = 35
 IDLE = """() => document.querySelector('[data-test-script-state=notRunning][data-test-connection-state=CONNECTED]')
     && !document.querySelector('[data-stale=true], [data-testid=stSkeleton]')
     && [...document.querySelectorAll('[data-testid=stPlotlyChart]')].every(chart => chart.querySelector('.main-svg'))"""
@@ -87,7 +87,7 @@ class Visitor:
         self.page.get_by_role("tab", name=title).click()
 
     def press(self, name):
-        self.page.get_by_role("button", name=name).first.click()
+        self.page.get_by_role("button").filter(has=self.page.get_by_text(name, exact=True)).first.click()
 
     def unfold(self, title):
         self.page.locator("summary", has_text=title).click()
@@ -96,10 +96,13 @@ class Visitor:
         """By its key, which for a field of the scenario is the field's dotted name."""
         return self.page.locator(f".st-key-{key.replace('.', '-')}")
 
-    def choose(self, key, option):
+    def offer(self, key, option):
         box = self.control(key).locator("input")
         box.click()
         box.fill(str(option))
+
+    def choose(self, key, option):
+        self.offer(key, option)
         self.page.get_by_role("option", name=str(option), exact=True).click()
 
     def type(self, key, text):

@@ -20,8 +20,14 @@ GRANITE = {
     "plan": {"global_batch": 256, "seq_len": 4096, "ep": 16},
 }
 CONFIG = {
-    "model_type": "mixtral", "num_hidden_layers": 4, "hidden_size": 1024, "vocab_size": 32000,
-    "num_attention_heads": 16, "intermediate_size": 2048, "num_local_experts": 8, "num_experts_per_tok": 2,
+    "model_type": "mixtral",
+    "num_hidden_layers": 4,
+    "hidden_size": 1024,
+    "vocab_size": 32000,
+    "num_attention_heads": 16,
+    "intermediate_size": 2048,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
 }
 
 
@@ -43,7 +49,9 @@ def test_a_change_survives_pages_a_reload_and_a_download(visitor, cli, tmp_path)
     changed = step_time(example, plan__ep=32)
     expect(user.metric("Step time")).to_have_text(changed)
 
-    user.settle().go("Network")
+    user.settle().page.go_back()
+    user.sees("EP64").page.go_forward()
+    user.sees("EP32").go("Network")
     user.sees("NVLink against NIC").sees("deepep-low-latency").sees("EP32")
     assert "plan.ep=32" in user.page.url
     user.page.reload()
@@ -70,7 +78,7 @@ def test_an_uploaded_model_travels_in_the_link_and_its_name_stays_text(visitor, 
     expect(user.control("upload-model")).to_contain_text("not valid JSON")
     user.sees("granite-3.1-1b-a400m on 16")
     (config := tmp_path / "mine.json").write_text(json.dumps(CONFIG))
-    user.upload("model", config)
+    user.settle().upload("model", config)
     user.sees("mine on 16")
     expected = step_time(GRANITE, model=str(config), plan__ep=8)
     expect(user.metric("Step time")).to_have_text(expected)
@@ -99,7 +107,7 @@ def test_a_trace_is_placed_and_stays_with_its_visitor(visitor, cli, tmp_path):
     user, trace = visitor().open(link(GRANITE, "routing")), EXAMPLES / "granite-trace.npz"
     (tmp_path / "cut.npz").write_bytes(trace.read_bytes()[:999])
     user.upload("trace", tmp_path / "cut.npz")
-    expect(user.control("upload-trace")).to_contain_text("cut.npz")
+    expect(user.control("upload-trace")).to_contain_text("cut.npz is damaged")
     user.sees("natural routing").upload("trace", trace)
     user.sees("trace granite-trace.npz")
     expect(user.metric("With this routing")).to_have_text(step_time(GRANITE, routing=str(trace)))
@@ -120,8 +128,8 @@ def test_a_trace_is_placed_and_stays_with_its_visitor(visitor, cli, tmp_path):
 def test_search_open_pin_sweep_and_launch(visitor):
     best = moesim.search_plans(GRANITE, reopen="all").best
     user = visitor().open(link(GRANITE, "search"))
-    user.press("push_pin Pin")
-    user.sees("push_pinPinned").press("search Search")
+    user.press("Pin")
+    user.sees("push_pinPinned").press("Search")
     user.sees("Pareto front").control("open-1").get_by_role("button").click()
     expect(user.control("title")).to_contain_text(best.summary)
 
@@ -146,7 +154,7 @@ def test_calibration_on_an_upload_is_used_at_once(visitor, tmp_path):
     )
     user = visitor().open(link(GRANITE, "validation")).sees("in-sample").sees("Largest misses")
     user.tab("Your measurements")
-    user.upload("tables", table)
+    user.sees("Upload measurements").upload("tables", table)
     user.sees("runs:2").press("Calibrate")
     user.sees("Constants that moved")
     calibrated = user.download("Topology file", tmp_path)

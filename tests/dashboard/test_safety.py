@@ -33,8 +33,13 @@ def visit(tmp_path, monkeypatch):
 
 
 NAMING = {
-    "model": "model.json", "model.base": "model.json", "topology": "cluster.yaml", "topology.base": "cluster.yaml",
-    "routing": "trace.npz", "routing.trace": "trace.npz", "placement": "slots.json",
+    "model": "model.json",
+    "model.base": "model.json",
+    "topology": "cluster.yaml",
+    "topology.base": "cluster.yaml",
+    "routing": "trace.npz",
+    "routing.trace": "trace.npz",
+    "placement": "slots.json",
 }
 
 

@@ -35,8 +35,9 @@ def test_a_link_carries_any_name_and_number(name, rate):
 
 
 def test_a_short_link_changes_the_start_and_ignores_foreign_parameters(visit):
-    visit.follow({"plan.ep": "32", "utm_source": "chat"})
-    assert visit.scenario == moesim.load(EXAMPLES / "deepseek-v3.yaml", {"plan.ep": 32, "name": "deepseek-v3"})
+    changes = {"plan.global_batch": "4096", "model.layers": "40", "gpus": "1024"}
+    visit.follow(changes | {"utm_source": "chat"})
+    assert visit.scenario == moesim.load(EXAMPLES / "deepseek-v3.yaml", changes | {"name": "deepseek-v3 (modified)"})
 
 
 def test_a_refused_change_loses_nothing_and_undo_goes_back(visit):
@@ -51,7 +52,7 @@ def test_a_refused_change_loses_nothing_and_undo_goes_back(visit):
 def test_the_download_of_a_derived_model_and_cluster_gives_the_same_numbers(tmp_path, small):
     scenario = small(model__split_experts=2, topology__slow={"part": "nic", "speed": 0.5}, routing="capacity-1.0")
     (tmp_path / "out.yaml").write_text(Visit(tmp_path, served_document(scenario, tmp_path)).scenario.to_yaml())
-    assert moesim.simulate(tmp_path / "out.yaml").to_dict() == moesim.simulate(scenario).to_dict()
+    assert moesim.simulate(moesim.load(tmp_path / "out.yaml", {"name": scenario.name})) == moesim.simulate(scenario)
 
 
 def test_offered_values_are_legal_and_keep_the_batch(visit):
@@ -62,7 +63,8 @@ def test_offered_values_are_legal_and_keep_the_batch(visit):
     for name, values in offered.items():
         for value in values or ():
             legal = choices.with_value(plan, name, value)
-            assert not choices.refusal(legal) and legal.global_batch == plan.global_batch
+            assert not choices.refusal(legal)
+            assert legal.global_batch == plan.global_batch or name in ("schedule", "vp")
             assert getattr(legal, name) in (value, (value,))
 
 
@@ -70,7 +72,7 @@ def test_offered_values_are_legal_and_keep_the_batch(visit):
     "change",
     [{"model": name} for name in model_presets()]
     + [{"topology": name} for name in topology_presets()]
-    + [{"gpus": count} for count in (1, 8, 72, 1000, 16384)],
+    + [{"gpus": count} for count in (1, 64, 72, 1000, 16384)],
     ids=str,
 )
 def test_the_plan_gives_way_to_any_preset_or_size(visit, change):
@@ -95,6 +97,6 @@ def test_loads_are_those_of_the_trace():
 
 
 def test_the_ep_curve_agrees_with_layer(small):
-    times = all_to_all_by_ep(moesim.simulate(small()).step.job).set_index(["dispatcher", "ep"])["all_to_all_s"]
+    times = all_to_all_by_ep(moesim.simulate(small()).step.job, 16).set_index(["dispatcher", "ep"])["all_to_all_s"]
     layer = moesim.layer(small(plan__ep=4, plan__dispatcher="deepep"))
     assert len(times) == 5 * 4 and times["deepep", 4] == pytest.approx(layer.dispatch_s + layer.combine_s)

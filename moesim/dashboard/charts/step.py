@@ -60,7 +60,7 @@ def memory(result: Result, height: int) -> go.Figure:
 
 def side_by_side(results: Mapping[str, Result]) -> go.Figure:
     """The labels must be the dashboard's own."""
-    drawn = figure("Step time (s)", "", 110 + 38 * len(results), barmode="stack")
+    drawn = figure("Step time (s)", "", 90 + 30 * len(results), barmode="stack")
     for meaning in dict.fromkeys(MEANING.values()):
         times_s = [
             sum(s for part, s in each.breakdown_s.items() if MEANING[part] == meaning) for each in results.values()

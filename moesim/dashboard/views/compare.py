@@ -8,7 +8,7 @@ import streamlit as st
 
 from moesim import units
 from moesim.dashboard.charts import step
-from moesim.dashboard.text import chart, heading, messages, table
+from moesim.dashboard.text import chart, messages, table
 from moesim.dashboard.visit import Visit
 from moesim.engine.result import Result
 from moesim.engine.simulate import compare
@@ -30,6 +30,7 @@ def show(visit: Visit, result: Result) -> None:
         "Days": lambda each: f"{each.days:,.1f}",
         "Cost": lambda each: f"${units.count(each.cost_usd)}",
     }
+    chart(step.side_by_side(shown), "side-by-side")
     differences = compare(shown.values()).differences()
     rows = [(name, *map(cell, shown.values())) for name, cell in figures.items()]
     rows += [(name, *map(units.setting, values)) for name, values in differences.items()]
@@ -44,5 +45,3 @@ def show(visit: Visit, result: Result) -> None:
             st.button(f"Open {name}", on_click=partial(reopen, pin))
             st.button(f"Unpin {name}", type="tertiary", on_click=partial(visit.pins.pop, at))  # type: ignore[arg-type]
     messages(visit, "pins")
-    heading("Where the time goes")
-    chart(step.side_by_side(shown), "side-by-side")

@@ -2,11 +2,12 @@
 
 import streamlit as st
 
-from moesim.dashboard.text import bullets, plain
+from moesim.dashboard.text import bullets, plain, running
 from moesim.dashboard.visit import Visit
 from moesim.engine.export import EXPORT_FRAMEWORKS, export_launch
 from moesim.engine.result import Result
 from moesim.errors import InputError
+from moesim.search.plans import search_plans
 
 _FILES = {"megatron": ("launch.sh", "bash"), "torchtitan": ("recipe.py", "python")}
 
@@ -21,9 +22,18 @@ def show(visit: Visit, result: Result) -> None:
     except InputError as error:
         cause, *rest = str(error).splitlines()
         reasons = "".join(f"\n- {plain(line.removeprefix('  - '))}" for line in rest[:-1])
-        st.warning(f"{plain(cause)}\n{reasons}\n\nSet Framework to {framework} and search, or change those choices.")
+        st.warning(f"{plain(cause)}\n{reasons}")
+        if st.button(f"Open the best plan that {framework} can run", type="primary"):
+            _open_best(visit, result, framework)
         return
     name, language = _FILES[framework]
     row.download_button(name, launch.text, name, icon=":material/download:", on_click="ignore")
     bullets(launch.notes)
     st.code(launch.text, language, height=460)
+
+
+def _open_best(visit: Visit, result: Result, framework: str) -> None:
+    with running(visit, "Searching plans") as progress:
+        scenario = result.step.job.scenario.override({"plan.framework": framework, "placement": "contiguous"})
+        visit.adopt(search_plans(scenario, top=1, reopen="all", progress=progress).best.scenario.document)
+        st.rerun()

@@ -6,6 +6,7 @@ import streamlit as st
 from moesim import units
 from moesim.dashboard.charts import network
 from moesim.dashboard.charts.style import heat_map
+from moesim.dashboard.limits import MAX_EP
 from moesim.dashboard.text import chart, errors_shown, heading
 from moesim.dashboard.visit import Visit
 from moesim.engine.layer import layer_of
@@ -48,7 +49,8 @@ def show(visit: Visit, result: Result) -> None:
             "traffic",
         )
     heading(
-        f"NVLink against NIC: {units.seconds(result.all_to_all_s)} of all-to-all, {units.seconds(traffic.exposed_s)} exposed",
+        f"NVLink against NIC: {units.seconds(result.all_to_all_s)} of all-to-all, "
+        f"{units.seconds(traffic.exposed_s)} exposed",
         "On the pipeline rank that has the most. Both kinds of link work at once, so the longer bar sets the pace.",
     )
     chart(network.nvlink_against_nic(traffic), "links")
@@ -62,5 +64,5 @@ def _scaling(visit: Visit, result: Result) -> None:
         "All-to-all against EP size", "Forward, with nothing overlapped and experts in order. Orange is this plan's."
     )
     with errors_shown(), st.spinner("Timing each dispatcher"):
-        times = visit.derived("by_ep", lambda: all_to_all_by_ep(job))
+        times = visit.derived("by_ep", lambda: all_to_all_by_ep(job, MAX_EP))
         chart(network.by_ep(times, job.plan.dispatcher, job.plan.ep), "by-ep")

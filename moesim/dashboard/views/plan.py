@@ -4,15 +4,11 @@ import streamlit as st
 
 from moesim import units
 from moesim.dashboard.charts import step
-from moesim.dashboard.text import bullets, chart, heading, plain
+from moesim.dashboard.text import bullets, chart, heading, headline, plain
 from moesim.dashboard.visit import Visit
 from moesim.engine.result import Result
 
-CHART_HEIGHT = 360
-
-
-def figure(label: str, value: str, note: str, about: str) -> None:
-    st.metric(label, value, help=about, border=True, delta_description=note)
+CHART_HEIGHT = 385
 
 
 def show(visit: Visit, result: Result) -> None:
@@ -47,7 +43,7 @@ def show(visit: Visit, result: Result) -> None:
     }
     for column, (label, rest) in zip(st.columns(len(headlines)), headlines.items(), strict=True):
         with column:
-            figure(label, *rest)
+            headline(label, *rest)
     (st.info if result.fits else st.error)(plain(result.limit))
 
     time, memory = st.columns(2, gap="medium")

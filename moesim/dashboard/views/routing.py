@@ -8,9 +8,8 @@ from moesim import units
 from moesim.dashboard.charts.style import heat_map
 from moesim.dashboard.controls import bound, control_rows, uploader
 from moesim.dashboard.portable import named_files
-from moesim.dashboard.text import bullets, chart, heading, messages, plain
+from moesim.dashboard.text import bullets, chart, heading, headline, messages, plain
 from moesim.dashboard.views import placement
-from moesim.dashboard.views.plan import figure
 from moesim.dashboard.visit import Visit
 from moesim.engine.loads import loads_of
 from moesim.engine.result import Result
@@ -74,7 +73,7 @@ def _cost(result: Result) -> None:
     dropped = f"; {skew.dropped_share:.1%} dropped" if skew.dropped_share else ""
     balanced, routed, fullest = st.columns(3)
     with balanced:
-        figure(
+        headline(
             "Balanced step",
             units.seconds(skew.balanced_step_time_s),
             "every expert alike",
@@ -82,7 +81,7 @@ def _cost(result: Result) -> None:
         )
     with routed:
         change = f"{skew.cost_s / skew.balanced_step_time_s:+.1%} against balanced{dropped}"
-        figure(
+        headline(
             "With this routing",
             units.seconds(result.step_time_s),
             change,
@@ -90,7 +89,7 @@ def _cost(result: Result) -> None:
         )
     with fullest:
         about = "The most load over the mean load, in each layer and micro-batch, averaged over them."
-        figure("Fullest rank", f"{skew.rank_imbalance:.2f}x", f"fullest expert {skew.expert_imbalance:.2f}x", about)
+        headline("Fullest rank", f"{skew.rank_imbalance:.2f}x", f"fullest expert {skew.expert_imbalance:.2f}x", about)
 
 
 def _loads(visit: Visit, result: Result) -> None:

@@ -66,8 +66,8 @@ def _search(visit: Visit, result: Result) -> None:
     st.caption(
         plain(
             f"{start.model.name} on {start.gpus:,} x {start.topology.name}: {found.plans_considered:,} legal plans, "
-            f"{found.plans_simulated:,} simulated, with {found.headroom:.0%} of memory kept free. Click a point to open "
-            f"it. ≈ is too close to the first to call.{unfinished}"
+            f"{found.plans_simulated:,} simulated, with {found.headroom:.0%} of memory kept free. "
+            f"Click a point to open it. ≈ is too close to the first to call.{unfinished}"
         )
     )
     messages(visit, "search")

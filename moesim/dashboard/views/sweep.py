@@ -12,10 +12,11 @@ from moesim.hardware.topology import Topology, topology_presets
 from moesim.model.architecture import Model
 from moesim.plan.fields import Plan
 from moesim.routing.spec import Routing
+from moesim.schema import Record
 from moesim.search.sweeps import Sweep, parse_axes, sweep
 from moesim.search.what_if import what_if
 
-_SECTIONS = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
+_SECTIONS: dict[str, type[Record]] = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
 _NO_AXIS = ("name", "version", "preset", "assumptions", "constants", "slow", "trace", "dense_layer_ids")
 FIELDS = (
     *("gpus", "topology", "model"),

@@ -40,7 +40,8 @@ def show(visit: Visit, result: Result) -> None:
                 "A bubble is time in which a rank has nothing to run. Narrow the window to see micro-batch numbers.",
             )
         window = bound("window", view["window"], partial(view.__setitem__, "window"))
-        st.slider("Window", 0, 100, format="%d%%", label_visibility="collapsed", width=330, **window)
+        st.caption("Zoom", width="content")
+        st.slider("Zoom", 0, 100, format="%d%%", label_visibility="collapsed", width=300, **window)
         about = "Every kernel of the step, as a trace that ui.perfetto.dev opens."
         st.download_button(
             "For Perfetto", perfetto, "timeline.json", help=about, icon=":material/download:", on_click="ignore"

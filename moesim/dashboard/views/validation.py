@@ -5,7 +5,8 @@ from pathlib import Path
 import streamlit as st
 
 from moesim.accuracy.calibrate import Calibration, calibrate
-from moesim.accuracy.rows import shipped_tables
+from moesim.accuracy.nccl_log import OPS
+from moesim.accuracy.rows import LogHints, shipped_tables
 from moesim.accuracy.validate import Validation, validate
 from moesim.dashboard.charts.parity import parity
 from moesim.dashboard.controls import uploader
@@ -95,46 +96,59 @@ def _report(validation: Validation, key: str) -> None:
         with figures:
             heading("Largest misses")
             worst = own.loc[own["error"].abs().nlargest(WORST_ROWS).index]
-            rows = [
+            misses = [
                 (row.id, f"{row.measured:,.4g}", f"{row.predicted:,.4g}", f"{row.error:+.1%}")
                 for row in worst.itertuples()
-            ]  # type: ignore[misc]
-            table(("Row", "Measured", "Predicted", "Error"), rows)
+            ]
+            table(("Row", "Measured", "Predicted", "Error"), misses)
     if notes := [*validation.notes, *(f"{row['id']}: {row['reason']}" for row in validation.unpredicted)]:
         with st.expander(f"Notes, and {len(validation.unpredicted)} rows not predicted", not groups):
             bullets(notes[:MAX_NOTES])
 
 
+def _log_hints() -> LogHints:
+    """Labelled with the command line's options, which is how a log's messages ask for them."""
+    about, (op, gpus, per_node) = "Only for an nccl-tests log that does not tell.", st.columns(3, gap="xsmall")
+    return LogHints(
+        op.selectbox("`--op`", OPS, None, placeholder="from log", help=about),
+        gpus.number_input("`--gpus`", 1, value=None, placeholder="from log", help=about),
+        per_node.number_input("`--gpus-per-node`", 1, value=None, placeholder="from log", help=about),
+    )
+
+
 def _own(visit: Visit) -> None:
+    box, settings = st.columns(2, gap="medium")
+    with settings:
+        hints = _log_hints()
+        about = "Otherwise each row's own topology or GPU column, or the log, says what it ran on."
+        topology = visit.scenario.topology if st.toggle("They ran on the cluster in the sidebar", help=about) else None
+
     def use(name: str) -> None:
         saved = visit.folder / name
         paths = sorted(saved.iterdir()) if saved.is_dir() else [saved]
-        check_tables(paths, None)
+        check_tables(paths, topology, hints)
         visit.kept |= {"tables": paths, "validation": None, "calibration": None}
 
-    box, actions = st.columns([1.1, 1], gap="medium", vertical_alignment="top")
     with box:
         about = "Tables that `moesim measure` writes, tables of your own training runs, or nccl-tests logs."
         uploader(visit, "tables", "Measured tables or nccl-tests logs", about, use, several=True)
     if not (paths := visit.kept.get("tables")):
-        actions.caption("Upload measurements to see how well they are predicted, and to calibrate the cluster on them.")
+        st.caption("Upload measurements to see how well they are predicted, and to calibrate the cluster on them.")
         return
-    with actions:
-        about = "Otherwise each row's own topology or GPU column, or the log, says what it ran on."
-        here = st.toggle("They ran on the cluster in the sidebar", help=about)
-        topology = visit.scenario.topology if here else None
-        st.text(", ".join(path.name for path in paths)[:200])
+    with st.container(horizontal=True, vertical_alignment="center"):
         asked = st.button("Calibrate", type="primary", help="Fit the cluster's constants to these measurements.")
+        st.text(f"on {', '.join(path.name for path in paths)}"[:200])
     if asked:
         with running(visit, "Calibrating") as progress:
-            visit.kept["calibration"] = calibrate(paths, topology=topology, progress=progress)
+            check_tables(paths, topology, hints)
+            visit.kept["calibration"] = calibrate(paths, topology=topology, hints=hints, progress=progress)
     if visit.kept["calibration"]:
         _calibration(visit, visit.kept["calibration"])
-    if not visit.kept["validation"] or visit.kept["validation"][0] != topology:
+    if not visit.kept["validation"] or visit.kept["validation"][0] != (topology, hints):
         visit.kept["validation"] = None
         with running(visit, "Predicting every row") as progress:
-            check_tables(paths, topology)
-            visit.kept["validation"] = (topology, validate(paths, topology, progress=progress))
+            check_tables(paths, topology, hints)
+            visit.kept["validation"] = ((topology, hints), validate(paths, topology, hints, progress))
     if visit.kept["validation"]:
         _report(visit.kept["validation"][1], "own")
 
