@@ -5,8 +5,8 @@ gpus: 2048
 plan:
   global_batch: 16384
   ep: 64
-  pp: 16
-  vp: 2
+  pp: 8
+  vp: 4
   schedule: interleaved
   a2a_overlap: true
   precision: fp8-blockwise

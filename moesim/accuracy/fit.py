@@ -109,13 +109,14 @@ class Problem:
         for _ in range(MAX_ITERATIONS):
             move = self._best_move(point, errors, self.slopes(point, errors) if slopes is None else slopes, cells)
             for share in (1, 0.5, 0.2):
-                moved_errors = self.errors(point + share * move)
-                moved_loss = np.square(self._weighed(point + share * move, moved_errors, cells)).sum()
+                moved = np.clip(point + share * move, self.low, self.high)
+                moved_errors = self.errors(moved)
+                moved_loss = np.square(self._weighed(moved, moved_errors, cells)).sum()
                 if moved_loss < loss:
                     break
             else:
                 break
-            point, errors, loss, gain = point + share * move, moved_errors, moved_loss, 1 - moved_loss / loss
+            point, errors, loss, gain = moved, moved_errors, moved_loss, 1 - moved_loss / loss
             if gain < 0.002:
                 break
         return point

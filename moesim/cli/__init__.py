@@ -1,5 +1,7 @@
 """The `moesim` command. Each module holds commands that import what they need only when they run."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -19,6 +21,9 @@ for module in (simulating, searching, tracing, placing, calibrating, measuring, 
 
 
 def main() -> None:
+    # Importing libraries makes many objects and no garbage; looking for some takes a quarter of a short command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except InputError as error:

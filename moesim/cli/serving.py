@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 
 def dashboard(
     scenario: Annotated[
-        Path | None, typer.Argument(metavar="[SCENARIO]", help="Open on this scenario, and not on DeepSeek-V3.")
+        Path | None, typer.Argument(metavar="SCENARIO", help="Open on this scenario, and not on DeepSeek-V3.")
     ] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default, the first free from 8501.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on. There is no login.")] = LOOPBACK,

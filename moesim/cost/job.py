@@ -76,7 +76,8 @@ class Job:
             cp_ring=plan.cp_comm == "ring",
             tp_overlap=plan.tp_overlap,
             precision=plan.precision,
-            grad_bytes=BF16_BYTES if self.scatters_every_micro_batch else 2 * self.grad_bytes,
+            # A gradient is added to the accumulated one, or else written and copied to the buffer that is scattered.
+            grad_bytes=self.grad_bytes + (BF16_BYTES if self.scatters_every_micro_batch else self.grad_bytes),
             sender_permutes=dispatcher.sender_permutes or not spread,
             receiver_permutes=dispatcher.receiver_permutes and spread and not arrives_in_order,
             fp8_dispatch=self.fp8_dispatch and spread,
@@ -147,19 +148,14 @@ class Job:
     @cached_property
     def batch(self) -> Batch:
         """The ranks of one expert-tensor group pool their tokens, so they count as one source."""
-        return Batch(self.plan.ep, self.plan.tokens_per_rank * self.plan.etp, self.plan.seq_len, self.micro_batches)
-
-    @cached_property
-    def pool_key(self) -> tuple[Routing, Batch]:
-        """Equal for jobs that draw the same demand. No pool depends on the step's length."""
-        return self.routing, self.batch._replace(micro_batches=0)
+        return Batch(self.plan.ep, self.plan.tokens_per_rank * self.plan.etp, self.plan.seq_len)
 
     @cached_property
     def demand(self) -> Demand:
         by_layer = self.placement.varies_by_layer
-        key = ("demand", *self.pool_key, by_layer)
+        key = ("demand", self.routing, self.batch, by_layer)
         if key not in self.shared:
-            self.shared[key] = sample_demand(self.routing, self.model, self.pool_key[1], by_layer)
+            self.shared[key] = sample_demand(self.routing, self.model, self.batch, by_layer)
         return self.shared[key]  # type: ignore[return-value]
 
     @property
@@ -169,7 +165,7 @@ class Job:
     def traffic(self, ep_group: range | None = None) -> Traffic:
         """Of an expert-parallel group; the first by default. Rows are the same in every group, copies are not."""
         domain_of = domains_of(self.wiring, ep_group or self.pipelines[0].sites[0].ep_groups[0])
-        key = ("traffic", *self.pool_key, self.scenario.placement, domain_of.tobytes())
+        key = ("traffic", self.routing, self.batch, self.scenario.placement, domain_of.tobytes())
         if key not in self.shared:
             self.shared[key] = route(
                 self.demand, self.placement, self.model, domain_of, self.batch.tokens, self.padded_rows

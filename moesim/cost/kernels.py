@@ -73,12 +73,12 @@ class Gpu:
         """Peak FLOP/s, the share of it that power allows, and the bytes of an input."""
         c = self.constants
         if dtype == "bf16":
-            return self.bf16_flops_per_s, c.gemm_bf16_sustained, 2
+            return self.bf16_flops_per_s, c.gemm_bf16_sustained * c.power_headroom, 2
         if dtype == "fp32":
             return self.bf16_flops_per_s * c.fp32_gemm_share, 1, 4
         scaled = c.blockwise_wgrad_speed if weight_gradient else c.blockwise_gemm_speed
         speed = scaled if dtype == "fp8-blockwise" else 1
-        return self.fp8_flops_per_s * min(speed, 1), c.gemm_fp8_sustained * max(speed, 1), 1
+        return self.fp8_flops_per_s * min(speed, 1), c.gemm_fp8_sustained * c.power_headroom * max(speed, 1), 1
 
     def kernel_s(self, kernel: Kernel, load: ExpertRows) -> Seconds:
         """Any kernel but a transfer, whose time depends on the network."""

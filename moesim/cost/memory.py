@@ -34,6 +34,8 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
         most_rows = rows[:, : job.micro_batches].max((0, 1))
         kept = kept + blocks.count(block) * plan.kept.bytes + plan.kept.row_bytes * rows.sum(0)
         one_layer = np.maximum(one_layer, plan.kept.bytes + plan.kept.row_bytes * most_rows)
+        if block is job.blocks[-1]:  # the logits are freed before any layer's backward begins
+            scratch = scratch - plan.kept.bytes
         scratch = np.maximum(scratch, plan.scratch.bytes + plan.scratch.row_bytes * most_rows)
     residual_bytes = job.plan.tokens_per_rank * job.model.hidden * BF16_BYTES
     return StageMemory(kept, one_layer, scratch + 2 * residual_bytes)  # the gradients that enter and leave the block
@@ -42,11 +44,12 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
 def buffer_bytes(job: Job, blocks: Iterable[Block]) -> float:
     """What stays allocated for the whole step besides the weights' state."""
     layers = [block for block in set(blocks) if block.is_layer]
-    # Transformer Engine keeps a placeholder gradient for each weight shape.
     gradients = [kernel for block in layers for op in block.operators for kernel in op.weight]
     shapes = {(kernel.m, kernel.n) for kernel in gradients if isinstance(kernel, Gemm)}
     shapes |= {(kernel.out_features, kernel.in_features) for kernel in gradients if isinstance(kernel, GroupedGemm)}
-    size = sum(rows * columns for rows, columns in shapes) * BF16_BYTES
+    sizes = [rows * columns * BF16_BYTES for rows, columns in shapes]
+    # Transformer Engine keeps a placeholder gradient for each weight shape; autograd makes one gradient at a time.
+    size = sum(sizes) if job.plan.framework == "megatron" else max(sizes, default=0)
     if any(block.moe for block in layers) and job.plan.ep > 1:
         copies = {"allgather": 2, "deepep-low-latency": 2 * job.local_experts}.get(job.plan.dispatcher, 0)
         size += copies * job.plan.ep * job.batch.tokens * job.model.hidden * BF16_BYTES  # sized for every token

@@ -33,6 +33,8 @@ def traits_of(job: Job) -> dict[str, float]:
         f"the {plan.framework} framework{' with experts' if job.model.experts else ''}": True,
         f"ZeRO stage {plan.zero}": True,
         "expert tensor parallelism": plan.etp > 1,
+        "experts without expert parallelism": job.model.experts and plan.ep == 1,
+        "TP overlap with experts": job.model.experts and plan.tp > 1 and plan.tp_overlap,
         "shared-expert overlap": plan.shared_expert_overlap,
         "TP across NVLink domains": plan.tp > job.wiring.gpus_per_domain,
         "a routing trace or synthetic policy": job.model.experts

@@ -136,21 +136,28 @@ class Step:
         link_s = [by_link[link] for link in pipeline.links]
         gates_s = self._weights_arrive_s(chunks)
         blocks = sends_block(job.plan.schedule, job.plan.a2a_overlap)
-        timings, send_s = [], []
+        timings, send_s, known = [], [], {}
         for kind, chunk in zip(kinds, chunks, strict=True):
-            flights_s = [self._flight_s(kind, to, link_s) for _, to in kind.sends]
-            send_s.append(sum(flights_s) if blocks else 0.0)
-            seconds = [each + send_s[-1] for each in chunk.seconds]
-            ready_s = [chunk.gradients_ready_s if gradient else chunk.activations_ready_s for gradient, _ in kind.sends]
-            delays_s = [
-                seconds if blocks else [s + f for s in ready] for ready, f in zip(ready_s, flights_s, strict=True)
-            ]
-            samples = [(row[0], row[1:]) for row in zip(seconds, *delays_s, strict=True)]
-            turn = self.sample_offset(kind.rank) % len(samples)
-            timings.append(Timing(samples[turn:] + samples[:turn], gates_s.get((kind.rank, kind.forward), 0.0)))
+            sends = tuple((gradient, self._flight_s(kind, to, link_s)) for gradient, to in kind.sends)
+            send_s.append(sum(flight_s for _, flight_s in sends) if blocks else 0.0)
+            if (key := (chunk, sends, self.sample_offset(kind.rank) % len(chunk.seconds))) not in known:
+                known[key] = self._samples(*key, blocks)
+            timings.append(Timing(known[key], gates_s.get((kind.rank, kind.forward), 0.0)))
         spans = run_events([rank.steps for rank in self.program.ranks], timings, self.program.messages)
         reduced_s = [self._reduced_s(rank, spans[rank]) for rank in range(job.plan.pp)]
         return Run(pipeline, chunks, send_s, spans, gates_s.get((0, 0), 0.0), reduced_s)
+
+    def _samples(
+        self, chunk: ChunkTime, sends: tuple[tuple[bool, float], ...], first: int, blocks: bool
+    ) -> list[tuple[float, list[float]]]:
+        """For each micro-batch until the pool repeats: the action's length, and when each of its sends lands."""
+        pool = len(chunk.seconds)
+        taken = [(first + turn) % pool for turn in range(min(pool, self.job.micro_batches))]
+        if blocks:
+            held_s = sum(flight_s for _, flight_s in sends)
+            return [(chunk.seconds[at] + held_s, [chunk.seconds[at] + held_s] * len(sends)) for at in taken]
+        ready_s = (chunk.activations_ready_s, chunk.gradients_ready_s)
+        return [(chunk.seconds[at], [ready_s[gradient][at] + s for gradient, s in sends]) for at in taken]
 
     @staticmethod
     def _flight_s(kind: Kind, to_rank: int, link_s: list[float]) -> float:

@@ -24,7 +24,7 @@ def moe_operators(model: Model, shard: Shard) -> list[Operator]:
     rest = _place(_experts(model, shard), "experts", "moe")
     if model.shared_experts:
         shared = mlp_operators(model, shard, model.shared_total_width, "shared_experts", "shared expert")
-        shared[0].saved_bytes *= shard.fp8  # in BF16 it is the router's input
+        shared[0].saved_bytes *= shard.fp8 or shard.fp32_router_input  # or else it is the router's input
         rest = _place(shared, "shared", "moe_router") + rest
     sort = Memory(8 * shard.residual_tokens * model.top_k * FP32_BYTES, purpose="permute", launches=SORT_LAUNCHES)
     before = [Operator("sort picks", (sort,), (), saved_bytes=shard.residual_tokens * model.top_k * ROW_INDEX_BYTES)]

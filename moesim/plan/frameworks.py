@@ -125,6 +125,8 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         yield "cannot combine shared_expert_overlap with allgather or with shared_experts recomputation"
     if plan.dispatcher in ("deepep", "hybridep") and plan.ep * plan.etp == 1:
         yield "needs expert parallelism for deepep and hybridep"
+    if plan.dispatcher == "hybridep" and plan.release < "2025-10":
+        yield "has no hybridep in releases before 2025-10"
     if model.expert_bias and plan.etp > 1:
         yield "has no expert tensor parallelism for experts with biases"
     if plan.zero == 0 and plan.optimizer_precision == "bf16":

@@ -26,7 +26,6 @@ class Batch(NamedTuple):
     tokens: int
     """On each source."""
     seq_len: int
-    micro_batches: int
 
     @property
     def sources_per_sequence(self) -> int:

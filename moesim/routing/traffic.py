@@ -1,6 +1,7 @@
 """Demand meets placement: the rows of each expert, and the token copies between ranks."""
 
 from dataclasses import dataclass
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
@@ -69,7 +70,7 @@ def _count_tokens(
     (sources, tokens, _), ranks = ids.shape, len(domain_of)
     replicas = np.bincount(slots, minlength=experts)
     turns = int(replicas.max())
-    period = min(int(np.lcm.reduce(np.unique(replicas))), max(turns, 60))
+    period = min(lcm(*np.unique(replicas).tolist()), tokens)
     slot_of = np.full((period, experts + 1), len(slots))  # the last column takes what is no pick
     slot_of[:, :experts] = np.argsort(slots, kind="stable")[
         np.cumsum(replicas) - replicas + np.arange(period)[:, None] % replicas

@@ -191,9 +191,8 @@ class Bounds:
         chains_s = ranks.chains.reshape(lead[0], -1, ranks.chains.shape[-1]) @ layers.times_s
         chains_s = (chains_s.reshape(*lead, 2 * group.pp, -1) + reduce_s).max(2).reshape(*lead, 3, -1).max(2)
         seconds = np.maximum(chains_s, self.least_traffic_s(group)) + end_s
-        scratch = layers.scratch_bytes[-1] * ranks.blocks[..., -1:]
-        scratch = np.maximum(
-            scratch, ranks.blocks[..., 1:-1].any(-1, keepdims=True) * layers.scratch_bytes[1:-1].min(0)
-        )
+        has_loss, has_layer = ranks.blocks[..., -1:], ranks.blocks[..., 1:-1].any(-1, keepdims=True)
+        in_layer = has_layer * layers.scratch_bytes[1:-1].min(0) - has_loss * layers.kept_bytes[-1]
+        scratch = np.maximum(has_loss * layers.scratch_bytes[-1], in_layer)
         gib = (ranks.held @ layers.kept_bytes + scratch + state).max(2) / GIB
         return tuple(each.swapaxes(0, 1).reshape(group.legal.shape) * ROUNDING for each in (seconds, gib))  # type: ignore[return-value]

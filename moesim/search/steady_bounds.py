@@ -105,7 +105,7 @@ class SteadyBounds:
                 content: object = tuple(None if stage is None else job.stage_blocks[stage] for stage in stages)
                 alike[kind.name, content if job.shares_draws else (stages, job.layout)].append((kind, count - 1))
         weight_s = {key: bound_s(kinds[0][0]) * sum(count for _, count in kinds) for key, kinds in alike.items()}
-        layer = (group.shape, *group.sharding.values(), job.pool_key, site, job.plan.a2a_overlap, job.plan.dispatcher)
+        layer = (group.shape, *group.sharding.values(), job.batch, site, job.plan.a2a_overlap, job.plan.dispatcher)
         key = (layer, at[1:], job.plan.schedule, group.pp > 1, every_draw)
         chunks, total_s = Chunks(job) if every_draw else _LightestChunks(job, self._kept[layer]), float(chains_s[rank])
         for content in sorted(weight_s, key=weight_s.__getitem__, reverse=True)[:CHUNKS_TIMED]:

@@ -59,7 +59,7 @@ def test_copies_expected_from_counts_match_those_of_real_tokens(name, skew):
 
 def test_a_node_limit_is_honoured():
     model = moesim.load_model("deepseek-v3")
-    demand = balanced_demand(model, Batch(64, 4096, 4096, 1))
+    demand = balanced_demand(model, Batch(64, 4096, 4096))
     copies = route(demand, resolve_placement("contiguous", model, 64), model, np.arange(64) // 8, 4096).copies
     assert copies.domains.sum(-1).max() <= 4 * 4096 + 1
 

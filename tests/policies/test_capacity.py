@@ -12,7 +12,7 @@ from moesim.routing.spec import POLICIES, load_routing, routed_model
 from moesim.routing.trace import Trace
 
 MODEL = moesim.load_model({"base": "deepseek-v2-lite", "layers": 3, "experts": 16, "top_k": 4})
-BATCH = Batch(4, 256, 256, 8)
+BATCH = Batch(4, 256, 256)
 
 
 def test_drop_keeps_the_first_tokens_and_ignores_padding():

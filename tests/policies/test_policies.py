@@ -41,7 +41,7 @@ def test_traces_are_well_formed_and_seeded(policy):
 @pytest.mark.parametrize("skew", [1, 2])
 def test_sequences_are_as_skewed_as_in_natural_demand_and_even_together(policy, skew):
     trace = trace_of(policy, 65536, skew=skew, **({"lasting_skew": 0} if policy == "softmax" else {}))
-    wanted = natural_demand(MODEL, Routing(skew=skew), Batch(8, 1024, 1024, 1), by_layer=False).counts
+    wanted = natural_demand(MODEL, Routing(skew=skew), Batch(8, 1024, 1024), by_layer=False).counts
     assert spread(trace.counts) == pytest.approx(spread(wanted), rel=0.1)
     assert spread(trace.counts.sum(0)) < spread(wanted) / 5
 

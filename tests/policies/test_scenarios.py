@@ -31,7 +31,7 @@ def test_naturals_pool_is_within_half_a_percent_of_a_much_larger_draw(small, mon
 @pytest.mark.parametrize("policy", ["softmax", "deepseek-v3", "sinkhorn", "random", "hash"])
 def test_a_policys_pool_is_as_skewed_as_fresh_draws(small, policy):
     model, routing = small().model, Routing(policy=policy)
-    demand, router = policy_demand(routing, model, Batch(32, 1024, 1024, 8), by_layer=False), Router(routing, model)
+    demand, router = policy_demand(routing, model, Batch(32, 1024, 1024), by_layer=False), Router(routing, model)
     random = np.random.default_rng(1)
     fresh = [sum(count_picks(next(router.route(random, 1024, 1024)).ids, 64) for _ in range(32)) for _ in range(12)]
     pooled = [count_picks(demand.ids(draw), 64) for draw in range(24)]
@@ -56,7 +56,7 @@ def test_a_node_limit_saves_cross_node_bytes(small):
 
 @pytest.mark.parametrize("policy", ["softmax", "sinkhorn"])
 def test_draws_belong_to_one_layer_on_request_and_ranks_can_share_a_sequence(small, policy):
-    demand = policy_demand(Routing(policy=policy), small().model, Batch(6, 512, 2048, 8), by_layer=True)
+    demand = policy_demand(Routing(policy=policy), small().model, Batch(6, 512, 2048), by_layer=True)
     assert len(np.unique(demand.draw_of)) == demand.draw_of.size
     if policy == "softmax":
         likeness = np.corrcoef([count_picks(ids, 64) for ids in demand.ids(0)])[0]
@@ -86,7 +86,7 @@ def test_what_cannot_apply_is_refused(small, fields, message):
 
 def test_switch_never_runs_with_another_top_k(small):
     with pytest.raises(moesim.InputError, match=r"model\.top_k=1"):
-        pool.sample_demand(Routing(policy="switch"), small().model, Batch(2, 64, 64, 1))
+        pool.sample_demand(Routing(policy="switch"), small().model, Batch(2, 64, 64))
 
 
 def test_a_generated_file_replays_like_the_trace_in_memory(cli, small, tmp_path):

@@ -14,11 +14,11 @@ from moesim.routing.traffic import route
 
 def test_a_long_trace_is_replayed_whole_and_a_short_one_in_runs(ids, counts, model):
     trace = Trace("t", counts[None], ids=ids)
-    demand = replay_demand(trace, model, Batch(4, 32, 32, 8))
+    demand = replay_demand(trace, model, Batch(4, 32, 32))
     assert sorted(demand.ids(draw).tolist() for draw in demand.draw_of[3]) == sorted(
         ids[:, 3].reshape(2, 4, 32, 2).tolist()
     )
-    demand = replay_demand(trace, model, Batch(4, 300, 300, 8))
+    demand = replay_demand(trace, model, Batch(4, 300, 300))
     runs, looped = demand.ids(demand.draw_of[3, 0]), np.tile(ids[:, 3], (3, 1))
     assert all(any(np.array_equal(run, looped[at : at + 300]) for at in range(256)) for run in runs)
     assert len({run.tobytes() for run in runs}) == 4
@@ -26,12 +26,12 @@ def test_a_long_trace_is_replayed_whole_and_a_short_one_in_runs(ids, counts, mod
 
 
 def test_counts_keep_their_shares_and_fill_missing_layers(counts, model):
-    demand = replay_demand(Trace("t", counts[None, [0, 6]] * 1.0, (1, 7)), model, Batch(2, 512, 512, 8))
+    demand = replay_demand(Trace("t", counts[None, [0, 6]] * 1.0, (1, 7)), model, Batch(2, 512, 512))
     assert demand.counts[demand.draw_of[:, 0], 1] == pytest.approx(2 * counts[[0, 0, 0, 0, 6, 6, 6]], abs=1e-3)
 
 
 def test_another_model_is_refused_unless_adapted(counts):
-    trace, other, batch = Trace("t", counts[None] * 1.0, top_k=2), moesim.load_model("switch"), Batch(2, 64, 64, 1)
+    trace, other, batch = Trace("t", counts[None] * 1.0, top_k=2), moesim.load_model("switch"), Batch(2, 64, 64)
     with pytest.raises(
         moesim.InputError, match=r"16 experts against 128.*top-2 against top-1.*7 MoE layers against 12"
     ):
@@ -81,6 +81,6 @@ def test_the_example_trace_costs_time(cli):
 def test_a_trace_with_more_picks_than_top_k_for_some_tokens_is_replayed(tmp_path, model):
     made = moesim.generate_trace(model, "expert-choice", 256, 256)
     moesim.write_trace(made, tmp_path / "t.npz")
-    demand = replay_demand(moesim.read_trace(tmp_path / "t.npz", model), model, Batch(1, 256, 256, 1))
+    demand = replay_demand(moesim.read_trace(tmp_path / "t.npz", model), model, Batch(1, 256, 256))
     picks = demand.ids(0)
     assert np.bincount(picks[picks >= 0]).tolist() == [32] * 16

@@ -80,7 +80,7 @@ def _dispatch(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:
     limit = {"groups": domains, "top_groups": row.max_nodes_per_token} if 0 < row.max_nodes_per_token < domains else {}
     sizes = {"hidden": row.hidden, "experts": row.experts, "top_k": row.top_k, **limit}
     model = parse(Model, {"layers": 1, "vocab": 1, "heads": 1, "head_dim": 1, "expert_width": 1, **sizes})
-    demand = balanced_demand(model, Batch(row.ep, row.tokens_per_rank, row.tokens_per_rank, 1))
+    demand = balanced_demand(model, Batch(row.ep, row.tokens_per_rank, row.tokens_per_rank))
     traffic = route(demand, resolve_placement("contiguous", model, row.ep), model, domain_of, row.tokens_per_rank)
     dispatcher = DISPATCHERS[row.dispatcher]
     hops = dispatcher.hops(traffic.copies, domain_of, row.tokens_per_rank)

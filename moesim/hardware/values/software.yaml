@@ -9,7 +9,7 @@ fp8_expert_launch_us: {unit: us, range: [0.01, 200], prior: 0.01, by_scope: {meg
   fit: {runs: [megatron]}, about: Host time to quantise each expert's rows}
 overlap_node_us: {unit: us, range: [0.01, 1000], prior: 20, by_scope: {megatron: 100},
   fit: {runs: [megatron]}, about: Host time to schedule one segment of an overlapped layer}
-host_serial_share: {unit: share, range: [0.01, 1], prior: 0.25, by_scope: {pytorch: 0.05}, fit: {runs: [megatron]},
+host_serial_share: {unit: share, range: [0.01, 1], prior: 0.25, by_scope: {pytorch: 0.05}, fit: {runs: []},
   about: Share of a segment's host time that passes before its large kernels start}
 host_slowdown: {unit: ratio, range: [0.3, 4], prior: 1, by_scope: {grace: 1.15}, fit: {runs: [grace]}, spread: 0.15,
   about: This CPU's launch time over an x86 server's}
@@ -38,6 +38,8 @@ expert_kernel_us: {unit: us, range: [0.01, 50], prior: 0.01, by_scope: {megatron
 
 memory_kernel_speed: {unit: ratio, range: [0.3, 1.2], prior: 1, by_scope: {blackwell: 0.8}, fit: {runs: [blackwell]},
   spread: 0.25, about: The share of HBM's rate that memory-bound kernels reach against the H100's share}
+power_headroom: {unit: ratio, range: [0.5, 1.5], prior: 1, by_scope: {gb300-nvl72: 1.08}, fit: {runs: [gb300-nvl72]},
+  spread: 0.08, about: The sustained GEMM rates of this GPU against its generation's at another power limit}
 blockwise_gemm_speed: {unit: ratio, range: [0.4, 1.2], prior: 0.9, fit: {dualpipe_profile: [all]},
   about: A GEMM with DeepSeek's tile scales against one with a scale a tensor}
 blockwise_wgrad_speed: {unit: ratio, range: [0.3, 1.2], prior: 0.75, fit: {dualpipe_profile: [all]},
@@ -53,7 +55,7 @@ ring_sms: {unit: SMs, range: [1, 64], prior: 8, about: SMs that NCCL holds to ga
 overlapped_transfer_slowdown: {unit: ratio, range: [1, 2.5], prior: 1.15, by_scope: {pytorch: 1}, spread: 0.2,
   fit: {dualpipe_profile: [deepseek], runs: [megatron]},
   about: An all-to-all beneath compute against the same one alone}
-tp_hidden_share: {unit: share, range: [0.05, 1], prior: 0.7, fit: {runs: [all]}, spread: 0.3,
+tp_hidden_share: {unit: share, range: [0.05, 1], prior: 0.7, fit: {runs: []}, spread: 0.3,
   about: How much of an overlapped TP or CP transfer its kernel hides}
 rank_jitter: {unit: share, range: [0.0001, 0.2], prior: 0.01, by_scope: {pytorch: 0.0001}, fit: {runs: [all]},
   about: Standard deviation of compute time between GPUs that wait for one another}

@@ -1,0 +1,131 @@
+"""Writes the reference pages and the JSON Schemas from the code. A test fails when they are out of date."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from typer.main import get_command
+
+from moesim.cli import app
+from moesim.hardware.topology import Slowdown, Topology, topology_presets
+from moesim.model.architecture import Model
+from moesim.model.load import Derivation, model_presets
+from moesim.plan.fields import Plan
+from moesim.routing.spec import POLICIES, Routing
+from moesim.scenario.scenario import ScenarioFile
+from moesim.units import setting
+
+ROOT = Path(__file__).parents[1]
+NOTICE = "<!-- Written by `python scripts/reference.py`. -->"
+_WORDS = {"integer": "whole number", "string": "text", "boolean": "true, false", "number": "number", "array": "list"}
+
+
+def _table(headers: list[str], rows: list[list[str]]) -> str:
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def _properties(record: type[BaseModel]) -> dict[str, Any]:
+    """Each field's schema, with references resolved and bounds under JSON Schema's names."""
+    schema = record.model_json_schema()
+    bounds = {"gt": "exclusiveMinimum", "ge": "minimum", "le": "maximum"}
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, list):
+            return [plain(each) for each in node]
+        if not isinstance(node, dict):
+            return node
+        node = schema["$defs"][node["$ref"].rpartition("/")[2]] | node if "$ref" in node else node
+        return {bounds.get(key, key): plain(value) for key, value in node.items() if key not in ("$ref", "title")}
+
+    return {name: plain(each) for name, each in schema["properties"].items() if not record.model_fields[name].exclude}
+
+
+def _values(schema: dict[str, Any]) -> str:
+    schema = schema | schema.get("anyOf", [{}])[0]
+    if names := schema.get("enum") or schema.get("items", {}).get("enum"):
+        return ("any of " if "items" in schema else "") + ", ".join(f"`{name}`" for name in names)
+    limit = f" up to {schema['maximum']:,}" if schema.get("maximum", 1e18) < 1e18 else ""
+    return _WORDS.get(schema.get("type", ""), "") + limit
+
+
+def _fields(*records: type[BaseModel]) -> str:
+    rows = []
+    for record in records:
+        for name, schema in _properties(record).items():
+            field = record.model_fields[name]
+            default = "required" if field.is_required() else setting(field.default)
+            rows.append([f"`{name}`", _values(schema), default, field.description or ""])
+    return _table(["Field", "Values", "Default", "Meaning"], rows)
+
+
+def _commands(command: Any, name: str) -> list[str]:
+    if hasattr(command, "commands"):
+        return [part for key, each in command.commands.items() for part in _commands(each, f"{name} {key}")]
+    arguments = [each for each in command.params if each.param_type_name == "argument"]
+    rows = [
+        [
+            f"`{each.metavar or each.name.upper() if each in arguments else ', '.join(each.opts + each.secondary_opts)}`",
+            "required" if each.required else setting(each.default or None),
+            each.help or "",
+        ]
+        for each in command.params
+    ]
+    return [f"## {name}", " ".join(command.help.split()), _table(["Argument", "Default", "Meaning"], rows)]
+
+
+def _object(properties: dict[str, Any], required: tuple[str, ...] = ()) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+def _schemas() -> tuple[dict[str, Any], dict[str, Any]]:
+    def named(names: Any) -> dict[str, Any]:
+        return {"anyOf": [{"enum": list(names)}, {"type": "string"}]}
+
+    def either(field: dict[str, Any], names: Any, fields: dict[str, Any]) -> dict[str, Any]:
+        return field | {"anyOf": [*named(names)["anyOf"], fields]}
+
+    cluster = _properties(Topology) | {"base": named(topology_presets())}
+    cluster["constants"] = {"type": "object", "additionalProperties": {"type": "number"}}
+    cluster["slow"] = {"anyOf": [cluster["slow"], cluster["slow"]["items"]]}
+    plan = _properties(Plan)
+    for name in ("recompute", "cuda_graphs"):
+        plan[name] = either({"description": plan[name]["description"]}, plan[name]["items"]["enum"], plan[name])
+    plan["release"]["type"] = ["string", "integer"]
+    top = _properties(ScenarioFile) | {"plan": _object(plan, ("global_batch",))}
+    model = _properties(Model) | _properties(Derivation) | {"base": named(model_presets())}
+    top["model"] = either(top["model"], model_presets(), _object(model))
+    top["topology"] = either(top["topology"], topology_presets(), _object(cluster))
+    top["routing"] = either(top["routing"], POLICIES, _object(_properties(Routing)))
+    top["train_tokens"]["type"] = ["number", "string"]  # YAML 1.1 reads 1e12 as text
+    draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    return draft | _object(top, ("model", "topology", "gpus", "plan")), draft | _object(cluster)
+
+
+def pages() -> dict[Path, str]:
+    text = Path(__file__).with_name("reference.md").read_text(encoding="utf-8")
+    scenario, topology = text.format(
+        notice=NOTICE,
+        top=_fields(ScenarioFile),
+        plan=_fields(Plan),
+        model=_fields(Derivation, Model),
+        routing=_fields(Routing),
+        topology=_fields(Topology),
+        slow=_fields(Slowdown),
+        models=", ".join(f"`{name}`" for name in model_presets()),
+        topologies=", ".join(f"[`{name}`](../topologies/{name}.yaml)" for name in topology_presets()),
+    ).split("\n---\n\n")
+    preface = (
+        "With `--json` a command prints one JSON object and nothing else on standard output. Bad input exits 2. A plan "
+        "that does not fit in memory is a result, not an error."
+    )
+    commands = "\n\n".join(["# Commands", NOTICE, preface, *_commands(get_command(app), "moesim")]) + "\n"
+    schemas = (json.dumps(schema, indent=1) + "\n" for schema in _schemas())
+    names = ("scenario.md", "topology.md", "cli.md", "scenario.schema.json", "topology.schema.json")
+    return dict(zip((ROOT / "docs" / name for name in names), (scenario, topology, commands, *schemas), strict=True))
+
+
+if __name__ == "__main__":
+    for path, page in pages().items():
+        path.write_text(page, encoding="utf-8")

@@ -1,0 +1,124 @@
+import csv
+
+import pytest
+
+import moesim
+from moesim.files import shipped
+
+EXAMPLES = shipped("examples")
+
+
+def rows_of(table, **where):
+    with (shipped("validation") / f"{table}.csv").open() as file:
+        return [row for row in csv.DictReader(file) if all(row[name] == value for name, value in where.items())]
+
+
+def write(path, rows, **options):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], **options)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def predictions(path, **options):
+    return [row["predicted"] for row in moesim.validate(path, **options).rows]
+
+
+@pytest.mark.parametrize(
+    "table", ["gemm", "grouped_gemm", "attention", "memory_ops", "moe_layer", "collectives", "dispatch", "runs"]
+)
+def test_a_prediction_sees_neither_the_id_nor_the_measurement(table, tmp_path):
+    rows = rows_of(table)[-3:]
+    known = predictions(write(tmp_path / "a.csv", rows))
+    blind = [row | {"id": "x"} | dict.fromkeys(known[0], "") for row in rows]
+    assert all(known)
+    assert predictions(write(tmp_path / "b.csv", blind)) == known
+
+
+def test_a_run_is_predicted_by_simulate_itself(tmp_path):
+    row = moesim.validate(write(tmp_path / "runs.csv", rows_of("runs", id="deepseek-v3-h800-1"))).rows[0]
+    assert row["predicted"]["step_time_s"] == moesim.simulate(EXAMPLES / "deepseek-v3.yaml").step_time_s
+    assert any("micro_batch = 1" in note for note in row["assumptions"])
+
+
+def test_a_row_that_cannot_be_predicted_is_reported_and_scored(cli, tmp_path):
+    good = rows_of("runs", id="llama3-8b-h100-1")[0]
+    printed = cli("validate", write(tmp_path / "runs.csv", [good, good | {"id": "odd", "tp": "3"}]), "--json").json
+    assert "plan.tp = 3" in printed["rows"][1]["reason"]
+    assert printed["summary"]["scores"][0]["mean_error"] >= 0.5
+
+
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
+    rows = rows_of("attention")[:4]
+    saved = [{name.upper(): cell.replace(".", ",").upper() for name, cell in row.items()} for row in rows]
+    text = write(tmp_path / "saved.csv", saved, delimiter=";").read_text()
+    (tmp_path / "saved.csv").write_text("\ufeffMy timings\n\n" + text + ";;;;;;;;;;\n")
+    assert moesim.validate(tmp_path / "saved.csv").scores == moesim.validate(write(tmp_path / "clean.csv", rows)).scores
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("gpu,m,n,k,time_us\nh100,8,8,8,4\nh100,8,8", "cut short"),
+        ("gpu,m,n,time_us\nh100,8,8,4\n", "lacks the column(s) k"),
+        ("gpu,m,n,k,time_us\nh100,8,8,8,fast\n", "line 2"),
+        ("gpu,m,n,k,time_us\n", "no rows"),
+        ("a,b\n1,2\n", "neither"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_cause(cli, tmp_path, text, cause):
+    (tmp_path / "bad.csv").write_text(text)
+    code, _, err = cli("validate", tmp_path / "bad.csv")
+    assert code == 2
+    assert cause in err
+
+
+def test_calibration_finds_a_quarter_speed_fabric_and_slows_deepep_too(cli, small, tmp_path):
+    rows = [{"topology": "h100", "gpus": 16, "op": "all_reduce", "bytes_per_rank": 2**size} for size in range(22, 33)]
+    truth = predictions(write(tmp_path / "t.csv", rows), topology={"base": "h100", "nic_gbps": 100})
+    table = write(tmp_path / "t.csv", [row | cell for row, cell in zip(rows, truth, strict=True)])
+    printed = cli("calibrate", table, "-o", tmp_path / "mine.yaml", "--json").json
+    assert printed["after"][0]["mean_error"] < 0.05 < 0.3 < printed["before"][0]["mean_error"]
+    found, real = (
+        moesim.layer(small(plan__dispatcher="deepep", topology=topology)).dispatch_s
+        for topology in (str(tmp_path / "mine.yaml"), {"base": "h100", "nic_gbps": 100})
+    )
+    assert found == pytest.approx(real, rel=0.15)
+
+
+def test_one_step_time_is_matched_while_constants_stay_near(small, tmp_path):
+    scenario = small()
+    slower_s = 1.2 * moesim.simulate(scenario).step_time_s
+    calibration = moesim.calibrate(output=tmp_path / "mine.yaml", steps=[(scenario, slower_s)])
+    assert moesim.simulate(small(topology=str(tmp_path / "mine.yaml"))).step_time_s == pytest.approx(slower_s, rel=0.02)
+    assert all(1 / 1.5 < after / before < 1.5 for before, after in calibration.changes.values())
+
+
+def test_calibrating_again_keeps_what_the_first_calibration_found(small, tmp_path):
+    first = moesim.calibrate(EXAMPLES / "nccl-alltoall.log", tmp_path / "first.yaml")
+    moesim.calibrate(write(tmp_path / "t.csv", rows_of("attention")), tmp_path / "second.yaml", tmp_path / "first.yaml")
+    assert set(first.topology.constants) <= set(moesim.load_topology(tmp_path / "second.yaml").constants)
+
+
+def test_calibrate_never_replaces_an_input(cli, tmp_path):
+    table = write(tmp_path / "t.csv", rows_of("attention"))
+    before = table.read_text()
+    assert cli("calibrate", table, "-o", table).code == 2
+    assert table.read_text() == before
+
+
+def test_the_report_keeps_names_as_text(cli, tmp_path):
+    table = write(tmp_path / "t.csv", [row | {"id": "<img src=x>"} for row in rows_of("attention")[:3]])
+    assert cli("validate", table, "--report", tmp_path / "report.html").code == 0
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;img src=x&gt;" in page
+    assert "<img src=x>" not in page
+
+
+def test_the_interval_widens_with_its_reason_where_nothing_was_measured(small):
+    usual, unusual = moesim.simulate(small()), moesim.simulate(small(topology="mi300x"))
+    assert not usual.uncalibrated
+    assert "mi300x" in unusual.uncalibrated[0]
+    widths = [high / low for low, high in (usual.step_time_interval_s, unusual.step_time_interval_s)]
+    assert 1.1 < widths[0] < 1.35 < widths[1]
