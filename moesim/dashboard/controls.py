@@ -75,8 +75,8 @@ def _widget(key: str, kind: type[Record], value: Any, options: Sequence[Any] | N
 
 
 def plan_control(visit: Visit, name: str) -> None:
-    settled = visit.result and not visit.refusal and name not in visit.plan.model_fields_set
-    value = getattr(visit.result.step.job.plan if visit.result and settled else visit.plan, name)
+    is_open = name not in visit.plan.model_fields_set
+    value = getattr(visit.result.step.job.plan if visit.result and is_open else visit.plan, name)
     options = choices_of(visit.scenario).legal_values(visit.plan, name)
 
     def typed(entered: Any) -> None:

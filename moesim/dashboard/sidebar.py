@@ -12,6 +12,7 @@ from moesim.dashboard.visit import Visit
 from moesim.errors import InputError
 from moesim.files import parse_yaml, read_document
 from moesim.hardware.topology import load_topology, topology_presets
+from moesim.model.config import model_from_config
 from moesim.model.load import load_model, model_presets
 from moesim.scenario.scenario import ScenarioFile
 
@@ -92,8 +93,8 @@ def _picker(visit: Visit, field: str, label: str, presets: list[str]) -> None:
 
 def _files(visit: Visit) -> None:
     def use_model(name: str) -> None:
-        model = load_model(name, visit.folder)
-        model = model.replace(name="uploaded model") if name.startswith(f"{model.name}/") else model
+        path = visit.folder / name
+        model = model_from_config(read_document(path), "uploaded model" if path.stem == "config" else path.stem)
         _set(visit, "model", model_entry(model), "upload-model")
         for note in model.assumptions:
             visit.remark("upload-model", f"Assumed: {note}.")

@@ -39,7 +39,8 @@ def headline(label: str, value: str, note: str, about: str) -> None:
 
 
 def bullets(lines: Iterable[str]) -> None:
-    st.markdown("\n".join(f"- {plain(line)}" for line in lines))
+    if text := "\n".join(f"- {plain(line)}" for line in lines):
+        st.markdown(text)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, bold: Sequence[str] = ()) -> None:

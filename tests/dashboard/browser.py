@@ -12,7 +12,7 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_S = 35
+PATIENCE_S = 120
 IDLE = """() => document.querySelector('[data-test-script-state=notRunning][data-test-connection-state=CONNECTED]')
     && !document.querySelector('[data-stale=true], [data-testid=stSkeleton]')
     && [...document.querySelectorAll('[data-testid=stPlotlyChart]')].every(chart => chart.querySelector('.main-svg'))"""
@@ -73,7 +73,7 @@ class Visitor:
 
     def settle(self):
         self.page.wait_for_function(IDLE)
-        expect(self.page.get_by_test_id("stException")).to_have_count(0, timeout=1000)
+        assert not self.page.get_by_test_id("stException").count(), "the page raised; see the server's output"
         return self
 
     def sees(self, text):

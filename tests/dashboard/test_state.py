@@ -31,7 +31,42 @@ def visit(tmp_path):
 def test_a_link_carries_any_name_and_number(name, rate):
     topology = {"base": "h100", "name": name, "nic_gbps": rate, "constants": {"hopper.nic_efficiency": 0.7}}
     document = {"model": "dbrx", "topology": topology, "plan": {"global_batch": 8, "release": "2025", "recompute": []}}
-    assert from_link(to_link(document), {"gpus": 1}) == document
+    assert from_link(to_link(document | {"gpus": 8}), {"routing": "zipf"}) == document | {"gpus": 8}
+
+
+FIELDS = [
+    *("model", "model.base", "model.name", "model.layers", "model.upcycle", "model.base.base", "topology", "gpus"),
+    *("topology.preset", "topology.slow", "topology.constants", "topology.constants.nic_efficiency", "gpus.x", "name"),
+    *("plan", "plan.pp", "plan.layout", "plan.recompute", "routing", "routing.trace", "placement", "train_tokens"),
+]
+TEXTS = [
+    "",
+    "0",
+    "-1",
+    "3",
+    "1e400",
+    ".nan",
+    "no",
+    "[1]",
+    "{a: 1}",
+    "{1: [2]}",
+    "2025-01-01",
+    "[",
+    '"\\0"',
+    "x" * 300,
+    "*",
+]
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_a_mangled_link_opens_or_is_refused_in_words(visit, field):
+    for text in TEXTS:
+        before = visit.scenario
+        visit.follow({field: text})
+        if visit.message and "not opened" in visit.message.text:
+            assert visit.scenario is before
+        else:
+            assert from_link(to_link(visit.scenario.document), {}) == visit.scenario.document
 
 
 def test_a_short_link_changes_the_start_and_ignores_foreign_parameters(visit):

@@ -67,9 +67,9 @@ def topology(graph: nx.DiGraph, links: list[dict[str, Any]]) -> go.Figure:
     marker = {"color": COLOURS["reference"], "symbol": "square", "size": sizes, "opacity": 1, "line_width": 0}
     drawn.add_scatter(x=x, y=y, mode="markers", marker=marker, hovertext=list(at), hoverinfo="text")
     drawn.update_xaxes(visible=False, range=[-0.01, 1.01]).update_layout(margin_t=5)
-    return drawn.update_yaxes(
-        tickvals=list(range(len(_TIERS))), ticktext=list(_TIERS.values()), showgrid=False, zeroline=False
-    )
+    tiers = _TIERS if any(name.startswith("nvswitch") for name in graph) else _TIERS | {"nvswitch": "Direct links"}
+    drawn.update_yaxes(tickvals=list(range(len(tiers))), ticktext=list(tiers.values()), range=[-0.2, len(tiers) - 0.8])
+    return drawn.update_yaxes(showgrid=False, zeroline=False)
 
 
 def nvlink_against_nic(traffic: AllToAll) -> go.Figure:

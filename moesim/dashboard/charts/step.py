@@ -15,8 +15,15 @@ _MEANINGS = {
     "other traffic": ("tp", "cp", "dp", "pp"),
     "idle": ("waiting", "bubble"),
 }
-_KEY = {"x": 1, "xanchor": "right", "itemclick": False, "itemdoubleclick": False, "font_size": 11}
 MEANING = {part: next((name for name, own in _MEANINGS.items() if part in own), "overhead") for part in PARTS}
+
+
+def _key(drawn: go.Figure) -> None:
+    """A legend on one line, where Plotly's own takes two at half the page's width."""
+    swatch = '<span style="color:{};fill-opacity:1;font-size:11px">█</span> {}'
+    entries = (swatch.format(bars.marker.color, bars.name) for bars in drawn.data)
+    corner = {"x": 1, "y": 1, "xref": "paper", "yref": "paper", "xanchor": "right", "yanchor": "bottom"}
+    drawn.update_layout(showlegend=False).add_annotation(text="   ".join(entries), showarrow=False, yshift=4, **corner)
 
 
 def breakdown(result: Result, height: int) -> go.Figure:
@@ -35,7 +42,8 @@ def breakdown(result: Result, height: int) -> go.Figure:
             cliponaxis=False,
             hovertemplate="%{y}: %{text}<extra></extra>",
         )
-    drawn.update_layout(barmode="overlay", bargap=0.25, legend=_KEY)
+    drawn.update_layout(barmode="overlay", bargap=0.25)
+    _key(drawn)
     return drawn.update_yaxes(autorange="reversed").update_xaxes(range=[0, 1.5 * max(shown.values())], showgrid=True)
 
 
@@ -53,7 +61,8 @@ def memory(result: Result, height: int) -> go.Figure:
         )
     label = {"text": f"limit {result.memory_limit_gib:.1f} GiB", "font_color": COLOURS["limit"]}
     drawn.add_hline(result.memory_limit_gib, line={"color": COLOURS["limit"], "dash": "dash"}, annotation=label)
-    drawn.update_layout(legend=_KEY, bargap=0.15 if len(ranks) > 2 else 0.6)
+    _key(drawn)
+    drawn.update_layout(bargap=0.15 if len(ranks) > 2 else 0.6)
     drawn.update_xaxes(dtick=-(-len(ranks) // 16), tickangle=0)
     return drawn.update_yaxes(range=[0, 1.1 * max(result.memory_limit_gib, result.peak_memory_gib)])
 
