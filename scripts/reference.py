@@ -60,13 +60,18 @@ def _fields(*records: type[BaseModel]) -> str:
     return _table(["Field", "Values", "Default", "Meaning"], rows)
 
 
+def _spelling(parameter: Any) -> str:
+    if parameter.param_type_name == "argument":
+        return parameter.metavar or parameter.name.upper()
+    return ", ".join(parameter.opts + parameter.secondary_opts)
+
+
 def _commands(command: Any, name: str) -> list[str]:
     if hasattr(command, "commands"):
         return [part for key, each in command.commands.items() for part in _commands(each, f"{name} {key}")]
-    arguments = [each for each in command.params if each.param_type_name == "argument"]
     rows = [
         [
-            f"`{each.metavar or each.name.upper() if each in arguments else ', '.join(each.opts + each.secondary_opts)}`",
+            f"`{_spelling(each)}`",
             "required" if each.required else setting(each.default or None),
             each.help or "",
         ]

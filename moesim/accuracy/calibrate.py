@@ -103,7 +103,7 @@ def calibrate(
         own = [row for row in rows if row.kind.name == table and fitted_columns(row)]
         if free := [each for each in _free(table, own, base) if each.key not in benchmarked]:
             problem = Problem(own, free, {key: new for key, (_, new) in changes.items()})
-            values = problem.values(problem.solve())
+            values = problem.values(problem.solve(problem.best_start() if table == "collectives" else None))
             moved = [each for each in free if abs(values[each.key] / each.prior - 1) > SMALLEST_CHANGE]
             changes |= {each.key: (each.prior, float(f"{values[each.key]:.4g}")) for each in moved}
             benchmarked |= {each.key for each in moved}

@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 PROBE = 0.03  # wide enough to see past the steps that tiles and waves make
 MAX_ITERATIONS = 25
 LARGEST_MOVE = 0.7
+FAR_OFF = (1.4, 2, 3, 4, 8)  # times slower
 
 
 class Free(NamedTuple):
@@ -120,6 +121,16 @@ class Problem:
             if gain < 0.002:
                 break
         return point
+
+    def best_start(self) -> Floats:
+        """The priors, or the priors with one constant far off.
+
+        A limit that is not the largest has no slope, so a fit from the priors could never find, say, a slow NIC.
+        """
+        cells, points = np.ones(len(self.row_of), bool), [self.prior]
+        points += [self.prior + jump * unit for unit in np.eye(len(self.free)) for jump in -np.log(FAR_OFF)]
+        points = [np.clip(point, self.low, self.high) for point in points]
+        return min(points, key=lambda point: np.square(self._weighed(point, self.errors(point), cells)).sum())
 
     def _best_move(self, point: Floats, errors: Floats, slopes: Floats, cells: NDArray[np.bool_]) -> Floats:
         bounds = (

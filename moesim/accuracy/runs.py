@@ -29,7 +29,11 @@ RunRow: type[Record] = create_model(  # type: ignore[call-overload]
 MICRO_BATCHES = (1, 2, 4, 8)
 VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
 # Ways to save memory, cheapest first.
-_STATE_SAVINGS = ({}, {"optimizer_precision": "bf16"}, {"optimizer_precision": "bf16", "grad_precision": "bf16"})
+_STATE_SAVINGS: tuple[dict[str, str], ...] = (
+    {},
+    {"optimizer_precision": "bf16"},
+    {"optimizer_precision": "bf16", "grad_precision": "bf16"},
+)
 _RECOMPUTE = (
     "none",
     "mla_up_proj",
