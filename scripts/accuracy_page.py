@@ -12,8 +12,8 @@ from moesim.accuracy.refit import shipped_free
 from moesim.accuracy.report import COLOURS
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.validate import Validation, ordered_pairs, score
+from moesim.documents import read_document
 from moesim.engine.confidence import published
-from moesim.files import read_document
 from moesim.hardware.constants import declared, fitted, priors
 
 ROOT = Path(__file__).parents[1]

@@ -9,10 +9,12 @@ from typing import Any
 from moesim.accuracy.fit import Free, Problem, fitted_columns, scopes_of, with_constants
 from moesim.accuracy.rows import LogHints, Row, read_rows, step_row
 from moesim.accuracy.tables import KINDS
+from moesim.accuracy.tables.network import SMALL, wiring_of
 from moesim.accuracy.validate import Progress, Score, Tables, as_paths, report_row, score
+from moesim.documents import to_yaml
 from moesim.engine.simulate import ScenarioSource, as_scenario
 from moesim.errors import InputError
-from moesim.files import check_output, noting_reads, to_yaml, write_text
+from moesim.files import check_output, noting_reads, write_text
 from moesim.hardware.constants import SOFTWARE_SCOPES, declared, resolve_constants
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 
@@ -22,7 +24,10 @@ RUN_SPREAD = 0.25
 CPU_SPREAD = 3.0
 # A slow step may also come from the GPUs or the fabric, unless a benchmark has settled them.
 HARDWARE_BEHIND_RUNS = {"gemm_bf16_sustained": 0.12, "gemm_fp8_sustained": 0.12, "nic_efficiency": 0.25}
+# Traffic that crosses NICs cannot tell these from the fabric, which is far more often the slow part.
+INSIDE_A_DOMAIN = ("nvlink_efficiency", "nccl_copy_gb_per_s", "switch_reduce_efficiency", "nccl_ll_gb_per_s")
 SMALLEST_CHANGE = 0.002
+POOR_FIT = 0.2
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,11 @@ def calibrate(
             progress(done, len(KINDS))
     calibrated = with_constants(base, {key: new for key, (_, new) in changes.items()})
     after = score([report_row(row, calibrated, details=False) for row in rows])
+    notes += [
+        f"{each.name} is still {each.mean_error:.0%} off: check for noisy rows, or the wrong topology"
+        for each in after
+        if each.mean_error > POOR_FIT and each.section != SMALL
+    ]
     calibration = Calibration(calibrated, changes, before, after, notes, sorted(inputs))
     if output:
         calibration.write(output)
@@ -134,6 +144,10 @@ def _free(table: str, rows: Sequence[Row], base: Topology) -> list[Free]:
         if table in each.fit
     }
     spreads |= HARDWARE_BEHIND_RUNS if table == "runs" else {}
+    if table == "collectives" and all(
+        wiring_of(base, row.inputs.gpus, row.inputs.gpus_per_domain).domain(row.inputs.gpus - 1) for row in rows
+    ):
+        spreads = {name: each for name, each in spreads.items() if name not in INSIDE_A_DOMAIN}
     free = {}
     for scopes in dict.fromkeys(map(scopes_of, rows)):
         current = resolve_constants(scopes[1:], base.constants)

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moesim.errors import InputError, suggest_name
-from moesim.files import MAX_TABLE_BYTES, read_text
+from moesim.files import read_text
 from moesim.hardware.discover import preset_of_gpu
 from moesim.hardware.topology import MAX_GPUS
+from moesim.spreadsheets import MAX_TABLE_BYTES
 
 OPS = ("alltoall", "all_reduce", "all_gather", "reduce_scatter", "sendrecv")
 _OTHER_OPS = ("broadcast", "reduce", "gather", "scatter", "hypercube", "alltoallv")

@@ -14,10 +14,11 @@ from moesim.accuracy.tables import KINDS
 from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.accuracy.tables.runs import SCENARIO_RUN
 from moesim.errors import InputError
-from moesim.files import MAX_TABLE_BYTES, read_table, read_text, shipped
+from moesim.files import read_text, shipped
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 from moesim.scenario.scenario import Scenario
 from moesim.schema import NonNegative, Positive, parse
+from moesim.spreadsheets import MAX_TABLE_BYTES, read_table
 
 MAX_ROWS = 100_000
 MAX_RUNS = 2_000

@@ -45,7 +45,8 @@ def import_files(
 ) -> None:
     """Turn a launch script into a scenario, or a cluster's dumps into a topology file. Nothing is executed."""
     from moesim.accuracy.nccl_log import is_nccl_log
-    from moesim.files import read_text, to_yaml
+    from moesim.documents import to_yaml
+    from moesim.files import read_text
     from moesim.hardware.discover import draft_topology, is_cluster_dump
     from moesim.scenario.launch import import_launch
     from moesim.scenario.scenario import parse_assignments

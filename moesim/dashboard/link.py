@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from moesim.dashboard.limits import check_limit
-from moesim.files import parse_yaml
+from moesim.documents import parse_yaml
 from moesim.scenario.scenario import ScenarioFile, apply_changes
 from moesim.schema import field_name
 

@@ -5,7 +5,7 @@ from math import exp, hypot
 from typing import Any
 
 from moesim.cost.job import Job
-from moesim.files import read_document
+from moesim.documents import read_document
 from moesim.hardware.constants import FOLDER
 from moesim.hardware.topology import load_topology
 
@@ -35,6 +35,8 @@ def traits_of(job: Job) -> dict[str, float]:
         "expert tensor parallelism": plan.etp > 1,
         "experts without expert parallelism": job.model.experts and plan.ep == 1,
         "TP overlap with experts": job.model.experts and plan.tp > 1 and plan.tp_overlap,
+        "DeepEP on more than 8 GPUs of a domain": plan.dispatcher == "deepep"
+        and min(plan.ep, job.wiring.gpus_per_domain) > 8,
         "shared-expert overlap": plan.shared_expert_overlap,
         "TP across NVLink domains": plan.tp > job.wiring.gpus_per_domain,
         "a routing trace or synthetic policy": job.model.experts

@@ -109,6 +109,8 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
         )
     share = {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
     compute = sum(share.pop(part) for part in _COMPUTE)
+    if share["elementwise"] < compute / 2:  # the usual amount, and part of computing
+        compute += share.pop("elementwise")
     worst = max(share, key=share.__getitem__)
     if imbalance.cost_s / step.seconds > share[worst]:
         sentences.append(
@@ -122,14 +124,14 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
         )
     elif not sentences or share[worst] > 0.25:
         remedy = _REMEDIES.get(worst) or _all_to_all_remedy(step, all_to_all)
-        loss = f"{PARTS[worst]}, {share[worst]:.0%} of the step"
+        loss = f"{PARTS[worst]} ({share[worst]:.0%})"
         if compute > 3 * share[worst]:
             sentences.append(
-                f"Compute limits this plan: GEMMs and attention take {compute:.0%}. "
+                f"Compute limits this plan: kernels take {compute:.0%} of the step. "
                 f"The largest loss is {loss}. {remedy}"
             )
         else:
-            sentences.append(f"The speed is limited by {loss}; GEMMs and attention take {compute:.0%}. {remedy}")
+            sentences.append(f"The speed is limited by {loss}. {remedy}")
     if step.job.topology.slow:
         sentences.append("Every rank waits for the parts in topology.slow.")
     return " ".join(sentences)

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
+from moesim.documents import read_document
 from moesim.errors import InputError, suggest_multiple, suggest_name
-from moesim.files import locate, read_document, shipped
+from moesim.files import locate, shipped
 from moesim.hardware.constants import check_constant
 from moesim.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric, Positive, Record, parse, tidy_keys
 

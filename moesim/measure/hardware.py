@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from moesim.documents import to_yaml
 from moesim.errors import InputError
-from moesim.files import to_yaml
 from moesim.hardware.topology import Topology, load_topology, topology_presets
 from moesim.measure.bench import Bench
 from moesim.measure.ranks import Ranks

@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import Field
 
+from moesim.documents import read_document
 from moesim.errors import InputError, divisors, suggest_name, suggest_number
-from moesim.files import is_confined, locate, read_document
+from moesim.files import is_confined, locate
 from moesim.model.architecture import Model
 from moesim.model.config import model_from_config
 from moesim.schema import Count, Record, parse, tidy_keys

@@ -11,8 +11,9 @@ import yaml
 from numpy.typing import NDArray
 from pydantic import Field
 
+from moesim.documents import read_document
 from moesim.errors import InputError, suggest_name
-from moesim.files import check_output, read_document, require_file, write_text
+from moesim.files import check_output, require_file, write_text
 from moesim.model.architecture import MAX_EXPERTS, Model
 from moesim.schema import AnyCase, Count, CountOrZero, Record, field_name, parse, tidy_keys
 

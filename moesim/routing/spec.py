@@ -23,7 +23,7 @@ FIXED_TOP_K = {"switch": 1, "gshard": 2}
 _GROUPED = ("deepseek-v2", "deepseek-v3")
 SCORED = ("softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", *_GROUPED, "sinkhorn", "base", "expert-choice")
 _CAN_OVERFLOW = ("a trace", *(name for name in POLICIES if name not in ("base", "expert-choice")))
-_APPLIES_TO = {
+APPLIES_TO = {
     "adapt": ("a trace",),
     "skew": ("natural", *SCORED),
     "lasting_skew": SCORED,
@@ -95,7 +95,7 @@ class Routing(Record):
         if self.trace and self.policy != "natural":
             raise InputError("a trace and a policy exclude each other. Keep one.")
         chosen = "a trace" if self.trace else self.policy
-        for name, users in _APPLIES_TO.items():
+        for name, users in APPLIES_TO.items():
             if chosen not in users and getattr(self, name) != Routing.model_fields[name].default:
                 raise InputError(f"{name} does not apply to {chosen}. Leave it out, or use {', '.join(users)}.")
         if self.capacity_factor is None and (self.pad_to_capacity or self.spills):

@@ -9,8 +9,9 @@ from typing import Any, Literal
 from pydantic import Field
 from yaml.representer import RepresenterError
 
+from moesim.documents import parse_yaml, read_document, to_yaml
 from moesim.errors import InputError
-from moesim.files import is_confined, locate, noting_reads, parse_yaml, read_document, to_yaml
+from moesim.files import is_confined, locate, noting_reads
 from moesim.hardware.topology import MAX_GPUS, Topology, load_topology
 from moesim.model.architecture import Model
 from moesim.model.load import load_model

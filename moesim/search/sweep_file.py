@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from moesim.errors import InputError
-from moesim.files import atomic_output, read_table, require_file
+from moesim.files import atomic_output, require_file
+from moesim.spreadsheets import read_table
 
 MAX_FILE_BYTES = 2**28
 FIGURES = (

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moesim import units
+from moesim.documents import parse_yaml
 from moesim.engine.simulate import ScenarioSource, as_scenario, simulate
 from moesim.errors import InputError
-from moesim.files import check_output, parse_yaml
+from moesim.files import check_output
 from moesim.routing.placement import Placement
 from moesim.scenario.scenario import Scenario
 from moesim.schema import field_name

@@ -24,6 +24,7 @@ from moesim.routing.traffic import route
 from moesim.schema import AnyCase, Count, CountOrZero, NonNegative, Record, parse
 
 LARGE_BYTES = 2**20
+SMALL = "under 1 MiB"
 
 
 def wiring_of(topology: Topology, gpus: int, gpus_per_domain: int) -> Wiring:
@@ -98,7 +99,7 @@ KINDS = (
         ("time_us",),
         _collective,
         group=lambda row: row.gpus,
-        section=lambda row: "from 1 MiB" if row.bytes_per_rank >= LARGE_BYTES else "under 1 MiB",
+        section=lambda row: "from 1 MiB" if row.bytes_per_rank >= LARGE_BYTES else SMALL,
         noise=0.04,
     ),
     TableKind("dispatch", DispatchRow, ("time_us",), _dispatch, group=lambda row: row.ep, noise=0.04),

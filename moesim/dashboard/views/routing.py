@@ -17,7 +17,7 @@ from moesim.errors import InputError
 from moesim.routing.formats import SUFFIXES
 from moesim.routing.info import trace_info
 from moesim.routing.pool import trace_of
-from moesim.routing.spec import _APPLIES_TO, POLICIES, Routing
+from moesim.routing.spec import APPLIES_TO, POLICIES, Routing
 from moesim.scenario.scenario import apply_changes, from_document
 
 SPANS = ("One micro-batch", "Whole step")
@@ -51,7 +51,7 @@ def _controls(visit: Visit) -> None:
     with st.expander("Options"):
         source = "a trace" if trace else routing.policy
         names = [name for name in Routing.model_fields if name not in ("policy", "trace", "adapt")]
-        control_rows(visit, "routing", [name for name in names if source in _APPLIES_TO.get(name, [source])])
+        control_rows(visit, "routing", [name for name in names if source in APPLIES_TO.get(name, [source])])
 
 
 def _use_trace(visit: Visit, name: str) -> None:

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from moesim.errors import InputError
-from moesim.files import is_comment, read_table, read_text
+from moesim.files import read_text
 from moesim.routing.formats.arrays import COUNT_KEYS, EXPERTS_KEYS, ID_KEYS, from_bare
 from moesim.routing.formats.recording import (
     MAX_LOADED_BYTES,
@@ -31,6 +31,7 @@ from moesim.routing.formats.recording import (
 )
 from moesim.routing.trace import Trace
 from moesim.schema import field_name
+from moesim.spreadsheets import is_comment, read_table
 
 MAX_CSV_BYTES = 2**26
 CELL_BYTES = 4

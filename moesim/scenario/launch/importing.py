@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from moesim.documents import parse_json
 from moesim.errors import InputError
-from moesim.files import parse_json, read_text
+from moesim.files import read_text
 from moesim.hardware.topology import MAX_GPUS, TopologySource
 from moesim.model.architecture import Model
 from moesim.model.load import load_model
