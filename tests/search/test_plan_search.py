@@ -6,6 +6,7 @@ import pytest
 
 import moesim
 from moesim.cost.job import Job
+from moesim.documents import to_yaml
 from moesim.engine.step import Step
 from moesim.errors import InputError
 from moesim.routing.trace import Trace
@@ -155,7 +156,7 @@ def test_the_written_winner_works_from_another_folder(cli, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "ours.yaml").write_text("base: h100\nnic_gbps: 100\n")
     given = narrow().document | {"topology": "ours.yaml"}
-    (tmp_path / "run.yaml").write_text(moesim.files.to_yaml(given))
+    (tmp_path / "run.yaml").write_text(to_yaml(given))
     found = cli("search", tmp_path / "run.yaml", "-o", tmp_path / "out/best.yaml", "--json").json
     assert cli("simulate", tmp_path / "out/best.yaml", "--json").json["step_time_s"] == found["plans"][0]["step_time_s"]
     assert "Pareto front" in cli("search", tmp_path / "run.yaml", "--top", 2).out
