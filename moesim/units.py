@@ -1,5 +1,7 @@
 """Figures as people read them."""
 
+GIB = 2**30
+
 
 def seconds(value: float) -> str:
     for scale, unit in ((1, "s"), (1e-3, "ms")):

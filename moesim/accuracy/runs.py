@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from moesim.engine.step import Step, prepare
 from moesim.errors import InputError, divisors
 from moesim.hardware.topology import Topology
 from moesim.plan.fields import Plan
-from moesim.plan.layout import COUNT_ENDS, format_layout, is_layout_string
+from moesim.plan.frameworks import FRAMEWORKS, framework_objections
+from moesim.plan.layout import COUNT_ENDS, format_layout, is_layout_string, parse_layout
+from moesim.plan.legality import modules_lacking
 from moesim.scenario.scenario import Scenario, from_document
 from moesim.schema import Record
 
@@ -41,6 +44,7 @@ _RECOMPUTE = (
     "layernorm+mla_up_proj+moe_act",
     "layernorm+moe",
     "mlp",
+    "selective",
     "full",
 )
 
@@ -57,31 +61,47 @@ def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
     if cells.get("set", "").lower() == "cluster" and cells.get("framework", "").lower() != "deepseek":
         document.setdefault("routing", "balanced")  # as benchmarks force it
     scenario = from_document(document, folder)
-    if "mtp_layers" not in cells and not software_of(scenario.plan).trains_mtp:
+    if "mtp_layers" not in cells and is_layout_string(scenario.plan.layout):
+        document["model"]["mtp_layers"] = "".join(parse_layout(scenario.plan.layout)).count("m")
+    elif "mtp_layers" not in cells and not software_of(scenario.plan).trains_mtp:
         document["model"]["mtp_layers"] = 0
-        return from_document(document, folder)
-    return scenario
+    # Launch presets often name modules that the model lacks, and frameworks pass over them.
+    lacking = modules_lacking(scenario.model)
+    for name in cells.keys() & {"recompute", "cuda_graphs"}:
+        document["plan"][name] = [module for module in getattr(scenario.plan, name) if module not in lacking]
+    return from_document(document, folder)
 
 
 def tuned_step(scenario: Scenario, shared: Shared) -> Step:
-    """The fastest way to fill the open cells that fits, saving no more memory than it must."""
-    steps, refusal = [], None
+    """The fastest way to fill the open cells that fits and that the framework can run, saving no more than it must."""
+    steps: list[tuple[int, Step]] = []
+    refusal, fewest = None, inf
     for savings in _memory_savings(scenario.plan):
         for choice in _speed_choices(scenario):
             try:
                 plan = scenario.plan.replace(**savings | choice)
-                steps.append(prepare(scenario.with_plan(plan.replace(**_split(scenario, plan))), shared))
+                step = prepare(scenario.with_plan(plan.replace(**_split(scenario, plan))), shared)
             except InputError as error:
                 refusal = refusal or error
-        if fitting := [step for step in steps if step.fits]:
+                continue
+            # The row's own cells may already draw objections; what is filled in must add none.
+            objections = len(framework_objections(step.job.plan, scenario.model, scenario.gpus))
+            steps.append((objections, step))
+            fewest = min(fewest, objections)
+        if fitting := [step for objections, step in steps if objections == fewest and step.fits]:
             return min(fitting, key=lambda step: step.seconds) if len(fitting) > 1 else fitting[0]
     if not steps and refusal:
         raise refusal
-    return min(steps, key=lambda step: step.peak_memory_gib)
+    return min(steps, key=lambda each: (each[0], each[1].peak_memory_gib))[1]
 
 
 def _memory_savings(plan: Plan) -> Iterator[dict[str, Any]]:
-    for recompute, states in product(_RECOMPUTE[: 1 if "recompute" in plan.model_fields_set else None], _STATE_SAVINGS):
+    has = {"none", *FRAMEWORKS[plan.framework].recompute}
+    ladder = [modules for modules in _RECOMPUTE if has.issuperset(modules.split("+"))]
+    ways = list(product(ladder[: 1 if "recompute" in plan.model_fields_set else None], _STATE_SAVINGS))
+    if plan.framework != "megatron":  # these recompute before they give up precision
+        ways.sort(key=lambda way: len(way[1]))
+    for recompute, states in ways:
         yield {name: v for name, v in {**states, "recompute": recompute}.items() if name not in plan.model_fields_set}
 
 
@@ -95,10 +115,11 @@ def _speed_choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
     )
     if plan.pp > 1 and interleaves and not is_layout_string(plan.layout):
         even = [count // plan.pp for count in (layers, layers + 2) if count % plan.pp == 0]
-        options["vp"] = divisors(even[0]) if even else VIRTUAL_STAGES
-    if plan.ep > 1 and "megatron-2026" in software_of(plan).scopes:
+        options["vp"] = sorted({vp for count in even for vp in divisors(count)}) or VIRTUAL_STAGES
+    spreads_experts = scenario.model.experts and (plan.ep > 1 or "ep" not in plan.model_fields_set)
+    if spreads_experts and "megatron-2026" in software_of(plan).scopes:
         options |= {"dispatcher": ("alltoall", "deepep", "hybridep"), "a2a_overlap": (False, True)}
-    elif plan.ep > 1 and plan.framework == "automodel":
+    elif spreads_experts and plan.framework == "automodel":
         options["dispatcher"] = ("deepep",)
     options = {name: values for name, values in options.items() if name not in plan.model_fields_set}
     for values in product(*options.values()):

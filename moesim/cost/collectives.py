@@ -40,6 +40,7 @@ class Network:
         if op == "sendrecv":
             return self.direct_s(size_bytes * max(nvlink_s, local * nic_s), size_bytes, 2, crosses)
         if op == "alltoall":
+            nic_s *= ring.nic_lanes / ring.all_to_all_lanes if ring.all_to_all_lanes else 1
             byte_s = max((1 - 1 / local) * nvlink_s, other_domains * local * nic_s)
             return self.direct_s(size_bytes * byte_s, size_bytes, ring.size, crosses)
         byte_s = others * max(nvlink_s, nic_s)

@@ -132,6 +132,12 @@ class Dispatcher(NamedTuple):
     host_reads_counts: bool = True
     can_send_fp8: bool = True
 
+    def arrivals_per_row(self, ep: int, top_k: int) -> float:
+        """Copies that reach a rank for each row of its experts, under even routing."""
+        if self.hops is _one_per_pick:
+            return 1
+        return ep / top_k * (1 if self.hops is _everything_everywhere else 1 - (1 - 1 / ep) ** top_k)
+
 
 DISPATCHERS = {
     "alltoall": Dispatcher(

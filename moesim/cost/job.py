@@ -80,6 +80,7 @@ class Job:
             grad_bytes=self.grad_bytes + (BF16_BYTES if self.scatters_every_micro_batch else self.grad_bytes),
             sender_permutes=dispatcher.sender_permutes or not spread,
             receiver_permutes=dispatcher.receiver_permutes and spread and not arrives_in_order,
+            arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if plan.etp > 1 else 1,
             fp8_dispatch=self.fp8_dispatch and spread,
             fp8_saves=self.software.fp8_saves,
             fp32_router_input=self.software.fp32_router_input,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.cost.job import Job
-from moesim.cost.recompute import recomputation
+from moesim.cost.recompute import held_for_weights, recomputation
 from moesim.model.blocks import Block
 from moesim.model.kernels import BF16_BYTES, Gemm, GroupedGemm
 
@@ -16,7 +16,9 @@ Bytes = NDArray[np.float64]
 
 class StageMemory(NamedTuple):
     kept: Bytes
-    """[samples, ranks], from a micro-batch's forward until its weight gradients are done."""
+    """[samples, ranks], from a micro-batch's forward until its backward."""
+    deferred: Bytes
+    """[samples, ranks], from then until its weight gradients, where those run later."""
     one_layer: Bytes
     """[ranks]: the most that one block keeps."""
     scratch: Bytes
@@ -26,6 +28,7 @@ class StageMemory(NamedTuple):
 def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
     """`rank_rows` is [draws, ranks]."""
     kept, (one_layer, scratch) = np.zeros((1, rank_rows.shape[1])), np.zeros((2, rank_rows.shape[1]))
+    deferred = kept
     blocks, draws = job.stage_blocks[stage], job.stage_draws(stage)
     moe_blocks = [block for block in blocks if block.moe]
     for block in dict.fromkeys(blocks):
@@ -33,12 +36,15 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
         rows = rank_rows[draws[[each is block for each in moe_blocks]]] if block.moe else np.zeros((1, 1, 1))
         most_rows = rows[:, : job.micro_batches].max((0, 1))
         kept = kept + blocks.count(block) * plan.kept.bytes + plan.kept.row_bytes * rows.sum(0)
+        waiting = held_for_weights(block)
+        deferred = deferred + blocks.count(block) * waiting.bytes + waiting.row_bytes * rows.sum(0)
         one_layer = np.maximum(one_layer, plan.kept.bytes + plan.kept.row_bytes * most_rows)
         if block is job.blocks[-1]:  # the logits are freed before any layer's backward begins
             scratch = scratch - plan.kept.bytes
         scratch = np.maximum(scratch, plan.scratch.bytes + plan.scratch.row_bytes * most_rows)
     residual_bytes = job.plan.tokens_per_rank * job.model.hidden * BF16_BYTES
-    return StageMemory(kept, one_layer, scratch + 2 * residual_bytes)  # the gradients that enter and leave the block
+    scratch += 2 * residual_bytes  # the gradients that enter and leave the block
+    return StageMemory(kept, np.maximum(deferred, kept), one_layer, scratch)
 
 
 def buffer_bytes(job: Job, blocks: Iterable[Block]) -> float:

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from moesim.model.blocks import Block
-from moesim.model.kernels import BF16_BYTES, Attention, Gemm
+from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm
 from moesim.model.operators import Operator
 
 
@@ -43,6 +43,18 @@ def recomputation(block: Block, modules: tuple[str, ...]) -> Recomputation:
         max(everything.row_bytes - kept.row_bytes, 0) + max(op.scratch_row_bytes for op in operators),
     )
     return Recomputation(tuple(rerun), block.moe and bool(chosen & {"full", "moe"}), kept, scratch)
+
+
+@lru_cache(maxsize=1024)
+def held_for_weights(block: Block) -> Size:
+    """Between B and a deferred W: every GEMM's input, recomputed or not, and the gradient of its output."""
+    size = row_size = 0.0
+    for kernel in (kernel for op in block.operators for kernel in op.weight):
+        if isinstance(kernel, Gemm):
+            size += (kernel.m + kernel.n) * kernel.k * (1 if "fp8" in kernel.dtype else BF16_BYTES)
+        elif isinstance(kernel, GroupedGemm):
+            row_size += (kernel.in_features + kernel.out_features) * (1 if "fp8" in kernel.dtype else BF16_BYTES)
+    return Size(size, row_size)
 
 
 def _selective(operators: list[Operator]) -> tuple[list[Operator], Size]:

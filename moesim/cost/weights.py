@@ -31,6 +31,7 @@ class RankWeights:
             dense = sum(each.dense for each in own) + len(needed - tables) * table_parameters(job.model, job.plan.tp)
             self.by_stage[stage] = Parameters(dense, sum(each.experts for each in own))
             tables |= needed
+        self.holds_embedding = "embedding" in tables
         self.total = Parameters(*map(sum, zip(*self.by_stage.values(), strict=True)))
         self.shard = sum(count / group.shards.size for count, group in zip(self.total, self.replicas, strict=True))
 
@@ -41,6 +42,10 @@ class RankWeights:
         """With the table that the embedding or the loss uses."""
         own = self._by_block[block]
         return own if block.is_layer else Parameters(own.dense + table_parameters(self.job.model, self.job.plan.tp), 0)
+
+    @property
+    def shares_nics_with_tokens(self) -> bool:
+        return max(ring.domains for group in self.replicas for ring in group) > 1 and self.job.ep_ring.domains > 1
 
     def gather_s(self, parameters: Parameters) -> float:
         return self._traffic_s("all_gather", parameters, BF16_BYTES)

@@ -42,9 +42,12 @@ class Work:
     def mean_s(self) -> float:
         return float(self.seconds.mean()) if isinstance(self.seconds, np.ndarray) else self.seconds
 
-    def add(self, name: str, part: str, seconds: Seconds) -> None:
+    def add(self, name: str, part: str, seconds: Seconds, healthy_s: Seconds = None) -> None:
+        """What a slow GPU takes beyond `healthy_s` is waiting for all the others."""
         self.seconds = self.seconds + seconds
-        self.parts[part] = self.parts.get(part, 0.0) + seconds
+        self.parts[part] = self.parts.get(part, 0.0) + (seconds if healthy_s is None else healthy_s)
+        if healthy_s is not None:
+            self.parts["waiting"] = self.parts.get("waiting", 0.0) + (seconds - healthy_s)
         self.kernels.append((name, part, seconds))
 
 
@@ -141,7 +144,8 @@ class SiteCosts:
                     name = f"{operator.name} cast" if kernel.purpose.endswith("cast") else operator.name
                 else:
                     name, work.tensor_core_s = operator.name, work.tensor_core_s + seconds
-                work.add(name, "recompute" if work.phase == "R" else part, seconds)
+                healthy_s = self._seconds(kernel) if self.site.slowdown else None
+                work.add(name, "recompute" if work.phase == "R" else part, seconds, healthy_s)
         work.host_s += self.host.graph_replay_s * graphed + self.host.scheduling_s
         if self.jitter:
             work.add("slower ranks", "waiting", work.tensor_core_s * self.jitter)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesim.cost.recompute import recomputation
 from moesim.engine.chunks import ChunkTime
+from moesim.engine.order import all_to_all_counts
 from moesim.engine.result import PARTS, AllToAll, HotRank, Imbalance, Link
 from moesim.engine.step import Step
 
@@ -63,12 +63,12 @@ def all_to_all_of(step: Step, time: Time) -> AllToAll:
     if not total_s:
         return AllToAll()
     costs, stages = step.chunks.costs(step.run.pipeline.sites[rank]), step.program.ranks[rank].stages
-    calls = np.zeros(len(job.traffic().slot_rows))  # how often each draw is dispatched, and combined
+    calls = np.zeros((2, len(job.traffic().slot_rows)))  # how often each draw travels out, and back
     for stage in stages:
-        routed = [block for block in job.stage_blocks[stage] if block.moe]
-        passes = np.array([2 + recomputation(block, job.plan.recompute).repeats_all_to_all for block in routed])
-        draws = job.stage_draws(stage)
-        calls += np.bincount(draws.ravel(), np.repeat(passes / draws.shape[1], draws.shape[1]), len(calls))
+        routed, draws = [block for block in job.stage_blocks[stage] if block.moe], job.stage_draws(stage)
+        passes = np.array([all_to_all_counts(block, step.chunks.habits) for block in routed]).reshape(-1, 2)
+        for back, own in enumerate(passes.T / draws.shape[1]):
+            calls[back] += np.bincount(draws.ravel(), np.repeat(own, draws.shape[1]), calls.shape[1])
     calls *= job.micro_batches / (2 if job.plan.schedule == "dualpipe" else 1)
 
     pair = max(costs.exchanges, key=lambda pair: float((pair[0].link_copies / pair[0].routes.lanes).max()))
@@ -76,12 +76,12 @@ def all_to_all_of(step: Step, time: Time) -> AllToAll:
     on_nvlink = routes.kinds == "nvlink"
     rates = routes.lanes * np.where(on_nvlink, job.network.nvlink_bytes_per_s, job.network.nic_bytes_per_s)
     sizes = [exchange.link_copies * costs.token_bytes(exchange.combine) for exchange in pair]
-    link_bytes = calls @ sizes[0] + calls @ sizes[1]
+    link_bytes = calls[0] @ sizes[0] + calls[1] @ sizes[1]
     busiest = int((link_bytes / rates).argmax())
     leaves = np.array([start.split()[0] for start, _ in routes.links])
 
     def busy_s(links: np.ndarray) -> float:
-        return sum(float(calls @ (size / rates)[:, links].max(1, initial=0)) for size in sizes)
+        return sum(float(n @ (size / rates)[:, links].max(1, initial=0)) for n, size in zip(calls, sizes, strict=True))
 
     exposed_s = min(time.exposed_s[rank], total_s)
     running_s = max(total_s, link_bytes[busiest] / rates[busiest])

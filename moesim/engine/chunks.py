@@ -111,7 +111,7 @@ class Chunks:
         self._slow_down(tasks, works, paired, parts_s)
 
         arrays = any(isinstance(task.seconds, np.ndarray) for task in tasks)
-        streams = Streams(arrays, self._host_lead_s(costs, blocks, paired), job.constants.host_serial_share, record)
+        streams = Streams(arrays, self._host_lead_s(costs, blocks, kind.name), job.constants.host_serial_share, record)
         last_input_gradient = max((at for at, item, _, _ in works if item.phase == "B"), default=-1)
         gradients_s = None
         for at, task in enumerate(tasks):
@@ -144,26 +144,26 @@ class Chunks:
         return found
 
     def all_to_all(self, item: Item, costs: SiteCosts, draws: Any, paired: bool) -> Task:
-        returns = (item.what == "combine") != (item.phase == "B")
         slowdown = self.job.constants.overlapped_transfer_slowdown if paired else 1
         return Task(
             name=f"{item.what} {item.phase}",
             stream="all-to-all",
             chain=item.chain,
-            seconds=_pick(costs.all_to_all_s[returns], draws) * slowdown,
+            seconds=_pick(costs.all_to_all_s[item.returns], draws) * slowdown,
             host_s=costs.host.all_to_all_s,
             key=item.chain,
             part="all_to_all",
             sync_s=costs.host.sync_s if item.what == "dispatch" and item.phase != "B" else None,
         )
 
-    def _host_lead_s(self, costs: SiteCosts, blocks: list[Any], paired: bool) -> float:
+    def _host_lead_s(self, costs: SiteCosts, blocks: list[Any], name: str) -> float:
         """How far ahead of the GPU the chunk before leaves the host. A send that blocks takes the lead away."""
-        plan = self.job.plan
-        if plan.pp > 1 and sends_block(plan.schedule, plan.a2a_overlap):
+        plan, paired = self.job.plan, name == "F&B"
+        if name == "W" or (plan.pp > 1 and sends_block(plan.schedule, plan.a2a_overlap)):
             return 0.0
-        if blocks[FORWARD] is not None and not paired:  # after a backward, in which the host waits for nothing
-            before = [work for block in blocks[FORWARD] for work in costs.works(block).values() if work.phase != "F"]
+        if name == "F":  # after a backward, in which the host waits for nothing
+            phases = "RB" if plan.schedule in ("zb1p", "zbv") else "RBW"
+            before = [work for block in blocks[FORWARD] for work in costs.works(block).values() if work.phase in phases]
         else:  # after whatever followed the last time that the host read token counts
             last = [block for block in blocks[BACKWARD] if block.is_layer][:1]
             wanted = (("main", "B"), ("main", "W")) if paired else (("experts", "F"),)
@@ -173,8 +173,7 @@ class Chunks:
     def _weight_traffic(self, item: Item, weights: RankWeights, block: Any) -> Task:
         time_of = weights.gather_s if item.what == "gather" else weights.scatter_s
         # Flows that meet on the NICs take turns; otherwise each has its own stream.
-        share_nics = weights.replicas[0].shards.domains > 1 and self.job.ep_ring.domains > 1
-        stream = "all-to-all" if share_nics else "data-parallel"
+        stream = "all-to-all" if weights.shares_nics_with_tokens else "data-parallel"
         key = (item.what, item.chain, item.block)
         return Task(
             f"{item.what} {block.name}", stream, item.chain, time_of(weights.of_block(block)), 0.0, key=key, part="dp"

@@ -123,7 +123,11 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
             )
         )
     elif not sentences or share[worst] > 0.25:
-        remedy = _REMEDIES.get(worst) or _all_to_all_remedy(step, all_to_all)
+        remedy = (
+            ""
+            if worst == "waiting" and step.job.topology.slow
+            else _REMEDIES.get(worst) or _all_to_all_remedy(step, all_to_all)
+        )
         loss = f"{PARTS[worst]} ({share[worst]:.0%})"
         if compute > 3 * share[worst]:
             sentences.append(
@@ -134,7 +138,7 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
             sentences.append(f"The speed is limited by {loss}. {remedy}")
     if step.job.topology.slow:
         sentences.append("Every rank waits for the parts in topology.slow.")
-    return " ".join(sentences)
+    return " ".join(sentence.strip() for sentence in sentences)
 
 
 def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:

@@ -22,6 +22,11 @@ class Item(NamedTuple):
     independent: bool = False
     """It need not wait for its chain's all-to-all."""
 
+    @property
+    def returns(self) -> bool:
+        """An all-to-all from the experts back to the tokens' ranks. Backward mirrors forward."""
+        return (self.what == "combine") != (self.phase == "B")
+
 
 class Habits(NamedTuple):
     all_to_all: bool
@@ -131,3 +136,10 @@ def issue_order(
                 placed.append((slot, item))
             layer += block.is_layer
     return [item for _, item in sorted(placed, key=lambda each: each[0])]
+
+
+@lru_cache(maxsize=64)
+def all_to_all_counts(block: Block, habits: Habits) -> tuple[int, int]:
+    """Out to the experts and back, for one micro-batch."""
+    returns = [item.returns for item in issue_order((block,), (block,), "BW", habits) if item.what in ALL_TO_ALLS]
+    return returns.count(False), returns.count(True)

@@ -29,8 +29,10 @@ class RankProgram:
     actions: list[Action]
     steps: list[Step]
     acquired: NDArray[np.int64]
-    """[actions, 2]: the slot in `stages` (-1 for none) and the micro-batch whose activations an action keeps."""
+    """[actions, 2]: the holding (-1 for none) that an action takes, and its micro-batch. Holding 2 x slot is a stage's
+    activations, and 2 x slot + 1 what its deferred weight gradients need."""
     released: NDArray[np.int64]
+    paired: NDArray[np.bool_]
     last_weight: dict[int, int]
     """The action that finishes each stage's gradients."""
 
@@ -73,13 +75,15 @@ def compile_program(schedule: str, pp: int, vp: int, micro_batches: int, overlap
     ranks = []
     for rank, each in enumerate(written):
         steps = [step_of(rank, action) for action in each.actions]
+        holdings = _holdings(each.actions, each.stages)
         ranks.append(
             RankProgram(
                 stages=each.stages,
                 actions=each.actions,
                 steps=steps,
-                acquired=_slots([action.forward for action in each.actions], each.stages),
-                released=_slots([action.weight for action in each.actions], each.stages),
+                acquired=holdings[:, :2],
+                released=holdings[:, 2:],
+                paired=np.array([[bool(action.forward and action.backward)] for action in each.actions]),
                 last_weight={action.weight.stage: at for at, action in enumerate(each.actions) if action.weight},
             )
         )
@@ -87,25 +91,31 @@ def compile_program(schedule: str, pp: int, vp: int, micro_batches: int, overlap
     return Program(ranks, kinds, counts, 2 * stages * micro_batches)
 
 
-def _slots(chunks: list[Chunk | None], stages: list[int]) -> NDArray[np.int64]:
+def _holdings(actions: list[Action], stages: list[int]) -> NDArray[np.int64]:
     slot_of = {stage: slot for slot, stage in enumerate(stages)}
-    return np.array([n for chunk in chunks for n in ((slot_of[chunk[0]], chunk[1]) if chunk else (-1, 0))]).reshape(
-        -1, 2
+
+    def holding(chunk: Chunk | None, deferred: bool) -> tuple[int, int]:
+        return (2 * slot_of[chunk[0]] + deferred, chunk[1]) if chunk else (-1, 0)
+
+    return np.array(
+        [
+            holding(forward or (None if weight else backward), not forward) + holding(backward or weight, not backward)
+            for forward, backward, weight in actions
+        ]
     )
 
 
 def peak_held(
-    rank: RankProgram, kept: list[NDArray[np.float64]], pair_extra: NDArray[np.float64]
+    rank: RankProgram, holdings: list[NDArray[np.float64]], pair_extra: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """The most activations held at once, for each column of `kept`, which is [samples, columns] for each slot.
+    """The most held at once, for each column of `holdings`, which are [samples, columns].
 
     A pair frees one chunk layer by layer while it fills another, so it holds only `pair_extra` more than at its ends.
     """
-    samples = max(len(each) for each in kept)
-    sizes = np.zeros((len(kept) + 1, samples, kept[0].shape[1]))
-    for slot, each in enumerate(kept):
-        sizes[slot] = each
+    samples = max(len(each) for each in holdings)
+    sizes = np.zeros((len(holdings) + 1, samples, holdings[0].shape[1]))
+    for at, each in enumerate(holdings):
+        sizes[at] = each
     gained, freed = (sizes[events[:, 0], events[:, 1] % samples] for events in (rank.acquired, rank.released))
     after = np.cumsum(gained - freed, axis=0)
-    paired = (rank.acquired[:, :1] >= 0) & (rank.released[:, :1] >= 0)
-    return (np.maximum(after, after - gained + freed) + paired * pair_extra).max(0)
+    return (np.maximum(after, after - gained + freed) + rank.paired * pair_extra).max(0)

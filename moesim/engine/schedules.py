@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from moesim.plan.fields import round_size
+
 
 class Chunk(NamedTuple):
     stage: int
@@ -71,18 +73,18 @@ def gpipe(rank: int, pp: int, vp: int, count: int, overlap: bool) -> Rank:
 
 
 def one_f_one_b(rank: int, pp: int, vp: int, count: int, overlap: bool) -> Rank:
-    """With vp > 1, Megatron's interleaving: pp micro-batches at a time through each of the rank's stages."""
+    """With vp > 1, interleaving: a round of micro-batches at a time through each of the rank's stages."""
     me = Rank(list(range(rank, pp * vp, pp)), [range(count)] * vp, overlap)
-    total = count * vp
+    total, turn = count * vp, round_size(count, pp)
     # A pair needs both of its inputs at its start, so overlap needs interleaving's deeper warm-up, and one more.
-    ahead = 2 * (pp - rank - 1) + (vp - 1) * pp + overlap if vp > 1 or overlap else pp - rank - 1
+    ahead = 2 * (pp - rank - 1) + (vp - 1) * turn + overlap if vp > 1 or overlap else pp - rank - 1
     warm_up = min(ahead, total)
     for step in range(warm_up):
-        me.forward(step // pp % vp)
+        me.forward(step // turn % vp)
     for step in range(total - warm_up):
-        me.pair((step + warm_up) // pp % vp, vp - 1 - step // pp % vp)
+        me.pair((step + warm_up) // turn % vp, vp - 1 - step // turn % vp)
     for step in range(total - warm_up, total):
-        me.backward(vp - 1 - step // pp % vp)
+        me.backward(vp - 1 - step // turn % vp)
     return me
 
 

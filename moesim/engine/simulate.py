@@ -9,10 +9,11 @@ from moesim.engine.accounting import account, all_to_all_of, imbalance_of
 from moesim.engine.confidence import interval_of
 from moesim.engine.explain import assumptions_of, limit_of
 from moesim.engine.result import Result
-from moesim.engine.step import GIB, Step, prepare
+from moesim.engine.step import Step, prepare
 from moesim.model.sizes import flops_per_token
 from moesim.plan.layout import format_layout
 from moesim.scenario.scenario import Scenario, load
+from moesim.units import GIB
 
 if TYPE_CHECKING:
     import pandas as pd

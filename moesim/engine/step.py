@@ -14,13 +14,14 @@ from moesim.engine.events import Timing, run_events
 from moesim.engine.program import Kind, compile_program, peak_held
 from moesim.engine.schedules import sends_block
 from moesim.errors import InputError
+from moesim.model.blocks import table_parameters
 from moesim.model.kernels import BF16_BYTES
 from moesim.plan.defaults import complete_plan, degree_candidates
 from moesim.plan.sites import Pipeline
 from moesim.routing.placement import count_slots
 from moesim.scenario.scenario import Scenario
+from moesim.units import GIB
 
-GIB = 2**30
 # Layers that share a pool of draws start at different places in it on each rank. A prime keeps those places apart.
 SAMPLE_STRIDE = 37
 
@@ -75,7 +76,9 @@ class Step:
                     by_content[key] = stage_memory(job, stage, rows)
                 stages.append(by_content[key])
             activations = peak_held(
-                rank, [each.kept for each in stages], np.max([each.one_layer for each in stages], 0)
+                rank,
+                [size for each in stages for size in (each.kept, each.deferred)],
+                np.max([each.one_layer for each in stages], 0),
             )
             scratch = np.max([each.scratch for each in stages], 0)
             fullest = int((activations + scratch).argmax())
@@ -144,7 +147,15 @@ class Step:
                 known[key] = self._samples(*key, blocks)
             timings.append(Timing(known[key], gates_s.get((kind.rank, kind.forward), 0.0)))
         spans = run_events([rank.steps for rank in self.program.ranks], timings, self.program.messages)
-        reduced_s = [self._reduced_s(rank, spans[rank]) for rank in range(job.plan.pp)]
+        reduced_s = [self._reduced_s(rank, spans[rank], chunks) for rank in range(job.plan.pp)]
+        holders = [rank for rank, weights in enumerate(self.weights) if weights.holds_embedding]
+        # A tied head or MTP keeps a copy of the embedding. DualPipe's mirror image is already among the replicas.
+        if len(holders) > 1 + (job.plan.schedule == "dualpipe"):
+            size = table_parameters(job.model, job.plan.tp) * job.grad_bytes
+            summed_s = max(reduced_s[rank] for rank in holders) + job.network.collective_s(
+                "all_reduce", pipeline.links[-1], size
+            )
+            reduced_s = [summed_s if rank in holders else seconds for rank, seconds in enumerate(reduced_s)]
         return Run(pipeline, chunks, send_s, spans, gates_s.get((0, 0), 0.0), reduced_s)
 
     def _samples(
@@ -169,13 +180,20 @@ class Step:
         """Weights and gradients move a block at a time, so this share of a stage's traffic cannot hide."""
         return 1 / max(len(self.job.stage_blocks[stage]), 1)
 
+    def _room_s(self, rank: int, chunk: ChunkTime, seconds: float) -> float:
+        """How much of a chunk can hide weight traffic: not the time in which its tokens fill the same NICs."""
+        shared = chunk.all_to_all_s and self.weights[rank].shares_nics_with_tokens
+        return max(seconds - chunk.all_to_all_s, 0) if shared else seconds
+
     def _weights_arrive_s(self, chunks: list[ChunkTime]) -> dict[tuple[int, int | None], float]:
         """The earliest start of a forward, by (rank, stage), while weights are still being gathered."""
         job = self.job
         if not job.plan.dp_overlap or job.gathers_every_micro_batch:
             return {}
         forward_s = {
-            (k.rank, k.forward): c.seconds[0] for k, c in zip(self.program.kinds, chunks, strict=True) if k.name == "F"
+            (k.rank, k.forward): self._room_s(k.rank, c, c.seconds[0])
+            for k, c in zip(self.program.kinds, chunks, strict=True)
+            if k.name == "F"
         }
         gates_s: dict[tuple[int, int | None], float] = {}
         for rank, weights in enumerate(self.weights):
@@ -187,14 +205,15 @@ class Step:
                 gates_s[rank, stage] = done_s - hidden_s
         return gates_s
 
-    def _reduced_s(self, rank: int, spans: list[tuple[float, float]]) -> float:
+    def _reduced_s(self, rank: int, spans: list[tuple[float, float]], chunks: list[ChunkTime]) -> float:
         weights, end_s = self.weights[rank], spans[-1][1]
         if not self.job.plan.dp_overlap:
             return end_s + weights.final_reduce_s(weights.total)
         done_s = 0.0
         for stage, action in sorted(self.program.ranks[rank].last_weight.items(), key=lambda each: each[1]):
             reduce_s, (start_s, finish_s) = weights.final_reduce_s(weights.by_stage[stage]), spans[action]
-            hidden_s = (1 - self._bucket_share(stage)) * min(reduce_s, finish_s - start_s)
+            room_s = self._room_s(rank, chunks[self.program.ranks[rank].steps[action].kind], finish_s - start_s)
+            hidden_s = (1 - self._bucket_share(stage)) * min(reduce_s, room_s)
             done_s = max(done_s, finish_s - hidden_s) + reduce_s
         return max(done_s, end_s)
 

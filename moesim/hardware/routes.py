@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -94,6 +95,8 @@ class Ring(NamedTuple):
     """Of each member; 0 if no two share a domain."""
     nic_lanes: float
     """Of the members of one domain together."""
+    all_to_all_lanes: float = 0
+    """The same when every member sends to every other, which loads the uplinks more."""
 
 
 def ring_of(wiring: Wiring, groups: NDArray[np.int64]) -> Ring:
@@ -109,7 +112,9 @@ def ring_of(wiring: Wiring, groups: NDArray[np.int64]) -> Ring:
     )
     if domains == 1:
         return Ring(size, 1, nvlink, 0)
+    nic, members = float(wiring.speed("nic", groups).min()), local * wiring.nics_per_node / wiring.gpus_per_node
+    uplink = float(wiring.speed("uplink", groups).min()) / wiring.oversubscription
     # A ring enters and leaves a leaf once, however many of its domains are under it.
-    uplink = float(wiring.speed("uplink", groups).min()) * domains / pods / wiring.oversubscription if pods > 1 else 1
-    nic = min(float(wiring.speed("nic", groups).min()), uplink) * local * wiring.nics_per_node / wiring.gpus_per_node
-    return Ring(size, domains, nvlink if local > 1 else 0, nic)
+    ring, direct = (domains / pods, (1 - 1 / domains) / (1 - 1 / pods)) if pods > 1 else (inf, inf)
+    lanes = (members * min(nic, uplink * relief) for relief in (ring, direct))
+    return Ring(size, domains, nvlink if local > 1 else 0, *lanes)

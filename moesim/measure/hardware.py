@@ -13,8 +13,8 @@ from moesim.hardware.topology import Topology, load_topology, topology_presets
 from moesim.measure.bench import Bench
 from moesim.measure.ranks import Ranks
 from moesim.measure.suites import kernels, network
+from moesim.units import GIB
 
-GIB = 2**30
 # Efficiencies are shares of a peak and cannot pass 1, so a CPU's "data sheet" stands above what was measured.
 HEADROOM = 1.5
 

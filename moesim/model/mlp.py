@@ -75,8 +75,8 @@ def _experts(model: Model, shard: Shard) -> list[Operator]:
     if shard.receiver_permutes:
         inward = outward = (Memory(0, 2 * row, purpose="permute", launches=2),)
     if shard.etp > 1:
-        inward = (Transfer("all_gather", "etp", 0, row), *inward)
-        outward += (Transfer("reduce_scatter", "etp", 0, row),)
+        inward = (Transfer("all_gather", "etp", 0, row * shard.arrivals_per_row), *inward)
+        outward += (Transfer("reduce_scatter", "etp", 0, row * shard.arrivals_per_row),)
     arrange = Operator("group by expert", inward, outward)
     restore = Operator("group by rank", outward, inward, scratch_row_bytes=2 * row)
     return [arrange, up, act, down, restore]

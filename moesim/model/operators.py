@@ -29,6 +29,8 @@ class Shard(NamedTuple):
     """Moved for each weight when its gradient is accumulated: a read and a write."""
     sender_permutes: bool = True
     receiver_permutes: bool = False
+    arrivals_per_row: float = 1
+    """Tokens that arrive for each expert row; under 1 where several experts share a copy."""
     fp8_dispatch: bool = False
     fp8_saves: bool = False
     """Activation inputs and attention outputs are kept in FP8 too."""
@@ -132,10 +134,10 @@ def linear(
         if split == "row":
             forward += (reduce._replace(overlapped=shard.tp_overlap),)
             backward = (gather, *backward) if shard.sequence_parallel else backward
-        else:  # backward always hides its two transfers beneath its two GEMMs
-            weight += (reduce._replace(overlapped=True),)
+        else:  # the two transfers of backward always run beneath its two GEMMs
+            backward += (reduce._replace(overlapped=True),)
             if shard.sequence_parallel:
-                forward, backward = (gather, *forward), (gather._replace(overlapped=True), *backward)
+                forward, weight = (gather, *forward), (gather._replace(overlapped=True), *weight)
     saved = held_tokens * k * (BF16_BYTES if dtype == "bf16" else FP8_SAVED_BYTES)
     return Operator(name, forward, backward, weight, parameters=n * k, saved_bytes=saved)
 

@@ -26,6 +26,11 @@ TWO_STAGE_SCHEDULES = ("zbv", "dualpipe", "dualpipev")
 PAIRING_SCHEDULES = ("1f1b", "interleaved", "dualpipe", "dualpipev")
 
 
+def round_size(micro_batches: int, pp: int) -> int:
+    """Micro-batches that interleaving takes through a stage at a time: pp where that divides them."""
+    return micro_batches // max(micro_batches // pp, 1)
+
+
 def _names(value: Any) -> Any:
     """A list, or Megatron's module names joined by +."""
     if isinstance(value, bool):  # YAML reads `on` and `off` as booleans

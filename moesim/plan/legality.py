@@ -5,7 +5,7 @@ from math import gcd, lcm
 from moesim.errors import InputError, divisors, suggest_multiple, suggest_number
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
-from moesim.plan.fields import PAIRING_SCHEDULES, TWO_STAGE_SCHEDULES, Plan
+from moesim.plan.fields import PAIRING_SCHEDULES, TWO_STAGE_SCHEDULES, Plan, round_size
 from moesim.plan.layout import COUNT_ENDS, check_layout, is_layout_string, parse_layout
 
 MAX_MICRO_BATCHES = 16_384
@@ -87,6 +87,12 @@ def _check_batch(plan: Plan, gpus: int) -> None:
             "micro_batch x dp divides the batch",
         )
     count = plan.micro_batches(gpus)
+    if (
+        plan.schedule == "interleaved"
+        and plan.framework in ("torchtitan", "automodel")
+        and not count % round_size(count, plan.pp)
+    ):
+        least = step = 1  # PyTorch takes any count that splits into equal rounds
     found = f"plan.global_batch = {plan.global_batch} gives {count:,} micro-batches (dp = {plan.dp(gpus)})"
     if count < least or count % step:
         raise IllegalPlan(
@@ -173,16 +179,15 @@ def _check_options(plan: Plan, model: Model, topology: Topology) -> None:
             plan.dispatcher_sms > topology.sms // 2,
             f"plan.dispatcher_sms takes more than half of the GPU. Use 1 to {topology.sms // 2}.",
         )
+    for module in sorted(modules_lacking(model) & {*plan.recompute, *plan.cuda_graphs}):
+        _refuse_if(True, f"plan.recompute or cuda_graphs names {module}, which the model lacks. Leave it out.")
     _refuse_if(
-        "mla_up_proj" in plan.recompute and not model.kv_lora_rank,
-        "plan.recompute: mla_up_proj needs a model with MLA. Leave it out.",
+        not model.experts and (plan.a2a_overlap or plan.dispatcher != "alltoall"),
+        "plan.dispatcher and plan.a2a_overlap need a model with experts. Leave them out.",
     )
-    if not model.experts:
-        _refuse_if(
-            plan.a2a_overlap or plan.dispatcher != "alltoall",
-            "plan.dispatcher and plan.a2a_overlap need a model with experts. Leave them out.",
-        )
-        _refuse_if(
-            {"moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts"} & {*plan.recompute, *plan.cuda_graphs},
-            "plan.recompute and plan.cuda_graphs name MoE modules, but the model has no experts. Leave those out.",
-        )
+
+
+def modules_lacking(model: Model) -> set[str]:
+    """Of those that `recompute` and `cuda_graphs` can name."""
+    of_experts = {"moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts"}
+    return (set() if model.experts else of_experts) | (set() if model.kv_lora_rank else {"mla_up_proj"})

@@ -12,7 +12,6 @@ import numpy as np
 from moesim.cost.dispatch import DISPATCHERS
 from moesim.cost.job import Job
 from moesim.cost.work import PHASES
-from moesim.engine.step import GIB
 from moesim.hardware.fabric import wire
 from moesim.plan.sites import pipelines
 from moesim.search.layer_bounds import (
@@ -29,6 +28,7 @@ from moesim.search.layer_bounds import (
 from moesim.search.schedule_bounds import Paths, outline, paths
 from moesim.search.space import Group, Space, Staging
 from moesim.search.weight_bounds import Weights, weights_of
+from moesim.units import GIB
 
 POOLS_KEPT = 96
 ROUNDING = 1 - 1e-6  # routing is drawn in single precision

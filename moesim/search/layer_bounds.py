@@ -154,7 +154,7 @@ class LayerBounds:
             for item in issue_order(*chains, ALONE[name], habits):
                 if item.what in ALL_TO_ALLS:
                     at, in_flight = (*at[:3], at[3] + 1), True
-                    returns = int((item.what == "combine") != (item.phase == "B"))
+                    returns = int(item.returns)
                     self.sends[at][returns], self.reads[at][returns] = 1, item.phase != "B"
                 elif item.what in SEGMENTS:
                     in_flight, work = (

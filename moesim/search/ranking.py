@@ -138,9 +138,6 @@ class Search:
     def table(self) -> "pd.DataFrame":
         return _table(self.plans)
 
-    def pareto_table(self) -> "pd.DataFrame":
-        return _table(self.pareto)
-
     def to_dict(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:
             if isinstance(value, list):

@@ -122,3 +122,20 @@ def test_the_interval_widens_with_its_reason_where_nothing_was_measured(small):
     assert "mi300x" in unusual.uncalibrated[0]
     widths = [high / low for low, high in (usual.step_time_interval_s, unusual.step_time_interval_s)]
     assert 1.1 < widths[0] < 1.35 < widths[1]
+
+
+@pytest.mark.parametrize(
+    ("run", "cells"),
+    [
+        ("gpt-oss-120b-h100-1", {"dispatcher": "", "a2a_overlap": ""}),
+        ("llama3-8b-h200-1", {"recompute": "", "micro_batch": "4", "global_batch": "128"}),
+        ("deepseek-v3-h100-1", {"layout": "Et*3|(tt|)*29|L", "mtp_layers": "", "vp": ""}),
+        ("deepseek-v3-h100-2", {"global_batch": "384"}),
+        ("qwen3-235b-a22b-gb200-2", {"pp": "2", "vp": "", "ep": "64"}),
+        ("qwen3-30b-a3b-h100-2", {"ep": "", "dispatcher": "", "a2a_overlap": "", "recompute": "mla_up_proj"}),
+    ],
+)
+def test_empty_cells_get_a_plan_that_fits_and_that_the_framework_runs(run, cells, tmp_path):
+    row = moesim.validate(write(tmp_path / "runs.csv", [rows_of("runs", id=run)[0] | cells])).rows[0]
+    assert row.get("fits"), row.get("reason")
+    assert not [note for note in row["assumptions"] if "cannot run" in note]

@@ -22,7 +22,7 @@ def run(schedule, pp, vp, count, overlap=False, pair=F + B):
     spans = run_events([rank.steps for rank in program.ranks], timings, program.messages)
     end = max(rank[-1][1] for rank in spans)
     idle = max(end - sum(stop - start for start, stop in rank) for rank in spans)
-    return idle, max(peak_held(rank, [np.ones((1, 1))] * vp, np.ones(1))[0] for rank in program.ranks)
+    return idle, max(peak_held(rank, [np.ones((1, 1))] * 2 * vp, np.ones(1))[0] for rank in program.ranks)
 
 
 @pytest.mark.parametrize("stages", [2, 4, 8, 16])
@@ -88,6 +88,12 @@ def test_no_legal_schedule_deadlocks_or_skips_work(schedule, pp, vp, count, over
     for phase in range(3):
         done = Counter(action[phase] for action in actions if action[phase])
         assert done == Counter((stage, batch) for stage in range(stages) for batch in range(count))
+
+
+@pytest.mark.parametrize(("pp", "count"), [(8, 4), (8, 20), (4, 1), (4, 7), (4, 15)])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_interleaving_in_pytorchs_uneven_rounds_finishes(pp, count, overlap):
+    assert run("interleaved", pp, 3, count, overlap)[0] >= (pp - 1) * (F + B)
 
 
 def test_the_engine_reports_a_deadlock():

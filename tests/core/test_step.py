@@ -114,6 +114,7 @@ def test_one_slow_gpu_sets_the_pace(small):
     healthy = moesim.simulate(small(**plain))
     slowed = moesim.simulate(small(**plain, topology__slow={"part": "gpu", "rank": 11, "speed": 0.5}))
     assert 1.7 < slowed.step_time_s / healthy.step_time_s <= 2
+    assert slowed.breakdown_s["waiting"] > 0.4 * slowed.step_time_s
 
 
 def test_one_slow_nic_is_the_bottleneck(small):
@@ -146,3 +147,75 @@ def test_the_timeline_is_a_chrome_trace_of_the_whole_step(small, tmp_path, chang
     events.sort(key=lambda event: (event["pid"], event["tid"], event["ts"], event["dur"]))
     for one, other in pairwise(events):  # Perfetto drops slices that overlap on a thread
         assert (one["pid"], one["tid"]) != (other["pid"], other["tid"]) or one["ts"] + one["dur"] <= other["ts"] + 1e-6
+
+
+def simulate(model, gpus, topology="h100", **plan):
+    return moesim.simulate({"model": model, "topology": topology, "gpus": gpus, "plan": plan, "routing": "balanced"})
+
+
+def test_deferred_weight_gradients_hold_what_recomputation_freed():
+    plan = {"global_batch": 128, "seq_len": 8192, "tp": 2, "pp": 8, "recompute": "full"}
+    assert simulate("llama3-70b", 64, **plan).fits
+    assert not simulate("llama3-70b", 64, **plan, schedule="zb1p").fits
+
+
+def test_tokens_and_weights_together_stay_under_the_nics_line_rate():
+    result = simulate("qwen3-30b-a3b", 64, {"base": "h100", "nic_gbps": 100}, global_batch=64, ep=16)
+    expert_bytes = moesim.model_sizes("qwen3-30b-a3b").parameters_by_part["routed_experts"] / 16 * (2 + 4) * 3 / 4
+    assert result.step_time_s > (result.all_to_all.nic_bytes + expert_bytes) / 12.5e9
+
+
+def test_expert_tp_gathers_each_token_once_under_allgather():
+    each_pick, each_token = (
+        simulate("qwen3-30b-a3b", 8, global_batch=64, ep=1, etp=8, dispatcher=name).breakdown_s["tp"]
+        for name in ("alltoall", "allgather")
+    )
+    assert each_pick / each_token == pytest.approx(8, rel=0.15)
+
+
+def test_thin_uplinks_slow_an_all_to_all_of_keys():
+    wide, thin = (
+        simulate(
+            "llama3-8b",
+            64,
+            {"base": "h100", "nodes_per_leaf": 4, "oversubscription": ratio},
+            global_batch=8,
+            seq_len=2**17,
+            tp=1,
+            cp=8,
+            cp_comm="a2a",
+        )
+        for ratio in (1, 4)
+    )
+    assert thin.breakdown_s["cp"] == wide.breakdown_s["cp"]  # inside a node
+    model = {"base": "llama3-70b", "kv_heads": 64, "layers": 4}
+    wide, thin = (
+        simulate(
+            model,
+            64,
+            {"base": "h100", "nodes_per_leaf": 4, "oversubscription": ratio},
+            global_batch=8,
+            seq_len=2**17,
+            tp=8,
+            cp=8,
+            cp_comm="a2a",
+        )
+        for ratio in (1, 4)
+    )
+    assert thin.breakdown_s["cp"] / wide.breakdown_s["cp"] == pytest.approx(0.5 * 4 / (7 / 8), rel=0.1)
+
+
+def test_a_tied_embedding_is_reduced_between_the_ends_of_the_pipeline():
+    apart, tied = (
+        simulate({"base": "llama3-8b", "tied_embeddings": flag}, 32, global_batch=16, tp=8, pp=4)
+        for flag in (False, True)
+    )
+    assert tied.step_time_s - apart.step_time_s == pytest.approx(128256 * 4096 / 8 * 4 / 46e9, rel=0.15)
+
+
+def test_a_recomputation_that_stops_early_repeats_only_the_dispatch():
+    plain, again = (
+        simulate("qwen3-30b-a3b", 8, global_batch=64, ep=8, framework="torchtitan", recompute=modules).all_to_all
+        for modules in ("none", "full")
+    )
+    assert again.nvlink_bytes / plain.nvlink_bytes == pytest.approx(5 / 4)

@@ -69,7 +69,6 @@ class DispatchRow(Record):
     experts: Count
     max_nodes_per_token: CountOrZero = 0
     sms: CountOrZero = 0
-    timed: Annotated[Literal["call", "kernel"], AnyCase] = "call"
 
 
 def _dispatch(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:

@@ -20,8 +20,8 @@ from moesim.measure.transformer import Trainer, Transformer
 from moesim.model.architecture import Model
 from moesim.model.config import model_from_config
 from moesim.schema import parse
+from moesim.units import GIB
 
-GIB = 2**30
 SKEW = 0.5
 # Hidden, expert width, experts, top-k and tokens, after DeepSeek-V2-Lite, Qwen3-235B, DeepSeek-V3, Mixtral and Granite.
 _LAYERS = (
