@@ -38,10 +38,6 @@ class Work:
     kernels: list[tuple[str, str, Seconds]] = field(default_factory=list)
     """Operator, part of the breakdown, and time, in order."""
 
-    @cached_property
-    def mean_s(self) -> float:
-        return float(self.seconds.mean()) if isinstance(self.seconds, np.ndarray) else self.seconds
-
     def add(self, name: str, part: str, seconds: Seconds, healthy_s: Seconds = None) -> None:
         """What a slow GPU takes beyond `healthy_s` is waiting for all the others."""
         self.seconds = self.seconds + seconds

@@ -111,21 +111,27 @@ class Chunks:
         self._slow_down(tasks, works, paired, parts_s)
 
         arrays = any(isinstance(task.seconds, np.ndarray) for task in tasks)
-        streams = Streams(arrays, self._host_lead_s(costs, blocks, kind.name), job.constants.host_serial_share, record)
+        # Unless a blocking send has just stopped it, the host is ahead of the GPU when a chunk begins. It cannot be so
+        # for ever, so a chunk still takes at least its launches' time.
+        launches_s = sum(task.host_s for task in tasks)
+        stopped = job.plan.pp > 1 and sends_block(job.plan.schedule, job.plan.a2a_overlap)
+        streams = Streams(arrays, 0.0 if stopped else launches_s, job.constants.host_serial_share, record)
         last_input_gradient = max((at for at, item, _, _ in works if item.phase == "B"), default=-1)
         gradients_s = None
         for at, task in enumerate(tasks):
             streams.run(task)
             if at == last_input_gradient and job.plan.a2a_overlap:  # the last weight gradients hide the send
                 gradients_s = streams.produced_s(BACKWARD)
-        seconds = streams.finish()
+        seconds = streams.finish(launches_s)
         for part, idle_s in streams.idle_s.items():
             parts_s[part] += _mean(idle_s)
         samples = np.size(seconds)
         return ChunkTime(
             seconds=_listed(seconds, samples),
-            activations_ready_s=_listed(streams.produced_s(FORWARD), samples),
-            gradients_ready_s=_listed(seconds if gradients_s is None else gradients_s, samples),
+            activations_ready_s=_listed(streams.latest(streams.produced_s(FORWARD), launches_s), samples),
+            gradients_ready_s=_listed(
+                seconds if gradients_s is None else streams.latest(gradients_s, launches_s), samples
+            ),
             parts_s=parts_s,
             all_to_all_s=sum(_mean(task.seconds) for task in tasks if task.part == "all_to_all"),
             streams=streams,
@@ -155,20 +161,6 @@ class Chunks:
             part="all_to_all",
             sync_s=costs.host.sync_s if item.what == "dispatch" and item.phase != "B" else None,
         )
-
-    def _host_lead_s(self, costs: SiteCosts, blocks: list[Any], name: str) -> float:
-        """How far ahead of the GPU the chunk before leaves the host. A send that blocks takes the lead away."""
-        plan, paired = self.job.plan, name == "F&B"
-        if name == "W" or (plan.pp > 1 and sends_block(plan.schedule, plan.a2a_overlap)):
-            return 0.0
-        if name == "F":  # after a backward, in which the host waits for nothing
-            phases = "RB" if plan.schedule in ("zb1p", "zbv") else "RBW"
-            before = [work for block in blocks[FORWARD] for work in costs.works(block).values() if work.phase in phases]
-        else:  # after whatever followed the last time that the host read token counts
-            last = [block for block in blocks[BACKWARD] if block.is_layer][:1]
-            wanted = (("main", "B"), ("main", "W")) if paired else (("experts", "F"),)
-            before = [work for block in last for key, work in costs.works(block).items() if key in wanted]
-        return max(sum(work.mean_s - work.host_s for work in before), 0.0)
 
     def _weight_traffic(self, item: Item, weights: RankWeights, block: Any) -> Task:
         time_of = weights.gather_s if item.what == "gather" else weights.scatter_s

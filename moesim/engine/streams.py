@@ -5,7 +5,7 @@ slowest rank has reached it, so waiting appears by itself.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,12 +103,11 @@ class Streams:
     def produced_s(self, chain: int) -> Seconds:
         return self.slowest(self._produced_s[chain])
 
-    def finish(self, tasks: Iterable[Task] = ()) -> Seconds:
-        """Run `tasks`, then wait for everything. Returns the chunk's length."""
-        for task in tasks:
-            self.run(task)
+    def finish(self, least_s: float) -> Seconds:
+        """Wait for everything. Returns the chunk's length, which the host stretches to `least_s`."""
         for key in list(self._flights):
             self._await(key)
         end_s = self.slowest(self.compute_s)
         self.idle_s["waiting"] = self.idle_s["waiting"] + (end_s - self.compute_s)
-        return end_s
+        self.idle_s["host"] = self.idle_s["host"] + self.latest(least_s - end_s, 0.0)
+        return self.latest(end_s, least_s)

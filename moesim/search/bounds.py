@@ -121,7 +121,7 @@ class Bounds:
 
         def experts(name: str) -> Experts:
             if not routed:
-                return Experts(np.zeros((2, len(space.recomputes), len(PHASES), 4)), 0, 0)
+                return Experts(np.zeros((2, len(space.recomputes), len(PHASES), 3)), 0, 0)
             return experts_of(self._probe(group, dispatcher=name, a2a_overlap=False), site, space.recomputes)
 
         def transfers(name: str, a2a: bool) -> Transfers:

@@ -30,15 +30,15 @@ _PAIRED = [ALONE.index("F"), ALONE.index("BW")]
 MOST_TRANSFERS = 4
 
 
-DEVICE, TENSOR_CORES, HOST, SLACK = range(4)
-"""Four times of a piece of work. Slack is how far ahead of the GPU it lets the host run."""
+DEVICE, TENSOR_CORES, HOST = range(3)
+"""Three times of a piece of work."""
 
 
 class Dense(NamedTuple):
     """Everything but the routed experts. Arrays are [recompute, block] and then as said."""
 
     times_s: Floats
-    """[..., segment, phase, 4], without the jitter between ranks."""
+    """[..., segment, phase, 3], without the jitter between ranks."""
     sizes_bytes: Floats
     """[..., (kept, scratch), (fixed, for each expert row)]."""
 
@@ -47,7 +47,7 @@ class Experts(NamedTuple):
     """The routed experts of one layer, in the lightest draw."""
 
     times_s: Floats
-    """[(the rank for which the all-to-all waits, the average rank), recompute, phase, 4]."""
+    """[(the rank for which the all-to-all waits, the average rank), recompute, phase, 3]."""
     rows: float
     jitter: float
 
@@ -96,7 +96,7 @@ def dense_of(job: Job, site: Site, recomputes: Sequence[tuple[str, ...]]) -> Den
     """The job's routing plays no part."""
     blocks = list(dict.fromkeys(job.blocks))
     works, which = _timed(SiteCosts(job, site), blocks, recomputes, [name for name in SEGMENTS if name != "experts"])
-    times = [(w.seconds - w.parts.get("waiting", 0), w.tensor_core_s, w.host_s, 0) if w else (0,) * 4 for w in works]
+    times = [(w.seconds - w.parts.get("waiting", 0), w.tensor_core_s, w.host_s) if w else (0,) * 3 for w in works]
     sizes = [[recomputation(block, modules)[2:] for block in blocks] for modules in recomputes]
     return Dense(np.array(times)[which], np.array(sizes))
 
@@ -104,14 +104,14 @@ def dense_of(job: Job, site: Site, recomputes: Sequence[tuple[str, ...]]) -> Den
 def experts_of(job: Job, site: Site, recomputes: Sequence[tuple[str, ...]]) -> Experts:
     costs, blocks = SiteCosts(job, site), [block for block in job.blocks if block.moe][:1]
     if not blocks:
-        return Experts(np.zeros((2, len(recomputes), len(PHASES), 4)), 0, costs.jitter)
+        return Experts(np.zeros((2, len(recomputes), len(PHASES), 3)), 0, costs.jitter)
     works, which = _timed(costs, blocks, recomputes, ["experts"])
     rows = np.atleast_2d(costs.rows.rows)
     fullest = np.arange(len(rows)), rows.argmax(1)  # one rank in each draw, so that the phases lie on one path
-    times_s = np.zeros((2, len(works), 4))
+    times_s = np.zeros((2, len(works), 3))
     for at, work in enumerate(works):
         if work:
-            times_s[:, at, HOST:] = work.host_s, max(work.mean_s - work.host_s, 0)
+            times_s[:, at, HOST] = work.host_s
             for column, seconds in ((DEVICE, work.seconds), (TENSOR_CORES, work.tensor_core_s)):
                 varies = np.ndim(seconds)
                 times_s[:, at, column] = (seconds[fullest].min(), seconds.mean(1).min()) if varies else seconds
@@ -176,10 +176,9 @@ class LayerBounds:
         moe, times_s = self.moe, np.array([each.times_s for each in dense])
         times_s[..., DEVICE] += experts[0].jitter * times_s[..., TENSOR_CORES]
         times_s[..., TENSOR_CORES] *= self.is_layer  # only layers run beside all-to-alls
-        times_s[..., SLACK] = np.maximum(times_s[..., DEVICE] - times_s[..., HOST], 0)
         times_s = np.array([times_s, times_s])
         times_s[:, :, :, :, EXPERTS] = np.stack([each.times_s for each in experts], 1)[:, :, :, None] * moe[..., None]
-        slowest, mean = np.moveaxis(times_s.reshape(*times_s.shape[:4], -1, 4), -1, 1).copy()
+        slowest, mean = np.moveaxis(times_s.reshape(*times_s.shape[:4], -1, 3), -1, 1).copy()
 
         sm_loss = np.array([[each.sm_loss for each in row] for row in transfers])
         always_lost = (sm_loss * self.pairs * self.reserves_sms)[..., None, None, None]
@@ -200,7 +199,7 @@ class LayerBounds:
         else:  # SMs are lost only while a transfer runs
             share = (tensor_core_s / compute_s)[:, :, :, 1:-1].min((3, 4), keepdims=True)
             compute_s = compute_s + sm_loss[..., None, None, None] * share * np.minimum(paired_s, compute_s)
-        host_s = mean[HOST] @ self.runs + launch_s - mean[SLACK].sum(-1, keepdims=True)
+        host_s = mean[HOST] @ self.runs + launch_s
         passes = ((alone_s, compute_s), (alone_s, paired_s), (host_s, host_s[..., _PAIRED]))
         table = np.array([np.concatenate(each, -1) for each in passes]).transpose(1, 4, 5, 0, 2, 3)
 

@@ -64,9 +64,8 @@ class _LightestCosts(SiteCosts):
     def work_of(self, name: str, phase: str, operators: Sequence[Operator]) -> Work | None:
         if (key := (phase, *map(id, operators))) not in self.kept:
             if work := super().work_of(name, phase, operators):
-                mean_s = work.mean_s
-                work = replace(work, seconds=_lightest(work.seconds), tensor_core_s=_lightest(work.tensor_core_s))
-                work.mean_s, work.parts, work.kernels = mean_s, {}, []
+                lightest = {"seconds": _lightest(work.seconds), "tensor_core_s": _lightest(work.tensor_core_s)}
+                work = replace(work, **lightest, parts={}, kernels=[])
             self.kept[key] = work, operators  # which keeps their ids from being reused
         return self.kept[key][0]
 
