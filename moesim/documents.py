@@ -1,6 +1,7 @@
 """YAML and JSON documents: bounded in size, with duplicate keys refused."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,12 @@ class _Loader(yaml.CSafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """YAML 1.1 would read 2:1 in base 60, and 016 in base 8. As text they are checked as what people mean."""
+        if node.tag.endswith((":int", ":float")) and re.search(r":|^[-+]?0[0-9]", str(node.value)):
+            return node.value
+        return super().construct_object(node, deep)
 
 
 def _check_extent(text: str) -> None:

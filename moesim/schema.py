@@ -99,6 +99,8 @@ def _explain(problem: Mapping[str, Any], where: str) -> str:
         case "literal_error":
             names = problem["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
             return f"{field}: {found} is not known. {suggest_name(problem['input'], names)}"
+        case "int_parsing" | "float_parsing" | "int_type" | "float_type":
+            return f"{field} is {found}, which is not a number. Write it out in digits, as in 4096 or 1.5e12."
         case "model_type" | "dict_type":
             return f"{field} is {found}, but should be a set of `key: value` lines."
     return f"{field} is {found}, but {problem['msg'].removeprefix('Input ').removeprefix('Value ')}."

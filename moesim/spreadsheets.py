@@ -14,7 +14,8 @@ from moesim.schema import field_name
 
 MAX_TABLE_BYTES = 2**25
 MAX_TITLE_LINES = 30
-_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
+_DECIMAL = re.compile(r"[-+]?[0-9]+([.,])[0-9]+([eE][-+]?[0-9]+)?")
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
 class Table(NamedTuple):
@@ -65,8 +66,28 @@ def _table(path: Path, header: list[str], lines: list[str], start: int, separato
                 f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. The file may be cut short, or a "
                 f"cell that holds {separator!r} may need quotes."
             )
-        if separator != ",":
-            cells = [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
         table.rows.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
         table.lines.append(line)
+    if separator != ",":
+        _settle_decimal_marks(path, table, separator)
     return table
+
+
+def _settle_decimal_marks(path: Path, table: Table, separator: str) -> None:
+    """1,154 and 1.154 may each be a fraction or a thousand. The file's other numbers must tell which."""
+    numbers = [
+        (line, row, name, found[1])
+        for line, row in zip(table.lines, table.rows, strict=True)
+        for name, cell in row.items()
+        if (found := _DECIMAL.fullmatch(cell))
+    ]
+    marks = {mark for *_, mark in numbers}
+    certain = {mark for _, row, name, mark in numbers if not _GROUPED.fullmatch(row[name])}
+    comma_is_decimal = "," in certain or (separator == ";" and "." not in marks)
+    for line, row, name, mark in numbers:
+        if _GROUPED.fullmatch(row[name]) and (not comma_is_decimal if mark == "," else "," in marks):
+            raise InputError(
+                f"{path}, line {line}: {row[name]} under {name} may be a fraction or a thousand. Save the file without "
+                "thousands separators, and with one decimal mark."
+            )
+        row[name] = row[name].replace(",", ".")

@@ -94,6 +94,7 @@ def _schemas() -> tuple[dict[str, Any], dict[str, Any]]:
     cluster = _properties(Topology) | {"base": named(topology_presets())}
     cluster["constants"] = {"type": "object", "additionalProperties": {"type": "number"}}
     cluster["slow"] = {"anyOf": [cluster["slow"], cluster["slow"]["items"]]}
+    cluster["oversubscription"]["type"] = ["number", "string"]
     plan = _properties(Plan)
     for name in ("recompute", "cuda_graphs"):
         plan[name] = either({"description": plan[name]["description"]}, plan[name]["items"]["enum"], plan[name])

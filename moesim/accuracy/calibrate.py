@@ -28,6 +28,8 @@ HARDWARE_BEHIND_RUNS = {"gemm_bf16_sustained": 0.12, "gemm_fp8_sustained": 0.12,
 INSIDE_A_DOMAIN = ("nvlink_efficiency", "nccl_copy_gb_per_s", "switch_reduce_efficiency", "nccl_ll_gb_per_s")
 SMALLEST_CHANGE = 0.002
 POOR_FIT = 0.2
+PLAUSIBLE_RATIO = (0.4, 6)  # of a measured step to its prediction
+FEW_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,9 @@ def calibrate(
     if not any(map(fitted_columns, rows)):
         raise InputError(f"no row can be fitted. {_why_not(rows)}")
 
+    _refuse_implausible_steps(rows)
+    notes += _cautions(rows, base)
+
     changes: dict[str, tuple[float, float]] = {}
     benchmarked: set[str] = set()
     for done, table in enumerate(KINDS, 1):
@@ -125,6 +130,37 @@ def calibrate(
     if output:
         calibration.write(output)
     return calibration
+
+
+def _timed_runs(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.kind.name == "runs" and fitted_columns(row)]
+
+
+def _refuse_implausible_steps(rows: Sequence[Row]) -> None:
+    for row in _timed_runs(rows):
+        measured_s, predicted_s = row.measured["step_time_s"], row.predict()["step_time_s"]
+        if not PLAUSIBLE_RATIO[0] < measured_s / predicted_s < PLAUSIBLE_RATIO[1]:
+            raise InputError(
+                f"{row.id}: a step of {measured_s:g} s is too far from the predicted {predicted_s:.3g} s to be "
+                "explained. Give seconds (Megatron logs milliseconds), and check the batch, GPUs and topology."
+            )
+
+
+def _cautions(rows: Sequence[Row], base: Topology) -> list[str]:
+    notes = []
+    if 0 < len(_timed_runs(rows)) < FEW_RUNS:
+        notes.append(
+            "so few steps cannot tell a slow host from slow kernels or links, so trust the fit near these plans only. "
+            "Time another micro_batch or ep, and add it with --step"
+        )
+    spread = [row.inputs for row in rows if row.kind.name == "collectives" and row.inputs]
+    sizes = {each.gpus_per_domain for each in spread if each.gpus > each.gpus_per_domain > 0}
+    if sizes and max(sizes) < base.gpus_per_node:
+        notes.append(
+            f"the collectives used {max(sizes)} GPUs a node, taken as part of {base.name}'s {base.gpus_per_node}. "
+            "If your nodes are smaller, give --topology a file with their gpus_per_node and nics_per_node"
+        )
+    return notes
 
 
 def _why_not(rows: Sequence[Row]) -> str:

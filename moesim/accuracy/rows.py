@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ from moesim.spreadsheets import MAX_TABLE_BYTES, read_table
 
 MAX_ROWS = 100_000
 MAX_RUNS = 2_000
+_DESCRIBING = ("id", "topology", "gpu", "source", "note", "basis", "quality")
+_SYNONYMS = {"mbs": "micro_batch", "micro_batch_size": "micro_batch", "sequence_length": "seq_len", "vpp": "vp"}
+_NO_HARDWARE = "nothing says what hardware it ran on. Give --topology, such as --topology h100."
 _NUMBER = TypeAdapter(NonNegative)
 
 
@@ -89,6 +93,8 @@ def read_rows(
         )
     if not rows:
         raise InputError("the tables hold no rows. Add at least one under the header.")
+    if topology is None and not any(row.hardware for row in rows):
+        raise InputError(f"{rows[0].path}: {_NO_HARDWARE}")
     _find_hardware(rows, None if topology is None else load_topology(topology))
     return rows, notes
 
@@ -118,6 +124,7 @@ def _missing(kind: TableKind, present: set[str]) -> list[str]:
 
 def _read_file(path: Path, hints: LogHints, notes: list[str], skip_unknown: bool) -> list[Row]:
     if (table := read_table(path, lambda header: _kind_of(header) is not None)) and (kind := _kind_of(table.columns)):
+        _check_columns(path, kind, table.columns)
         return [_row(path, kind, cells, line) for cells, line in zip(table.rows, table.lines, strict=True)]
     if is_nccl_log(read_text(path, MAX_TABLE_BYTES)):
         return _log_rows(path, hints, notes)
@@ -130,6 +137,17 @@ def _read_file(path: Path, hints: LogHints, notes: list[str], skip_unknown: bool
         kind = max(KINDS.values(), key=lambda kind: len({*kind.inputs.model_fields, *kind.measured} & {*near.columns}))
         advice = f"As a table of {kind.name} it lacks the column(s) {', '.join(_missing(kind, set(near.columns)))}."
     raise InputError(f"{path} is neither a measured table nor an nccl-tests log. {advice}")
+
+
+def _check_columns(path: Path, kind: TableKind, columns: list[str]) -> None:
+    """Other columns are welcome, but not a misspelt one, whose default would stand in for it unseen."""
+    absent = [name for name in (*kind.inputs.model_fields, *kind.measured) if name not in columns]
+    for column in set(columns) - {*kind.inputs.model_fields, *kind.measured, *_DESCRIBING}:
+        meant = [name for name in absent if name == _SYNONYMS.get(column)] or get_close_matches(column, absent, 1, 0.8)
+        if meant:
+            raise InputError(
+                f"{path}: the column {column} is not known. Rename it {meant[0]}, or to something unlike it."
+            )
 
 
 def _log_rows(path: Path, hints: LogHints, notes: list[str]) -> list[Row]:
@@ -174,7 +192,7 @@ def _find_hardware(rows: list[Row], override: Topology | None) -> None:
         key = (row.hardware, row.path.parent)
         try:
             if not row.hardware:
-                raise InputError("nothing says what hardware it ran on. Give --topology, such as --topology h100.")
+                raise InputError(_NO_HARDWARE)
             row.topology = found[key] = found.get(key) or load_topology(*key)
         except InputError as error:
             row.error = row.error or str(error)

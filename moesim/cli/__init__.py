@@ -29,3 +29,6 @@ def main() -> None:
     except InputError as error:
         errors.print(f"Error: {error}")
         sys.exit(2)
+    except (OSError, MemoryError) as error:  # a full disk, say: not the input's fault, and no use as a traceback
+        errors.print(f"Error: {str(error) or 'out of memory'}")
+        sys.exit(1)

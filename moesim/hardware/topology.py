@@ -1,6 +1,7 @@
 """A cluster's description, and the files that hold one."""
 
 import os
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -55,7 +56,7 @@ class Topology(Record):
     )
     nodes_per_leaf: Count = Field(32, le=MAX_GPUS, description="Nodes under one leaf switch.")
     oversubscription: Annotated[float, Field(ge=1, le=1000), Numeric] = Field(
-        1, description="A leaf's bandwidth to its nodes over its bandwidth to the spines."
+        1, description="A leaf's bandwidth to its nodes over its bandwidth to the spines: 2, or 2:1."
     )
     pxn: bool = Field(True, description="NCCL moves data over NVLink to the NIC on the receiver's rail.")
 
@@ -77,6 +78,15 @@ class Topology(Record):
     @field_serializer("constants")
     def _constants_by_name(self, values: tuple[tuple[str, float], ...]) -> dict[str, float]:
         return dict(values)
+
+    @field_validator("oversubscription", mode="before")
+    @classmethod
+    def _ratio(cls, value: Any) -> Any:
+        """As people write it: 3:1, or 1:3."""
+        if ratio := re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*:\s*([0-9]+(?:\.[0-9]+)?)\s*", str(value)):
+            low, high = sorted(map(float, ratio.groups()))
+            return high / low if low else 0
+        return value
 
     @field_validator("slow", mode="before")
     @classmethod

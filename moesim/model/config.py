@@ -58,6 +58,9 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "gpt_neox": {"gated": False},
 }
 
+_OWN_EXPERT_WIDTH = ("deepseek", "deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe", "qwen2_moe", "qwen3_moe")
+_MOE_FAMILIES = ("mixtral", "dbrx", "gpt_oss", "olmoe", "phimoe", "granitemoe", "granitemoeshared", "llama4_text")
+
 # Keys that betray a mechanism with no cost model here.
 _REFUSED = {
     r"^linear_(attn|conv|key|value|num)|full_attention_interval|attn_type_list": "linear attention",
@@ -85,6 +88,7 @@ def model_from_config(config: Mapping[str, Any], name: str) -> Model:
     for field in ("layers", "hidden", "heads", "vocab"):
         if field not in fields:
             raise InputError(f"{name} has no {_KEYS[field][0]}. Give a decoder's whole config.json.")
+    _require_expert_sizes(flat, family, name)
     try:
         if not 0 < int(fields["layers"]) <= MAX_LAYERS:
             raise ValueError(f"it has {fields['layers']} layers, outside 1 to {MAX_LAYERS}")
@@ -106,7 +110,12 @@ def _flatten(config: Mapping[str, Any], name: str) -> dict[str, Any]:
         if not isinstance(inner := flat.get(section) or {}, Mapping):
             raise InputError(f"{name}: {section} should hold keys. Compare it with the original.")
         flat |= {key: value for key, value in tidy_keys(inner).items() if key != "model_type" or "text" in section}
-    return {key: value for key, value in flat.items() if value is not None}
+    return {key: _whole(value) for key, value in flat.items() if value is not None}
+
+
+def _whole(value: Any) -> Any:
+    """A size that an editor or a converter has turned into "64" or 64.0."""
+    return int(float(value)) if re.fullmatch(r"\s*[0-9]{1,12}(\.0*)?\s*", str(value)) else value
 
 
 def _pick(flat: Mapping[str, Any], keys: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
@@ -129,6 +138,18 @@ def _refuse_unmodelled(flat: Mapping[str, Any], family: str, name: str) -> None:
             f"{name} ({family or 'no model_type'}) uses {found[0][0]} ({found[0][1]}), which moesim cannot cost. "
             "To approximate it knowingly, give its sizes in the scenario: `model: {base: ..., layers: ...}`."
         )
+
+
+def _require_expert_sizes(flat: Mapping[str, Any], family: str, name: str) -> None:
+    """A missing or mistyped key must not turn an MoE into a dense model, or give its experts the dense MLP's width."""
+    found = _pick(flat, _MOE_KEYS | {"experts": _KEYS["experts"]})
+    own_width = family in _OWN_EXPERT_WIDTH
+    if not (own_width or family in _MOE_FAMILIES or found.get("top_k", 1) not in (0, 1)):
+        return
+    if not isinstance(found.get("experts"), int) or found["experts"] < 1:
+        raise InputError(f"{name} is an MoE, but gives no number of experts. Add one of {', '.join(_KEYS['experts'])}.")
+    if own_width and not flat.keys() & {"moe_intermediate_size", "moe_inter_dim"}:
+        raise InputError(f"{name} has no moe_intermediate_size, the width of its experts. Add it.")
 
 
 def _attention(flat: Mapping[str, Any], family: str, fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from moesim.errors import InputError
 from moesim.schema import AnyCase, Count, CountOrZero, Record, parse
 
 MAX_SEQ_LEN = 2**24
+MAX_DEGREE = 1024
 
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zb1p", "zbv", "dualpipe", "dualpipev"]
 Precision = Literal["bf16", "fp8", "fp8-blockwise", "mxfp8"]
@@ -53,9 +54,9 @@ class Plan(Record):
     seq_len: Count = Field(4096, le=MAX_SEQ_LEN, description="Tokens in a sequence.")
 
     tp: Count = Field(1, description="Tensor-parallel degree of attention and dense MLPs.")
-    cp: Count = Field(1, description="Context-parallel degree.")
-    pp: Count = Field(1, description="Pipeline ranks.")
-    vp: Count = Field(1, description="Stages on each pipeline rank.")
+    cp: Count = Field(1, le=MAX_DEGREE, description="Context-parallel degree.")
+    pp: Count = Field(1, le=MAX_DEGREE, description="Pipeline ranks.")
+    vp: Count = Field(1, le=MAX_DEGREE, description="Stages on each pipeline rank.")
     ep: Count = Field(1, description="Expert-parallel degree.")
     etp: Count = Field(1, description="Tensor-parallel degree of routed experts.")
     sequence_parallel: bool = Field(True, description="TP also splits norms and residuals along the sequence.")
@@ -96,6 +97,11 @@ class Plan(Record):
         if not (date := re.fullmatch(r"(latest|20\d\d(-(0[1-9]|1[0-2]))?)(-\d\d)?", text)):
             raise InputError(f"{text[:40]!r} is not a date. Write a year, a year and month (2025-09), or latest.")
         return date[1]
+
+    @field_validator("recompute", mode="before")
+    @classmethod
+    def _true_is_full(cls, value: Any) -> Any:
+        return "full" if value is True else value
 
     @field_validator("cp_comm", mode="before")
     @classmethod

@@ -11,6 +11,7 @@ from moesim.plan.layout import COUNT_ENDS, check_layout, is_layout_string, parse
 MAX_MICRO_BATCHES = 16_384
 MAX_CHUNKS = 2**20
 MAX_EXPERT_RANKS = 1024
+MAX_ROUTES = 2**20
 
 
 class IllegalPlan(InputError):
@@ -60,6 +61,9 @@ def check_degrees(plan: Plan, model: Model, gpus: int, slots: int = 0) -> None:
     _divides("ep", plan.ep, gpus // (plan.pp * plan.etp), "gpus / (pp x etp)", also=slots)
     _refuse_if(
         plan.ep * plan.etp > MAX_EXPERT_RANKS, f"plan.ep x etp is over the limit of {MAX_EXPERT_RANKS}. Lower it."
+    )
+    _refuse_if(
+        plan.ep * model.experts > MAX_ROUTES, f"plan.ep x experts is over the limit of {MAX_ROUTES:,}. Lower ep."
     )
     if plan.cp_comm == "a2a":
         _divides("cp", plan.cp, max(model.key_heads // plan.tp, 1), "the key-value heads of a TP rank, as a2a needs")

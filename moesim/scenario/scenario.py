@@ -88,6 +88,11 @@ def load(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | 
 
 
 def from_document(document: Mapping[str, Any], folder: Path, path: Path | None = None) -> Scenario:
+    keys = tidy_keys(document).keys()
+    if keys & {"model_type", "architectures", "hidden_size"}:
+        raise InputError("this is a model's config, not a scenario. Name it as `model:` in one, or use `moesim model`.")
+    if misplaced := sorted(keys & Plan.model_fields.keys()):
+        raise InputError(f"{misplaced[0]} belongs to the plan. Write plan.{misplaced[0]}, or indent it under `plan:`.")
     written = parse(ScenarioFile, document)
     routing = load_routing(written.routing, folder)
     with noting_reads() as named_files:

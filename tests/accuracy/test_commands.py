@@ -65,6 +65,10 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
         ("gpu,m,n,k,time_us\nh100,8,8,8,fast\n", "line 2"),
         ("gpu,m,n,k,time_us\n", "no rows"),
         ("a,b\n1,2\n", "neither"),
+        ("gpu\tm\tn\tk\ttime_us\nh100\t8\t8\t8\t1,154\n", "fraction or a thousand"),
+        ("gpu;m;n;k;time_us\nh100;8;8;8;20,5\nh100;8;8;8;1.154\n", "line 3"),
+        ("model,topology,gpus,global_batch,seq_length\nllama3-8b,h100,8,8,8192\n", "Rename it seq_len"),
+        ("m,n,k,time_us\n8,8,8,4\n", "--topology"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(cli, tmp_path, text, cause):
@@ -139,3 +143,9 @@ def test_empty_cells_get_a_plan_that_fits_and_that_the_framework_runs(run, cells
     row = moesim.validate(write(tmp_path / "runs.csv", [rows_of("runs", id=run)[0] | cells])).rows[0]
     assert row.get("fits"), row.get("reason")
     assert not [note for note in row["assumptions"] if "cannot run" in note]
+
+
+def test_a_step_time_in_milliseconds_is_refused(cli, tmp_path):
+    code, _, err = cli("calibrate", "--step", f"{EXAMPLES / 'deepseek-v3.yaml'}=19926", "-o", tmp_path / "mine.yaml")
+    assert (code, list(tmp_path.iterdir())) == (2, [])
+    assert "milliseconds" in err

@@ -57,6 +57,9 @@ def test_model_layer_and_compare(cli, tmp_path):
         ("topology.slow={part: nic, rank: 5000, speed: 0.5}", ["5000", "2047"]),
         ("topology.constants.nic_eficiency=0.5", ["nic_efficiency"]),
         ("plan.ep", ["plan.ep=32"]),
+        ("ep=2", ["plan.ep"]),
+        ("plan.seq_len=4k", ["plan.seq_len", "4096"]),
+        ("plan.vp=1e9", ["plan.vp", "1024"]),
     ],
 )
 def test_bad_input_exits_2_with_the_cause_and_a_remedy(cli, assignment, words):
@@ -119,3 +122,8 @@ def test_layout_strings_follow_megatron():
     layout = parse_layout("Et*3|(tt|)*29,m|L")
     assert (len(layout), layout[0], layout[-2:], "".join(layout).count("t")) == (32, "Ettt", ("m", "L"), 61)
     assert parse_layout(format_layout(layout)) == layout
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("1:1", 1), ("2:1", 2), ("1:4", 4), ("1.5:1", 1.5), ("010", 10)])
+def test_ratios_and_leading_zeros_are_not_read_in_other_bases(typed, meant):
+    assert moesim.load(EXAMPLE, [f"topology.oversubscription={typed}"]).topology.oversubscription == meant

@@ -143,3 +143,22 @@ def test_every_preset_simulates_from_the_four_required_fields(name):
     result = moesim.simulate({"model": name, "topology": "h200", "gpus": 1024, "plan": {"global_batch": 2048}})
     assert result.fits
     assert 0.01 < result.mfu < 0.7
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"num_experts": None}, "num_experts"),
+        ({"num_experts": -1}, "num_experts"),
+        ({"moe_intermediate_size": None}, "moe_inter"),
+    ],
+)
+def test_a_damaged_moe_config_is_not_read_as_another_model(changes, named, tmp_path):
+    with pytest.raises(InputError, match=named):
+        load_model(write_config(tmp_path, TINY | FAMILIES["qwen3_moe"] | {"model_type": "qwen3_moe"} | changes))
+
+
+def test_sizes_saved_as_text_are_read(tmp_path):
+    config = TINY | MOE | {"model_type": "qwen3_moe", "num_experts": 8, "decoder_sparse_step": 2}
+    clean = load_model(write_config(tmp_path, config))
+    assert load_model(write_config(tmp_path, {key: str(value) for key, value in config.items()})) == clean

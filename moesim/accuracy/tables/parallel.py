@@ -12,7 +12,7 @@ from moesim.accuracy.tables.kind import Predictor, TableKind, direct
 from moesim.accuracy.tables.network import network_of, wiring_of
 from moesim.cost.dispatch import DISPATCHERS, exchanges
 from moesim.cost.job import Job
-from moesim.cost.kernels import US, expert_rows
+from moesim.cost.kernels import US, Seconds, expert_rows
 from moesim.cost.work import SiteCosts
 from moesim.engine.chunks import Chunks
 from moesim.engine.order import Item
@@ -106,7 +106,14 @@ def _tasks(costs: SiteCosts, operators: list[Operator], phases: str, micro_batch
 
 def _repeated_s(job: Job, tasks: list[Task]) -> float:
     """Calls are timed back to back, so the host may run ahead: the second call is the one that counts."""
-    once, twice = (Streams(True, 0, job.constants.host_serial_share).finish(tasks * calls) for calls in (1, 2))
+
+    def length_s(calls: int) -> Seconds:
+        streams = Streams(True, 0, job.constants.host_serial_share)
+        for task in tasks * calls:
+            streams.run(task)
+        return streams.finish(0)
+
+    once, twice = length_s(1), length_s(2)
     return float(np.max(twice - once))
 
 
