@@ -16,6 +16,8 @@ runs:
   qwen3-235b-a22b-h100-5: FSDP's gathers hide almost wholly here; the SMs that they take are assumed, not measured.
   qwen3-235b-a22b-h100-1[01]: Ring attention at 65,536 tokens, where no attention kernel was measured.
   qwen3-30b-a3b-gb200-3: Slower than the same plan on the B200 with more graphed, so Grace's launches probably cost more here.
+  qwen3-30b-a3b-h100-4: >-
+    Eager FP8 with small kernels, close to the host's limit, where a little launch time more or less moves the whole step.
   qwen3-30b-a3b-h100-5: Automodel's kernels are assumed, as three runs cannot settle them.
   deepseek-v2-b200-*: Unfused MLA and permute kernels in a stock Megatron, where tuned runs set the constants.
   deepseek-v3-gb200-6: Overlap without a whole-iteration graph loses more to the host's waits than is modelled.
@@ -23,7 +25,7 @@ runs:
 tables:
   gemm: >-
     narrow shapes such as n = 448 run up to a third slower than the best tile would; cuBLAS probably picks a poor kernel.
-    Large products have under 1% of bias.
+    Large products have under 1% of bias. A tree ensemble on the shapes explains none of the remaining error.
   grouped_gemm: weight gradients of few, small experts, where the longest expert probably sets the time.
   moe_layer: the smallest layers are predicted 40 to 80 us too fast; top-k and sort probably cost more than a launch.
   memory_ops: RMSNorm's rate depends on the row's width, which is not modelled.

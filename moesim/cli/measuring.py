@@ -33,7 +33,7 @@ def measure(
 ) -> None:
     """Time kernels, collectives, an MoE layer and a training step on this machine, or on many under torchrun."""
     if not find_spec("torch"):
-        raise InputError("measuring needs PyTorch 2.11 or later. Install it with: pip install 'moesim[measure]'")
+        raise InputError("measuring needs PyTorch 2.11 or later. Install it with: pip install torch")
     from moesim.measure import run
     from moesim.measure.ranks import MeasureError
 

@@ -23,7 +23,7 @@ from moesim.routing.trace import Trace
 try:
     import torch
 except ImportError:
-    raise InputError("capturing needs PyTorch. Install it with: pip install 'moesim[capture]'") from None
+    raise InputError("capturing needs PyTorch. Install it with: pip install torch transformers") from None
 
 MAX_TEXT_BYTES = 2**26
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -197,7 +197,7 @@ def _load(name: str, device: str | None, dtype: str) -> tuple[Any, Any]:
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
     except ImportError:
-        raise InputError("capturing needs transformers. Install it with: pip install 'moesim[capture]'") from None
+        raise InputError("capturing needs transformers. Install it with: pip install torch transformers") from None
     if dtype not in DTYPES:
         raise InputError(f"dtype: {dtype!r} is not known. {suggest_name(dtype, DTYPES)}")
     try:

@@ -37,7 +37,7 @@ def _load(path: Path) -> Any:
     try:
         import torch
     except ImportError:
-        raise InputError("a .pt file needs PyTorch. Install it with: pip install 'moesim[measure]'") from None
+        raise InputError("a .pt file needs PyTorch. Install it with: pip install torch") from None
     try:
         return _plain(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError:
