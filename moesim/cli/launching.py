@@ -71,9 +71,12 @@ def import_files(
         raise InputError(f"--var {malformed[0]!r} needs a name and a value, as in --var TP=4.")
     fixed = dict(pair.split("=", 1) for pair in variables or ())
     found = import_launch(files[0], gpus, topology, changes or (), fixed)
-    notes = [*found.notes, *[f"not modelled: {' '.join(found.unmodelled_flags)}"] * bool(found.unmodelled_flags)]
-    text, inputs = _comments(notes) + found.scenario.to_yaml(), [*inputs, *found.scenario.input_files()]
+    notes = [*found.notes, *found.flag_notes()]
+    text = _comments([*(f"WARNING: {warning}" for warning in found.warnings), *notes]) + found.scenario.to_yaml()
+    inputs += found.scenario.input_files()
     _deliver(text, notes if output else (), output, inputs, found.to_dict() if as_json else None)
+    for warning in found.warnings:
+        errors.print(_wrap(warning, "WARNING: ", "         "), style="bold")
 
 
 def _wrap(note: str, first: str, rest: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from moesim.cost.job import Job
 from moesim.engine.step import Step, prepare
 from moesim.errors import InputError, suggest_name
-from moesim.plan.frameworks import framework_objections, graph_scopes
+from moesim.plan.frameworks import framework_objections
 from moesim.plan.layout import format_layout
 from moesim.scenario.launch.flags import Flags, as_words
 from moesim.scenario.launch.megatron import megatron_environment, megatron_flags, megatron_script
@@ -60,22 +60,14 @@ def export_launch(scenario: Scenario, framework: str | None = None) -> ExportedL
 
 
 def _objections(scenario: Scenario) -> Iterator[str]:
-    """The plan's, and those that need the routing, placement or model as well."""
-    plan, model, routing = scenario.plan, scenario.model, scenario.routing
-    name, drops = plan.framework, routing.capacity_factor is not None
-    yield from framework_objections(plan.model_copy(update={"release": "latest"}), model, scenario.gpus, name, drops)
+    """The framework's, in the release that exports are written for, and what no launch can express."""
+    plan, routing = scenario.plan.model_copy(update={"release": "latest"}), scenario.routing
+    drops = routing.capacity_factor is not None
+    yield from framework_objections(
+        plan, scenario.model, scenario.gpus, drops_tokens=drops, pads=routing.pad_to_capacity
+    )
     if scenario.placement != "contiguous":
-        yield f"{name} has no placement but contiguous"
-    if name != "megatron":
-        if model.kv_lora_rank and plan.cp > 1:
-            yield "torchtitan's context-parallel kernels for MLA are not exported, so cp must be one"
-        return
-    if routing.pad_to_capacity and plan.dispatcher == "deepep":
-        yield "megatron cannot pad to capacity with deepep"
-    if drops and not routing.pad_to_capacity and graph_scopes(plan, model, drops) & {"moe", "full_iteration"}:
-        yield "megatron graphs experts with a capacity only under routing.pad_to_capacity"
-    if model.v_dim != model.qk_dim and not model.kv_lora_rank:
-        yield "megatron has no v_head_dim without MLA"
+        yield f"{plan.framework} has no placement but contiguous"
 
 
 def _static_shape_flags(job: Job) -> Flags:

@@ -78,15 +78,25 @@ FRAMEWORKS = {
 
 
 def framework_objections(
-    plan: Plan, model: Model, gpus: int, framework: str | None = None, drops_tokens: bool = False
+    plan: Plan,
+    model: Model,
+    gpus: int,
+    framework: str | None = None,
+    drops_tokens: bool = False,
+    pads: bool | None = None,
 ) -> list[str]:
-    """Why `framework` cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be counted."""
+    """Why `framework` cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be counted.
+
+    `pads` is the routing's `pad_to_capacity`. Without it, the rules of padding are not asked.
+    """
     name = framework or plan.framework
     if name not in FRAMEWORKS:
         raise InputError(f"framework {name!r} is not known. {suggest_name(name, FRAMEWORKS)}")
     reasons = [f"{name} has no {missing}" for missing in _missing(FRAMEWORKS[name], plan, drops_tokens)]
     if name in _RULES:
         reasons += [f"{name} {rule}" for rule in _RULES[name](plan, model, gpus, drops_tokens)]
+    if name == "megatron" and drops_tokens and pads is not None:
+        reasons += [f"{name} {rule}" for rule in _megatron_padding(plan, model, pads)]
     return reasons
 
 
@@ -129,6 +139,8 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         yield "has no hybridep in releases before 2025-10"
     if model.expert_bias and plan.etp > 1:
         yield "has no expert tensor parallelism for experts with biases"
+    if model.v_dim != model.qk_dim and not model.kv_lora_rank:
+        yield "has no v_head_dim without MLA"
     if plan.zero == 0 and plan.optimizer_precision == "bf16":
         yield "needs a sharded optimizer for optimizer_precision: bf16"
     if plan.zero >= 2 and plan.pp > 1:
@@ -171,6 +183,13 @@ def _megatron_graphs(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[s
         yield "graphs mlp only in a model with dense layers"
     if plan.a2a_overlap and scopes & {"moe", "mlp"}:
         yield "cannot graph moe or mlp under a2a_overlap"
+
+
+def _megatron_padding(plan: Plan, model: Model, pads: bool) -> Iterator[str]:
+    if pads and plan.dispatcher == "deepep":
+        yield "cannot pad to capacity with deepep"
+    if not pads and graph_scopes(plan, model, drops_tokens=True) & {"moe", "full_iteration"}:
+        yield "graphs experts with a capacity only under routing.pad_to_capacity"
 
 
 def _fsdp_native(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:

@@ -13,6 +13,7 @@ from moesim.cost.dispatch import DISPATCHERS
 from moesim.cost.job import Job
 from moesim.cost.work import PHASES
 from moesim.hardware.fabric import wire
+from moesim.plan.layout import COUNT_ENDS
 from moesim.plan.sites import pipelines
 from moesim.search.layer_bounds import (
     PASSES,
@@ -25,7 +26,7 @@ from moesim.search.layer_bounds import (
     experts_of,
     transfers_of,
 )
-from moesim.search.schedule_bounds import Paths, outline, paths
+from moesim.search.schedule_bounds import Paths, outline, paths, short_run
 from moesim.search.space import Group, Space, Staging
 from moesim.search.weight_bounds import Weights, weights_of
 from moesim.units import GIB
@@ -95,7 +96,9 @@ class Bounds:
         key = ("weights", shape.tp, shape.ep, shape.etp, group.pp, mirrored, *group.sharding.values())
         if key not in self._known:
             schedule = "dualpipe" if mirrored else "1f1b"
-            self._known[key] = weights_of(self._probe(group, schedule=schedule, vp=1, layout="auto"))
+            job = self._probe(group, schedule=schedule, vp=1, layout=COUNT_ENDS)
+            # Without a pipeline, no rank's weights can avoid a slow link.
+            self._known[key] = weights_of(Job(self.space.scenario, job.plan, self.shared) if group.pp == 1 else job)
         return self._known[key]
 
     def least_state_gib(self, group: Group) -> float:
@@ -153,10 +156,11 @@ class Bounds:
         return paths(outline(staging.schedule, group.pp, staging.vp, count, overlap), *blocks)
 
     def _ranks(self, group: Group, count: int) -> Ranks:
-        pp, short, kinds = group.pp, min(count, 2 * group.pp), self._block_at.shape[1]
+        pp, kinds = group.pp, self._block_at.shape[1]
         lead = (len(self.space.overlaps), len(group.stagings))
         ranks = Ranks(np.zeros((*lead, 2 * pp, kinds * len(PASSES))), *np.zeros((2, *lead, pp, kinds)))
         for at, overlap in zip(*np.nonzero(group.legal.any((2, 3))), strict=True):
+            short, _ = short_run(group.stagings[at].schedule, pp, count)
             each = (group.stagings[at], short, self.space.overlaps[overlap][0])
             found = self._once(("paths", pp, group.shape.ep > 1, *each), self._paths, group, *each)
             ranks.chains[overlap, at] = found.first + (count - short) * found.further
@@ -173,14 +177,15 @@ class Bounds:
         end_s = np.max(closing_s, -1).sum(0) + self.sample.constants.step_overhead_ms * 1e-3
         return state[..., None], reduce_s[..., None], end_s[..., None]
 
-    def chains(self, group: Group, at: tuple[int, ...]) -> tuple[Floats, Floats]:
-        """For one plan: the bound that each rank's GPU gives, and the [stage, pass] times behind it."""
+    def chains(self, group: Group, at: tuple[int, ...]) -> tuple[Floats, Floats, float]:
+        """For one plan: the bound that each rank's GPU gives, the [stage, pass] times behind it, and its optimizer."""
         staging, overlap, dispatcher, recompute = at
         ranks = self._once(("ranks", id(group.legal)), self._ranks, group, self._micro_batches(group))
         _, reduce_s, end_s = (each[overlap, staging] for each in self._weight_costs(group, ranks))
         times_s = self._layers(group, True).times_s[overlap, :, dispatcher * len(self.space.recomputes) + recompute]
         chains_s = (ranks.chains[overlap, staging] @ times_s + reduce_s[:, 0] + end_s).reshape(2, -1).max(0)
-        return chains_s, self._layout(group, group.stagings[staging])[0] @ times_s.reshape(-1, len(PASSES))
+        passes_s = self._layout(group, group.stagings[staging])[0] @ times_s.reshape(-1, len(PASSES))
+        return chains_s, passes_s, end_s.item()
 
     def of(self, group: Group, routed: bool = True) -> tuple[Floats, Floats]:
         """Seconds and GiB, shaped as `group.legal`. Unless `routed`, experts are free and no routing is drawn."""

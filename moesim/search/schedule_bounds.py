@@ -1,14 +1,24 @@
 """What a schedule forces, whatever its chunks cost: work that must happen in sequence, and activations held at once."""
 
 from functools import lru_cache
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
 
 from moesim.engine.schedules import SCHEDULES
+from moesim.plan.fields import round_size
 from moesim.search.layer_bounds import PASSES, Floats
 
 F, B, W, BW, PAIRED_F, PAIRED_BW = range(len(PASSES))
+
+
+def short_run(schedule: str, pp: int, count: int) -> tuple[int, int]:
+    """Micro-batches that show the warm-up and cool-down of `count`, and the period of the steady state between them."""
+    if schedule == "interleaved" and count % pp:  # its rounds are then longer than pp, and must stay so
+        turn = round_size(count, pp)
+        return min(count, 2 * turn), turn
+    return min(count, 2 * pp), lcm(pp, 2)
 
 
 class Outline(NamedTuple):

@@ -114,8 +114,9 @@ class Space:
         return self.plan(self.fields(group, np.unravel_index(group.legal.argmax(), group.legal.shape)))
 
     def objections(self, plan: Plan) -> list[str]:
-        drops_tokens = self.scenario.routing.capacity_factor is not None
-        return framework_objections(plan, self.model, self.gpus, drops_tokens=drops_tokens)
+        routing = self.scenario.routing
+        drops = routing.capacity_factor is not None
+        return framework_objections(plan, self.model, self.gpus, drops_tokens=drops, pads=routing.pad_to_capacity)
 
     def _values(self, name: str, candidates: Iterable[Any]) -> list[Any]:
         return [self.chosen[name]] if name in self.chosen else list(candidates)

@@ -13,6 +13,7 @@ import pytest
 
 import moesim
 from moesim.engine.step import prepare
+from moesim.scenario.launch.spelling import megatron_flag_names
 
 PLANS = int(os.environ.get("MOESIM_EXPORT_PLANS", "40"))
 
@@ -28,6 +29,7 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
     for module in (real, transformer_config):
         monkeypatch.setattr(module, "is_te_min_version", lambda *_, **__: True)
     parser = real.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    assert {name[2:] for name in parser._option_string_actions if name[1] == "-"} <= megatron_flag_names()
     refusals = {}
     models = ["deepseek-v3", "qwen3-30b-a3b", "gpt-oss-20b", "mixtral-8x7b", "llama4-maverick", "glm-4.5-air"]
     for scenario, launch in exports("megatron", models, PLANS, ["balanced", "capacity-1.0", "capacity-1.0-padded"]):

@@ -1,5 +1,7 @@
 import random
+from collections import Counter
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from moesim.routing.trace import Trace
 from moesim.search.bounds import Bounds
 from moesim.search.plans import HEADROOM
 from moesim.search.space import Space
-from moesim.search.steady_bounds import SteadyBounds
+from moesim.search.steady_bounds import SteadyBounds, _written, least_actions
 
 MODEL = {"base": "deepseek-v2-lite", "layers": 6, "experts": 16, "top_k": 4, "mtp_layers": 1}
 
@@ -54,6 +56,12 @@ SETTINGS = {
     "slow host": {"topology__constants": {"megatron.launch_us": 150}, "plan__seq_len": 1024},
     "torchtitan on racks": {"plan__framework": "torchtitan", "topology": "gb200-nvl72", "gpus": 144,
                             "plan__global_batch": 576},
+    "uneven rounds": {"plan__framework": "torchtitan", "plan__schedule": "interleaved", "plan__pp": 4,
+                      "plan__global_batch": 60},
+    "one long round": {"plan__framework": "automodel", "plan__schedule": "interleaved", "plan__pp": 4,
+                       "plan__global_batch": 28},
+    "slow NIC, no pipeline": {"topology__slow": [{"part": "nic", "speed": 0.1}], "plan__pp": 1, "routing": "natural",
+                              "plan__global_batch": 16},
     "dense": {"model": {"base": "llama3-8b", "layers": 10, "tied_embeddings": True}, "topology": "mi300x"},
 }  # fmt: skip
 
@@ -144,6 +152,41 @@ def test_only_what_the_framework_runs_is_offered():
     with pytest.raises(InputError, match="megatron has no zb1p"):
         moesim.search_plans(given)
     assert moesim.search_plans(given, top=1, any_framework=True).best.objections
+
+
+@pytest.mark.parametrize(("pp", "count"), [(4, 3), (4, 5), (4, 7), (4, 10), (4, 15), (8, 18), (8, 36), (4, 16)])
+def test_short_runs_count_the_actions_of_uneven_rounds(pp, count):
+    plan = SimpleNamespace(schedule="interleaved", pp=pp, vp=3, a2a_overlap=True)
+    for rank in range(pp):
+        counted = least_actions(SimpleNamespace(plan=plan, micro_batches=count), rank)
+        assert +Counter(counted) == _written(rank, "interleaved", pp, 3, count, True)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_bound_sees_gradients_that_cross_a_slow_nic(overlap):
+    fixed = {"gpus": 16, "plan__pp": 1, "plan__ep": 8, "topology__slow": [{"part": "nic", "speed": 0.05}]}
+    space = Space(narrow(**fixed, plan__dp_overlap=overlap))
+    group, at = places(space)[0]
+    step = step_at(space, group, at, {})
+    assert 0.8 * step.seconds < SteadyBounds(Bounds(space)).seconds(group, at, step.job, False) <= step.seconds
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"routing": "capacity-1.0-padded"},
+        {"plan__framework": "torchtitan", "plan__cp": 2, "model__mtp_layers": 0},
+    ],
+)
+def test_every_plan_offered_can_be_exported(changes):
+    space = Space(scenario(gpus=8, plan__tp=1, plan__recompute="none", **changes))
+    for group, at in random.Random(0).sample(places(space), 20):
+        assert moesim.export_launch(space.scenario.with_plan(space.plan(space.fields(group, at)))).text
+
+
+def test_graphed_experts_need_padding():
+    with pytest.raises(InputError, match="pad_to_capacity"):
+        moesim.search_plans(scenario(routing="capacity-1.0", plan__cuda_graphs="moe", plan__recompute="none"))
 
 
 def test_a_search_that_meets_its_limit_says_so():

@@ -30,8 +30,9 @@ def sinkhorn_scores(logits: Scores) -> Scores:
     """exp(logits), scaled so that each token's scores sum to 1 and all experts' sums are equal."""
     weights = softmax(logits)
     of_token = np.ones(len(weights), weights.dtype)
+    share = len(weights) / weights.shape[1]  # with any other sum, the scales drift apart until they overflow
     for _ in range(SINKHORN_ROUNDS):
-        of_expert = 1 / (of_token @ weights)
+        of_expert = share / (of_token @ weights)
         of_token = 1 / (weights @ of_expert)
     return weights * of_expert * of_token[:, None]
 

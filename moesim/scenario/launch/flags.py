@@ -5,7 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from moesim.errors import InputError
+from moesim.scenario.launch.spelling import megatron_flag_names, misspells
 from moesim.scenario.launch.variables import cause_of, without_marks
+
+MAX_FLAGS = 2000
 
 Flags = dict[str, Any]
 """By name without the dashes: True for a switch, else a value or a list of values."""
@@ -65,7 +68,7 @@ ROUTING_FLAGS = (
 FP8_RECIPES = {"fp8": "tensorwise", "fp8-blockwise": "blockwise", "mxfp8": "mxfp8"}
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO stage
 
-# moesim prices a tuned stack, so these are always written, and reading them changes nothing.
+# moesim prices a tuned stack, so these are always written, and an import tells of those that it misses.
 ASSUMED: Flags = {
     "bf16": True,
     "transformer-impl": "transformer_engine",
@@ -107,10 +110,22 @@ class Arguments:
                 raise _unsettled("some of the arguments", word)
             elif word:
                 values.append(word)
+        if len(self._values) > MAX_FLAGS:
+            raise InputError(f"the command has over {MAX_FLAGS:,} different flags. Check that this is a launch script.")
+        self._unknown = [name for name in self._values if name not in megatron_flag_names()]
+
+    def names(self, name: str) -> bool:
+        """Whether the flag may be given, whatever its value. A misspelling of it is refused."""
+        for given in self._unknown:
+            if given != name and misspells(given, name):
+                raise InputError(
+                    f"Megatron has no --{given}. Did you mean --{name}? Correct it, or remove it if a fork adds it."
+                )
+        return name in self._values
 
     def values(self, name: str, most: int = 64) -> list[str] | None:
         self._used.add(name)
-        if name not in self._values:
+        if not self.names(name):
             return None
         if self._doubts[name]:
             raise _unsettled(f"--{name}", f"\0{self._doubts[name]}\0")

@@ -20,16 +20,27 @@ from moesim.scenario.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_
 from moesim.scenario.launch.launcher import Launch, read_launch
 from moesim.scenario.launch.model_flags import matching_preset, read_model
 from moesim.scenario.launch.plan_flags import companion_flags, read_plan
+from moesim.scenario.launch.spelling import megatron_flag_names
 from moesim.scenario.scenario import Scenario, apply_changes, load, parse_assignments
-from moesim.schema import Record, parse
+from moesim.schema import Record, field_name, parse
 
 MAX_SCRIPT_BYTES = 2**18
 _REMARK = re.compile(r"^[ \t]*# moesim: (\{.*)$", re.MULTILINE)
 # Among the flags that moesim does not model, those that move step time or memory.
 _COSTLY = re.compile(
-    r"offload|paged-stash|rampup-batch|batch-size-schedule|tp-pp-dp-mapping|microbatch-group-size|no-overlap-p2p"
-    r"|weight-shards|optimizer-instances|first-last-layers-bf16|--(optimizer|fp16|deterministic-mode)$|force-biased"
-    r"|-fusion$(?<!loss-fusion)(?<!-proj-fusion)|attention-output-gate"
+    r"offload|paged-stash|rampup-batch|batch-size-schedule|tp-pp-dp-mapping|microbatch-group-size|overlap|recompute"
+    r"|(weight|sequence)-shards|optimizer-instances|sharding-strategy|fsdp|bf16$|force-biased|rank-capacity|-fusion$"
+    r"|--(optimizer|fp16|deterministic-mode|transformer-impl|attention-backend|spec|use-legacy-models|freeze-.*)$"
+    r"|attention-output-gate|(attention|hidden)-dropout|grouped-gemm|fp[48]-param|fp8-wgrad|fp32-residual|--no-align"
+    r"|distribute-saved|context-parallel|sequence-packing|varlen|reset-attention-mask|inter-document|wgrad-compute"
+    r"|main-params-dtype|nccl-ub|use-sharp|tp-comm|--dsa-|--csa-|enable-mhc|mlp-chunks-for-training|megakernel"
+    r"|moe-(shortcut|virtual-expert|dispatch-fwd|combine-bwd|extended-tp)|mtp-(standalone|use-repeated)|op-fuser"
+    r"|empty-unused-memory|batch-invariant-mode|standalone-embedding|(virtual|encoder)-.*-parallel-size|cuda-graph$"
+)
+_FUSIONS = ("moe-grouped-gemm", "moe-permute-fusion", "moe-router-fusion", "cross-entropy-loss-fusion")
+_NO_PRECISION = (
+    "the script has neither --bf16 nor --fp16, so Megatron would train in FP32, which moesim cannot cost. The scenario "
+    "is BF16: right if the flag is given elsewhere, and otherwise far too fast and too small"
 )
 
 
@@ -52,12 +63,35 @@ class ImportedLaunch:
     scenario: Scenario
     unmodelled_flags: tuple[str, ...]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    """Why the scenario may be another job altogether."""
+
+    @property
+    def costly_flags(self) -> list[str]:
+        """The unmodelled flags that are known to change step time or memory."""
+        return [flag for flag in self.unmodelled_flags if _COSTLY.search(flag)]
+
+    def flag_notes(self) -> list[str]:
+        costly = self.costly_flags
+        unknown = [
+            flag for flag in self.unmodelled_flags if flag[2:] not in megatron_flag_names() and flag not in costly
+        ]
+        groups = {
+            "not modelled, and real time or memory will differ": costly,
+            "not modelled, and not known as Megatron's": unknown,
+            "not modelled, with little or no effect on a step": [
+                flag for flag in self.unmodelled_flags if flag not in costly and flag not in unknown
+            ],
+        }
+        return [f"{title}: {' '.join(flags)}" for title, flags in groups.items() if flags]
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "scenario": self.scenario.document,
             "unmodelled_flags": list(self.unmodelled_flags),
+            "costly_flags": self.costly_flags,
             "notes": list(self.notes),
+            "warnings": list(self.warnings),
         }
 
 
@@ -102,7 +136,8 @@ def parse_launch(
 
     notes: list[str] = []
     model, written = _model(read_model(arguments) | remark.model, changes, notes)
-    plan = read_plan(arguments, model, gpus, notes) | {"framework": "megatron"}
+    recompute_is_set = "plan.recompute" in map(field_name, changes)
+    plan = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
     plan |= {} if remark.release == "latest" else {"release": remark.release}
     document = {"model": written, "topology": None, "gpus": gpus, "plan": plan}
     if model.experts:
@@ -113,9 +148,16 @@ def parse_launch(
     complete = complete_plan(scenario.plan, scenario.model, scenario.topology, scenario.gpus)
 
     unmodelled = arguments.unused(ASSUMED | ASSUMED_WITH_EXPERTS | companion_flags(complete, model))
-    if costly := [flag for flag in unmodelled if _COSTLY.search(flag)]:
-        notes.append(f"real time or memory will differ, as these are not modelled: {' '.join(costly)}")
-    return ImportedLaunch(scenario, tuple(unmodelled), (*notes, *_launch_notes(launch, scenario)))
+    assumed = ASSUMED | (ASSUMED_WITH_EXPERTS if model.experts else {})
+    if missing_flags := [f"--{name}" for name in _FUSIONS if name in assumed and not arguments.names(name)]:
+        notes.append(
+            f"the script lacks {' '.join(missing_flags)}, but moesim prices a tuned stack as if it had them. Add them, "
+            "or the real job will be slower and may need more memory"
+            + " (grouped GEMMs are the default in 0.21, but not in older releases)"
+            * ("--moe-grouped-gemm" in missing_flags)
+        )
+    warnings = () if arguments.names("bf16") or arguments.names("fp16") else (_NO_PRECISION,)
+    return ImportedLaunch(scenario, tuple(unmodelled), (*notes, *_launch_notes(launch, scenario)), warnings)
 
 
 def _model(fields: dict[str, Any], changes: Mapping[str, Any], notes: list[str]) -> tuple[Model, Any]:

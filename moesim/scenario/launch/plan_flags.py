@@ -83,8 +83,13 @@ def companion_flags(plan: Plan, model: Model) -> Flags:
     return flags
 
 
-def read_plan(arguments: Arguments, model: Model, gpus: int, notes: list[str]) -> dict[str, Any]:
-    """Plan fields. Whatever a flag leaves open takes Megatron's default, not moesim's."""
+def read_plan(
+    arguments: Arguments, model: Model, gpus: int, notes: list[str], recompute_is_set: bool
+) -> dict[str, Any]:
+    """Plan fields. Whatever a flag leaves open takes Megatron's default, not moesim's.
+
+    With `recompute_is_set`, the caller replaces the recomputation, so the script's need not be one that moesim has.
+    """
     plan: dict[str, Any] = {"tp": 1, "cp": 1, "pp": 1} | arguments.fields(PLAN_FLAGS)
     for name, field in (("micro-batch-size", "micro_batch"), ("seq-length", "seq_len")):
         if field not in plan:
@@ -107,10 +112,22 @@ def read_plan(arguments: Arguments, model: Model, gpus: int, notes: list[str]) -
         plan["precision"] = precisions[arguments.choice("fp8-recipe", precisions, "delayed")]
     if arguments.get("fp4-format"):
         raise InputError("moesim cannot cost --fp4-format. Remove it to price the plan in FP8 or BF16.")
-    for field, modules in (("recompute", _read_recompute(arguments, notes)), ("cuda_graphs", _read_graphs(arguments))):
+    stages, recompute = _read_stages(arguments, model, plan["pp"]), _read_recompute(arguments)
+    if recompute == ["full"]:
+        layers = max(stage.count("t") for stage in parse_layout(stages["layout"])) if stages else model.layers
+        if uneven := _unlike_full_recompute(arguments, layers):
+            if not recompute_is_set:
+                raise InputError(
+                    f"{uneven}, but moesim recomputes each layer on its own, or none. Give --set plan.recompute=full "
+                    "for the least memory that it may need, or --set plan.recompute=none for the most."
+                )
+            notes.append(f"{uneven}; plan.recompute is priced in its place")
+        elif model.mtp_layers and arguments.get("recompute-method") == "block":
+            notes.append("--recompute-method block skips the MTP layers, but they are priced as recomputed too")
+    for field, modules in (("recompute", recompute), ("cuda_graphs", _read_graphs(arguments))):
         if kept := [module for module in modules if model.experts or module not in _MOE_MODULES]:
             plan[field] = kept
-    return plan | _read_stages(arguments, model, plan["pp"]) | _read_state(arguments, plan, gpus, notes)
+    return plan | stages | _read_state(arguments, plan, gpus, notes)
 
 
 def _read_dispatcher(arguments: Arguments, overlaps: bool, notes: list[str]) -> dict[str, Any]:
@@ -126,14 +143,22 @@ def _read_dispatcher(arguments: Arguments, overlaps: bool, notes: list[str]) -> 
     return {"dispatcher": backend} | ({"dispatcher_sms": sms} if sms else {})
 
 
-def _read_recompute(arguments: Arguments, notes: list[str]) -> list[str]:
+def _unlike_full_recompute(arguments: Arguments, stage_layers: int) -> str | None:
+    """Megatron counts --recompute-num-layers within each virtual stage; the longest has `stage_layers`."""
+    method = arguments.choice("recompute-method", ("uniform", "block"), "uniform")
+    layers = arguments.get("recompute-num-layers", int, 1)
+    if method == "block" and layers < stage_layers:
+        return f"--recompute-method block recomputes {layers} of a stage's {stage_layers} layers"
+    if method == "uniform" and (together := min(layers, stage_layers)) != 1:
+        return f"--recompute-method uniform holds the activations of {together} layers at once"
+    return None
+
+
+def _read_recompute(arguments: Arguments) -> list[str]:
     implied = "full" if arguments.has("checkpoint-activations") else None
     implied = "selective" if arguments.has("recompute-activations") else implied
     granularity = arguments.get("recompute-granularity", str, implied)
     if granularity == "full":
-        method, layers = arguments.get("recompute-method"), arguments.get("recompute-num-layers", int, 1)
-        if method == "block" or layers != 1:
-            notes.append(f"--recompute-method {method} over {layers} layers is priced as every layer on its own")
         return ["full"]
     modules = (arguments.values("recompute-modules") or ["core_attn"]) if granularity else []
     return [*modules, "moe"] if arguments.has("moe-layer-recompute") else modules

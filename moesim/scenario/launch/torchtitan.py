@@ -99,11 +99,13 @@ def torchtitan_recipe(scenario: Scenario) -> str:
         code.lines.append(f"config.{name} = " + (f"(\n{indent(text, '    ')}\n)" if "\n" in text else text))
     mtp = f", num_mtp_layers={scenario.model.mtp_layers}" if scenario.model.mtp_layers else ""
     remat = f"{code.name('distributed.activation_remat', _RECOMPUTE[plan.recompute[0]])}()" if plan.recompute else None
+    # Gathering MLA's latents has only a FlexAttention kernel.
+    backend = ", attn_backend='flex'" * bool(scenario.model.kv_lora_rank and plan.cp > 1 and plan.cp_comm == "ring")
     code.lines += [
         f"config.activation_remat = {remat}",
         "for optimizer in config.optim.optimizer.optimizers:",
         f"    optimizer.moment_dtype = {_MOMENT_DTYPES[plan.optimizer_precision]!r}",
-        f"config.model = build_model(seq_len={plan.seq_len}, parallelism=config.parallelism{mtp})",
+        f"config.model = build_model(seq_len={plan.seq_len}, parallelism=config.parallelism{mtp}{backend})",
         "transforms = []",
     ]
     if plan.cp > 1:
@@ -134,10 +136,13 @@ def _context_parallel(code: _Code, scenario: Scenario) -> None:
     model, gathers = scenario.model, scenario.plan.cp_comm == "ring"
     balancer = f"{code.name('distributed.context_parallel', 'HeadTailCPLoadBalancer')}.Config()" if gathers else None
     code.lines.append(f"config.parallelism.context_parallel_load_balancer = {balancer}")
-    kernels = ["VarlenInnerAttention"] + ["SlidingWindowVarlenInnerAttention"] * bool(model.window)
+    if model.kv_lora_rank:
+        module, split = "cp_mla", {"MLAAttention": "AllGatherKVMLAFlexAttention" if gathers else "UlyssesMLAAttention"}
+    else:
+        kernels = ["VarlenInnerAttention"] + ["SlidingWindowVarlenInnerAttention"] * bool(model.window)
+        module, split = "cp_attention", {name: ("AllGatherKV" if gathers else "Ulysses") + name for name in kernels}
     pairs = [
-        f"{code.name('models.common.attention', kernel)}: "
-        + code.name("models.common.attention.cp_attention", ("AllGatherKV" if gathers else "Ulysses") + kernel)
-        for kernel in kernels
+        f"{code.name('models.common.attention', kernel)}: {code.name(f'models.common.attention.{module}', parallel)}"
+        for kernel, parallel in split.items()
     ]
     code.transform("ContextParallelTransform", f"inner_attention_map={{{', '.join(pairs)}}}")
