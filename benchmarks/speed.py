@@ -50,11 +50,11 @@ def timeline(folder: Path) -> Work:
     return lambda: run().write_timeline(folder / "timeline.json")
 
 
-def search(routing: str) -> Callable[[Path], Work]:
+def search(routing: str, **fixed: object) -> Callable[[Path], Work]:
     def prepare(folder: Path) -> Work:
         import moesim
 
-        plan = {"global_batch": 16384, "precision": "fp8-blockwise"}
+        plan = {"global_batch": 15360, "precision": "fp8-blockwise", "framework": "deepseek", **fixed}
         scenario = moesim.load(
             {"model": "deepseek-v3", "topology": "h800", "gpus": 2048, "plan": plan, "routing": routing}
         )
@@ -84,8 +84,11 @@ CASES = {
     "DeepSeek-V3, kernel timeline": (25, timeline),
     "16,384 GPUs, balanced": (2.9, simulation(EXAMPLE, routing="balanced", gpus=16384, plan__global_batch=122880)),
     "16,384 GPUs, natural": (30, simulation(EXAMPLE, gpus=16384, plan__global_batch=122880)),
-    "search, balanced": (40, search("balanced")),
-    "search, natural": (200, search("natural")),
+    "search, tp 1, balanced": (40, search("balanced", tp=1)),
+    "search, tp 1, natural": (200, search("natural", tp=1)),
+    "search, all open, balanced": (40, search("balanced")),
+    "search, all open, natural": (200, search("natural")),
+    "search, Qwen3-235B on Megatron": (None, call("search_plans", EXAMPLES / "qwen3-235b.yaml")),
     "Qwen3-235B, 96 stages, natural": (None, simulation(MANY_CHUNKS)),
     "Llama 3 405B, 64 stages": (
         None,

@@ -61,12 +61,19 @@ def _balance(model: Model, shard: Shard, dispatches: bool, rank_of: tuple[int, .
     legal = np.triu(np.ones_like(stage_work, bool), 1)
     legal[:, [end for end in range(1, len(letters)) if letters[end - 1 : end + 1] == "mm"]] = False
 
+    # No best cut has a stage heavier than the mean plus the heaviest unit, so only that band of starts is tried.
+    ends = np.arange(len(done))
+    most = 1 / stages + max(model.mtp_layers, 1) * np.diff(done).max() / done[-1] + 1e-9
+    band = np.maximum(
+        ends[:, None] - np.arange((legal & (stage_work <= most)).sum(0).max() + model.mtp_layers, 0, -1), 0
+    )
+
     def cheapest(cost: np.ndarray, combine: np.ufunc) -> tuple[float, list[int]]:
-        best, starts = cost[0], []
+        best, starts, banded = cost[0], [], cost[band, ends[:, None]]
         for _ in range(stages - 1):
-            options = combine(best[:, None], cost)
-            starts.append(options.argmin(0))
-            best = options.min(0)
+            options = combine(best[band], banded)
+            starts.append(band[ends, options.argmin(1)])
+            best = options.min(1)
         cuts = [len(blocks)]
         for start in reversed(starts):
             cuts.append(int(start[cuts[-1]]))

@@ -58,7 +58,9 @@ def ignored_choices(job: Job) -> list[str]:
 
 
 def framework_notes(job: Job) -> list[str]:
-    objections = framework_objections(job.plan, job.model, job.gpus, drops_tokens=bool(job.routing.capacity_factor))
+    objections = framework_objections(
+        job.plan, job.model, job.gpus, drops_tokens=bool(job.routing.capacity_factor), pads=job.routing.pad_to_capacity
+    )
     return [
         f"{job.plan.framework} cannot run this plan, which is simulated as if it could: {'; '.join(objections)}"
     ] * bool(objections)

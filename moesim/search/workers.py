@@ -98,7 +98,7 @@ def run_on_dask(function: Callable[[Any], Any], jobs: Iterable[Any], cluster: An
         from distributed import Client, as_completed
         from distributed.comm import get_address_host_port
     except ImportError:
-        raise InputError("Dask is not installed. Run: pip install 'moesim[dask]'") from None
+        raise InputError("Dask is not installed. Run: pip install distributed") from None
     with ExitStack() as stack:
         try:
             if not isinstance(cluster, Client):
