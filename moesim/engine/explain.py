@@ -18,7 +18,6 @@ _REMEDIES = {
     "dp": "A larger batch, BF16 gradients or dp_overlap would shrink it.",
     "pp": "An interleaved schedule runs the sends beneath compute.",
     "waiting": "Better balance, or a placement from `moesim place`, would shrink it.",
-    "bubble": "More micro-batches, more virtual stages or a zero-bubble schedule would shrink it.",
     "host": "CUDA graphs, a larger micro_batch or fewer experts on each GPU would shrink it.",
     "optimizer": "A larger batch or more sharding would shrink it.",
 }
@@ -125,11 +124,7 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
             )
         )
     elif not sentences or share[worst] > 0.25:
-        remedy = (
-            ""
-            if worst == "waiting" and step.job.topology.slow
-            else _REMEDIES.get(worst) or _all_to_all_remedy(step, all_to_all)
-        )
+        remedy = _remedy(step, worst, breakdown_s[worst], all_to_all)
         loss = f"{PARTS[worst]} ({share[worst]:.0%})"
         if compute > 3 * share[worst]:
             sentences.append(
@@ -141,6 +136,27 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
     if step.job.topology.slow:
         sentences.append("Every rank waits for the parts in topology.slow.")
     return " ".join(sentence.strip() for sentence in sentences)
+
+
+def _remedy(step: Step, part: str, seconds: float, all_to_all: AllToAll) -> str:
+    if part in ("waiting", "bubble") and step.job.topology.slow:
+        return ""
+    if part == "bubble":
+        return _bubble_remedy(step, seconds)
+    return _REMEDIES.get(part) or _all_to_all_remedy(step, all_to_all)
+
+
+def _bubble_remedy(step: Step, bubble_s: float) -> str:
+    busy_s = [sum(end_s - start_s for start_s, end_s in spans) for spans in step.run.spans]
+    mean_s = sum(busy_s) / len(busy_s)
+    if max(busy_s) - mean_s > bubble_s / 2:
+        heaviest = (
+            f"pipeline rank {busy_s.index(max(busy_s))} has {max(busy_s) / mean_s - 1:.0%} more work than the average"
+        )
+        return f"Most of it comes from uneven stages: {heaviest}. Try another layout or pp."
+    if step.job.plan.schedule in ("gpipe", "1f1b", "interleaved"):
+        return "More micro-batches, more virtual stages or a zero-bubble schedule would shrink it."
+    return "More micro-batches or a smaller pp would shrink it."
 
 
 def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:
