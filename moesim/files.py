@@ -50,7 +50,7 @@ def locate(name: str | Path, folder: Path) -> Path:
         return folder / os.path.expanduser(name)
     path = Path(os.path.abspath(folder / name))
     if allowed not in path.parents:
-        raise InputError(f"{str(name)[:80]!r} is neither a preset nor an uploaded file. Pick a preset, or upload it.")
+        raise InputError(f"{str(name)[-80:]!r} is neither a preset nor an uploaded file. Pick a preset, or upload it.")
     return path
 
 

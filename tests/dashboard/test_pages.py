@@ -1,5 +1,7 @@
 """Every page on scenarios unlike the first, without a browser."""
 
+import sys
+
 import pytest
 from streamlit.testing.v1 import AppTest
 
@@ -48,7 +50,8 @@ def every_view():
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_every_view_draws(tmp_path, name):
+def test_every_view_draws(tmp_path, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # Streamlit leaves its script there
     model, topology, gpus, plan, routing = SCENARIOS[name]
     plan = {"global_batch": 128, "seq_len": 1024, **plan}
     visit = Visit(tmp_path, {"model": model, "topology": topology, "gpus": gpus, "plan": plan, "routing": routing})

@@ -48,7 +48,7 @@ def test_no_field_reaches_a_file_of_the_server(visit, tmp_path, field, file):
     moesim.load(START, {field: file})  # it is good, and the command line may read it
     for folder in ("", "../", "~/", f"{tmp_path}/", "upload/../../"):
         answers = []
-        for name in (file, f"no{file}"):
+        for name in (file, f"_{file[1:]}"):  # as long, since the message shows only the end of a long path
             visit.follow({field: folder + name})
             assert visit.message.is_error and visit.scenario == moesim.load(START)
             answers.append(visit.message.text.replace(name, ""))
