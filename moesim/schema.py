@@ -72,6 +72,11 @@ class Record(BaseModel):
         """The fields that differ from their defaults, as plain data."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
+    def changes_from(self, base: BaseModel) -> dict[str, Any]:
+        """The fields that differ from those of `base`, as plain data."""
+        inherited = base.model_dump(mode="json")
+        return {name: value for name, value in self.model_dump(mode="json").items() if value != inherited[name]}
+
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some fields changed."""
         return parse(type(self), {**self.__dict__, **changes}, type(self).__name__.lower())

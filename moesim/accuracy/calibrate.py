@@ -47,8 +47,8 @@ class Calibration:
         """A topology file that stands alone, or on a preset."""
         fields = self.topology.model_dump(mode="json", exclude={"name", "preset", "version"})
         if preset := self.topology.preset:
-            inherited = load_topology(preset).model_dump(mode="json")
-            fields = {"base": preset} | {name: value for name, value in fields.items() if value != inherited[name]}
+            changed = self.topology.changes_from(load_topology(preset))
+            fields = {"base": preset} | {name: value for name, value in changed.items() if name in fields}
         return "# Written by moesim calibrate. Name this file as a scenario's topology.\n" + to_yaml(
             {"version": 1, **fields}
         )

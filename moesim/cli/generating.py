@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import moesim
-from moesim.cli.common import JsonOption, console, errors, print_json, table
+from moesim.cli.common import JsonOption, console, print_json, progress_bar, table
 
 
 def generate(
@@ -32,8 +32,6 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Write the trace that a routing policy would give."""
-    from rich.progress import Progress
-
     from moesim.routing.formats import check_trace_output
     from moesim.scenario.scenario import apply_changes, parse_assignments
 
@@ -43,12 +41,8 @@ def generate(
         for key, value in parse_assignments(overrides or ()).items()
     }
     document = apply_changes({"model": model, "routing": policy}, changes)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task("Routing layers")
-        trace = moesim.generate_trace(
-            *(document["model"], document["routing"], tokens, seq_len),
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
+    with progress_bar("Routing layers") as progress:
+        trace = moesim.generate_trace(document["model"], document["routing"], tokens, seq_len, progress)
     moesim.write_trace(trace, output)
     if as_json:
         sizes = {"tokens": tokens, "layers": trace.layers, "experts": trace.experts, "top_k": trace.top_k}

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from moesim import units
 from moesim.cli.common import console, table
+from moesim.search.wording import degrees_and_schedule
 
 if TYPE_CHECKING:
     from moesim.engine.layer import LayerResult
@@ -19,10 +20,9 @@ RANKS_SHOWN = 16
 
 
 def plan_summary(plan: dict) -> str:
-    degrees = [f"{name.upper()}{plan[name]}" for name in ("tp", "cp", "pp", "ep", "etp", "fsdp") if plan[name] > 1]
-    schedule = f"interleaved x{plan['vp']}" if plan["schedule"] == "interleaved" else plan["schedule"]
+    degrees, schedule = degrees_and_schedule(plan)
     extras = [schedule] * (plan["pp"] > 1) + [plan["dispatcher"]] * (plan["ep"] > 1)
-    return ", ".join([" ".join(degrees) or "DP only", *extras, plan["precision"]])
+    return ", ".join([degrees, *extras, plan["precision"]])
 
 
 def show_result(result: "Result", all_assumptions: bool) -> None:

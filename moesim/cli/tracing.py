@@ -1,14 +1,12 @@
 """trace info, convert, capture and generate."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import moesim
-from moesim.cli.common import JsonOption, console, errors, print_json, table
+from moesim.cli.common import JsonOption, console, print_json, progress_bar, table
 from moesim.cli.generating import generate
 
 if TYPE_CHECKING:
@@ -32,17 +30,8 @@ SlotMapOption = Annotated[
 RepeatsOption = Annotated[bool, typer.Option("--drop-repeats", help="Leave out runs of identical (warm-up) tokens.")]
 
 
-@contextmanager
-def _bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    from rich.progress import Progress
-
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
 def _read(path: Path, model: Any, **options: Any) -> "Trace":
-    with _bar("Reading") as progress:
+    with progress_bar("Reading") as progress:
         return moesim.read_trace(path, model, progress=progress, **options)
 
 
@@ -100,7 +89,7 @@ def capture(
     from moesim.routing.formats import check_trace_output
 
     check_trace_output(output, [text, *Path(model).expanduser().glob("*.json")])
-    with _bar("Routing tokens") as progress:
+    with progress_bar("Routing tokens") as progress:
         trace = moesim.capture_trace(
             model, text, seq_len=seq_len, max_tokens=max_tokens, device=device, dtype=dtype, progress=progress
         )

@@ -4,10 +4,11 @@ from math import ceil, log2
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moesim.cost.kernels import US, Seconds, soft_max
 from moesim.hardware.constants import Constants
-from moesim.hardware.routes import Ring
+from moesim.hardware.routes import Ring, Routes
 from moesim.hardware.topology import Topology
 
 CHANNELS = 32  # peers that one rank serves at once
@@ -27,6 +28,10 @@ class Network:
         self.constants = constants
         self.nvlink_bytes_per_s = topology.nvlink_gb_per_s * 1e9
         self.nic_bytes_per_s = topology.nic_gbps * 1e9 / 8
+
+    def link_bytes_per_s(self, routes: Routes) -> NDArray[np.float64]:
+        """The full rate of each of their links."""
+        return routes.lanes * np.where(routes.kinds == "nvlink", self.nvlink_bytes_per_s, self.nic_bytes_per_s)
 
     def collective_s(self, op: str, ring: Ring, size_bytes: Any) -> Seconds:
         """Even traffic. `sendrecv` passes the whole buffer to the next member."""

@@ -19,9 +19,7 @@ from moesim.scenario.scenario import Scenario, apply_changes, from_document
 
 
 def _changes(record: Model | Topology, base: Model | Topology) -> dict[str, Any]:
-    inherited = base.model_dump(mode="json")
-    changed = {name: value for name, value in record.model_dump(mode="json").items() if value != inherited[name]}
-    return {"base": base.name, **changed}
+    return {"base": base.name, **record.changes_from(base)}
 
 
 def model_entry(model: Model) -> str | dict[str, Any]:

@@ -144,7 +144,7 @@ class Visit:
     def plan(self) -> Plan:
         """With the degrees that were left open held where they settled, so that a control changes one thing."""
         plan = self.scenario.plan
-        if self.result and not self.refusal and not plan.model_fields_set & {"tp", "pp", "ep"}:
+        if self.result and not self.refusal and not plan.names_a_degree:
             return plan.replace(tp=self.result.plan["tp"], pp=self.result.plan["pp"])
         return plan
 

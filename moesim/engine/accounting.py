@@ -74,7 +74,7 @@ def all_to_all_of(step: Step, time: Time) -> AllToAll:
     pair = max(costs.exchanges, key=lambda pair: float((pair[0].link_copies / pair[0].routes.lanes).max()))
     routes = pair[0].routes
     on_nvlink = routes.kinds == "nvlink"
-    rates = routes.lanes * np.where(on_nvlink, job.network.nvlink_bytes_per_s, job.network.nic_bytes_per_s)
+    rates = job.network.link_bytes_per_s(routes)
     sizes = [exchange.link_copies * costs.token_bytes(exchange.combine) for exchange in pair]
     link_bytes = calls[0] @ sizes[0] + calls[1] @ sizes[1]
     busiest = int((link_bytes / rates).argmax())

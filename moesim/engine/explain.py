@@ -4,7 +4,6 @@ from moesim.cost.job import Job
 from moesim.engine.result import PARTS, AllToAll, Imbalance
 from moesim.engine.step import Step
 from moesim.plan.fields import Plan
-from moesim.plan.frameworks import framework_objections
 from moesim.plan.layout import AUTO, format_layout
 from moesim.units import setting
 
@@ -57,9 +56,7 @@ def ignored_choices(job: Job) -> list[str]:
 
 
 def framework_notes(job: Job) -> list[str]:
-    objections = framework_objections(
-        job.plan, job.model, job.gpus, drops_tokens=bool(job.routing.capacity_factor), pads=job.routing.pad_to_capacity
-    )
+    objections = job.scenario.objections_to(job.plan)
     return [
         f"{job.plan.framework} cannot run this plan, which is simulated as if it could: {'; '.join(objections)}"
     ] * bool(objections)
@@ -73,7 +70,7 @@ def assumptions_of(step: Step) -> list[str]:
     )  # the last two have sentences of their own
     notes = [f"plan.{name} = {setting(value)}" for name, value in plan.__dict__.items() if name not in unsaid]
     notes += ignored_choices(job)
-    if not chosen & {"tp", "pp", "ep"}:
+    if not job.scenario.plan.names_a_degree:
         notes.append("tp and pp are the least that fit" if step.fits else "no tp and pp fit; these come closest")
     if plan.stages > 1 and plan.layout.strip().lower() == AUTO:
         notes.append(f"stages are balanced as {format_layout(job.layout)}")

@@ -8,7 +8,6 @@ from typing import Any
 from moesim.cost.job import Job
 from moesim.engine.step import Step, prepare
 from moesim.errors import InputError, suggest_name
-from moesim.plan.frameworks import framework_objections
 from moesim.plan.layout import format_layout
 from moesim.scenario.launch.flags import Flags, as_words
 from moesim.scenario.launch.megatron import megatron_environment, megatron_flags, megatron_script
@@ -61,11 +60,8 @@ def export_launch(scenario: Scenario, framework: str | None = None) -> ExportedL
 
 def _objections(scenario: Scenario) -> Iterator[str]:
     """The framework's, in the release that exports are written for, and what no launch can express."""
-    plan, routing = scenario.plan.model_copy(update={"release": "latest"}), scenario.routing
-    drops = routing.capacity_factor is not None
-    yield from framework_objections(
-        plan, scenario.model, scenario.gpus, drops_tokens=drops, pads=routing.pad_to_capacity
-    )
+    plan = scenario.plan.model_copy(update={"release": "latest"})
+    yield from scenario.objections_to(plan)
     if scenario.placement != "contiguous":
         yield f"{plan.framework} has no placement but contiguous"
 

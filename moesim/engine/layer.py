@@ -76,9 +76,7 @@ def _on_site(costs: SiteCosts, layer: int | None) -> LayerResult:
     exchange, size = costs.exchanges[0][0], costs.token_bytes(combine=False)
     matrix, link_bytes = np.tensordot(weights, exchange.hops, 1) * size, weights @ exchange.link_copies * size
     routes = exchange.routes
-    rates = routes.lanes * np.where(
-        routes.kinds == "nvlink", job.network.nvlink_bytes_per_s, job.network.nic_bytes_per_s
-    )
+    rates = job.network.link_bytes_per_s(routes)
     links: list[dict[str, Any]] = [
         {"from": start, "to": end, "kind": str(kind), "bytes": float(sent), "use": float(sent / rate / dispatch_s)}
         for (start, end), kind, sent, rate in zip(routes.links, routes.kinds, link_bytes, rates, strict=True)

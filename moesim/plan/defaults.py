@@ -67,7 +67,7 @@ def _schedule(plan: Plan, gpus: int, laid_out_vp: int) -> str:
 
 def degree_candidates(plan: Plan, model: Model, topology: Topology, gpus: int) -> Iterator[Plan]:
     """With no degree named: ever more model parallelism, until the caller finds one that fits."""
-    if plan.model_fields_set & {"tp", "pp", "ep"}:
+    if plan.names_a_degree:
         yield plan
         return
     sizes = [(tp, pp) for tp in divisors(topology.gpus_per_node) for pp in divisors(gpus) if gpus % (tp * pp) == 0]

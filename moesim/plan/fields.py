@@ -122,6 +122,11 @@ class Plan(Record):
         return parse(type(self), {name: getattr(self, name) for name in self.model_fields_set} | changes, "plan")
 
     @property
+    def names_a_degree(self) -> bool:
+        """If not, tp and pp are chosen to fit memory."""
+        return bool(self.model_fields_set & {"tp", "pp", "ep"})
+
+    @property
     def stages(self) -> int:
         """Stages that the model is cut into. DualPipe's two stages a rank are two copies of one cut."""
         return self.pp if self.schedule == "dualpipe" else self.pp * self.vp

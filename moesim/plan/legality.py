@@ -12,6 +12,7 @@ MAX_MICRO_BATCHES = 16_384
 MAX_CHUNKS = 2**20
 MAX_EXPERT_RANKS = 1024
 MAX_ROUTES = 2**20
+MOE_MODULES = ("moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts")
 
 
 class IllegalPlan(InputError):
@@ -193,5 +194,4 @@ def _check_options(plan: Plan, model: Model, topology: Topology) -> None:
 
 def modules_lacking(model: Model) -> set[str]:
     """Of those that `recompute` and `cuda_graphs` can name."""
-    of_experts = {"moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts"}
-    return (set() if model.experts else of_experts) | (set() if model.kv_lora_rank else {"mla_up_proj"})
+    return (set() if model.experts else set(MOE_MODULES)) | (set() if model.kv_lora_rank else {"mla_up_proj"})

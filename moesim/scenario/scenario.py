@@ -16,6 +16,7 @@ from moesim.hardware.topology import MAX_GPUS, Topology, load_topology
 from moesim.model.architecture import Model
 from moesim.model.load import load_model
 from moesim.plan.fields import Plan
+from moesim.plan.frameworks import framework_objections
 from moesim.routing.placement import NAMED_PLACEMENTS, Placement
 from moesim.routing.spec import Routing, load_routing, routed_model, routing_fields
 from moesim.schema import Count, Positive, Record, field_name, parse, tidy_keys
@@ -59,6 +60,11 @@ class Scenario:
 
     def with_plan(self, plan: Plan) -> "Scenario":
         return replace(self, plan=plan, document={**self.document, "plan": plan.given()})
+
+    def objections_to(self, plan: Plan) -> list[str]:
+        """Why its framework cannot run the completed `plan` with this model, cluster and routing."""
+        drops, pads = self.routing.capacity_factor is not None, self.routing.pad_to_capacity
+        return framework_objections(plan, self.model, self.gpus, drops_tokens=drops, pads=pads)
 
     def to_yaml(self) -> str:
         try:

@@ -147,7 +147,7 @@ def _ranked(explorer: Explorer, plan: Plan) -> RankedPlan:
     step = prepare(space.scenario.with_plan(written), explorer.bounds.shared)
     if plan in explorer.runs and step.job.plan.__dict__ == plan.__dict__:
         step.run = explorer.runs[plan]
-    return RankedPlan(summarise(step), step.job.scenario, objections=tuple(space.objections(plan)))
+    return RankedPlan(summarise(step), step.job.scenario, objections=tuple(space.scenario.objections_to(plan)))
 
 
 def _merits(plan: RankedPlan) -> tuple[float, float, float]:

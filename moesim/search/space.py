@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from moesim.errors import InputError, divisors
 from moesim.plan.defaults import complete_plan
 from moesim.plan.fields import TWO_STAGE_SCHEDULES, Plan
-from moesim.plan.frameworks import FRAMEWORKS, framework_objections
+from moesim.plan.frameworks import FRAMEWORKS
 from moesim.plan.layout import AUTO, COUNT_ENDS, is_layout_string, parse_layout
 from moesim.plan.legality import MAX_EXPERT_RANKS, IllegalPlan
 from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
@@ -106,17 +106,12 @@ class Space:
         scenario, draft = self.scenario, self.scenario.plan.model_copy(update=_DEFAULTS | values)
         draft.model_fields_set.intersection_update(values)
         plan = complete_plan(draft, self.model, scenario.topology, self.gpus, self.slots)
-        if not self.any_framework and (objections := self.objections(plan)):
+        if not self.any_framework and (objections := scenario.objections_to(plan)):
             raise IllegalPlan(objections[0], objections[0])
         return plan
 
     def first_plan(self, group: Group) -> Plan:
         return self.plan(self.fields(group, np.unravel_index(group.legal.argmax(), group.legal.shape)))
-
-    def objections(self, plan: Plan) -> list[str]:
-        routing = self.scenario.routing
-        drops = routing.capacity_factor is not None
-        return framework_objections(plan, self.model, self.gpus, drops_tokens=drops, pads=routing.pad_to_capacity)
 
     def _values(self, name: str, candidates: Iterable[Any]) -> list[Any]:
         return [self.chosen[name]] if name in self.chosen else list(candidates)

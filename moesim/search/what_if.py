@@ -111,7 +111,7 @@ def _asked_job(job: Job, changes: Mapping[str, Any]) -> Job:
     held = {f"plan.{name}": getattr(job.plan, name) for name in ("tp", "pp")}
     try:
         changed = job.scenario.override(changes)
-        if not changed.plan.model_fields_set & {"tp", "pp", "ep"} and not is_layout_string(changed.plan.layout):
+        if not changed.plan.names_a_degree and not is_layout_string(changed.plan.layout):
             changed = changed.override(held)
         return prepare(changed, job.shared if changed.model == job.model else None).job
     except InputError as error:

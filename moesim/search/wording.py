@@ -8,10 +8,14 @@ from moesim import units
 _DEGREES = ("tp", "cp", "pp", "ep", "etp", "fsdp")
 
 
+def degrees_and_schedule(plan: Mapping[str, Any]) -> tuple[str, str]:
+    degrees = " ".join(f"{name.upper()}{plan[name]}" for name in _DEGREES if plan[name] > 1) or "DP only"
+    return degrees, f"interleaved x{plan['vp']}" if plan["schedule"] == "interleaved" else plan["schedule"]
+
+
 def describe_plan(plan: Mapping[str, Any]) -> str:
     """What a search chooses, from a plan with every field settled."""
-    degrees = " ".join(f"{name.upper()}{plan[name]}" for name in _DEGREES if plan[name] > 1) or "DP only"
-    schedule = f"interleaved x{plan['vp']}" if plan["schedule"] == "interleaved" else plan["schedule"]
+    degrees, schedule = degrees_and_schedule(plan)
     words = {
         degrees: True,
         f"mb {plan['micro_batch']}": plan["micro_batch"] > 1,

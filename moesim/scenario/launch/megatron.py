@@ -83,11 +83,6 @@ def _remark(scenario: Scenario) -> Remark:
 
 def _without_files(topology: Topology) -> Any:
     """The nearest preset and what differs from it, so that the script stands alone."""
-    fields = topology.model_dump(mode="json")
-
-    def changes(preset: str) -> dict[str, Any]:
-        base = load_topology(preset).model_dump(mode="json")
-        return {field: value for field, value in fields.items() if value != base[field]}
-
-    nearest = min(topology_presets(), key=lambda preset: len(changes(preset)))
-    return {"base": nearest, **changes(nearest)} if changes(nearest) else nearest
+    changes = {preset: topology.changes_from(load_topology(preset)) for preset in topology_presets()}
+    nearest = min(changes, key=lambda preset: len(changes[preset]))
+    return {"base": nearest, **changes[nearest]} if changes[nearest] else nearest

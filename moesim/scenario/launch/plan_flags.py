@@ -7,6 +7,7 @@ from moesim.model.architecture import Model
 from moesim.plan.fields import Plan
 from moesim.plan.frameworks import graph_scopes
 from moesim.plan.layout import format_layout, parse_layout
+from moesim.plan.legality import MOE_MODULES
 from moesim.scenario.launch.flags import (
     EXPERT_PLAN_FLAGS,
     FP8_RECIPES,
@@ -16,8 +17,6 @@ from moesim.scenario.launch.flags import (
     Flags,
     write_flags,
 )
-
-_MOE_MODULES = ("moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts")
 
 
 def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags:
@@ -125,7 +124,7 @@ def read_plan(
         elif model.mtp_layers and arguments.get("recompute-method") == "block":
             notes.append("--recompute-method block skips the MTP layers, but they are priced as recomputed too")
     for field, modules in (("recompute", recompute), ("cuda_graphs", _read_graphs(arguments))):
-        if kept := [module for module in modules if model.experts or module not in _MOE_MODULES]:
+        if kept := [module for module in modules if model.experts or module not in MOE_MODULES]:
             plan[field] = kept
     return plan | stages | _read_state(arguments, plan, gpus, notes)
 

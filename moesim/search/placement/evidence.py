@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moesim.routing.capacity import count_picks
 from moesim.routing.demand import Demand
 from moesim.routing.trace import Ids, Trace
 from moesim.search.placement.balance import Loads, relative
@@ -41,19 +42,15 @@ def evidence_of(demand: Demand, experts: int, recorded_tokens: int | None = None
         for number, draw in enumerate(draws.tolist()):
             ids = demand.ids(draw)
             ids = ids.reshape(-1, ids.shape[-1])
-            loads[layer] += _tally(ids, experts)
+            loads[layer] += count_picks(ids, experts)
             sample.append(ids[random.integers(len(ids), size=-(-SAMPLE_TOKENS // len(draws)))])
             length = max(min(recorded_tokens or len(ids), len(ids)) // OUTLOOKS, 1)
             starts = random.integers(len(ids) - length + 1, size=len(range(number, OUTLOOKS, len(draws))))
-            runs += [_tally(ids[start : start + length], experts) for start in starts]
+            runs += [count_picks(ids[start : start + length], experts) for start in starts]
         samples.append(np.concatenate(sample)[:SAMPLE_TOKENS])
     shares, swings = relative(loads), relative(np.reshape(runs, (len(loads), OUTLOOKS, experts)))
     outlooks = np.maximum(shares[:, None] + SWING * (swings - swings.mean(1, keepdims=True)), 0)
     return Evidence(shares, Tokens(np.stack(samples), outlooks.swapaxes(1, 2)))
-
-
-def _tally(ids: Ids, experts: int) -> Loads:
-    return np.bincount(ids[(ids >= 0) & (ids < experts)], minlength=experts).astype(float)
 
 
 def split(trace: Trace, holdout: float) -> tuple[Trace, Trace] | None:
@@ -80,5 +77,5 @@ def _part(trace: Trace, span: slice, name: str) -> Trace:
     if trace.ids is None:
         return replace(trace, name=name, counts=trace.counts[span])
     ids = trace.ids[span]
-    counts = np.array([[_tally(ids[:, layer], trace.experts) for layer in range(trace.layers)]])
+    counts = np.array([[count_picks(ids[:, layer], trace.experts) for layer in range(trace.layers)]], float)
     return replace(trace, name=name, counts=counts, ids=ids, seq_lens=None, whole=None)

@@ -42,7 +42,7 @@ def notes_of(job: Job, after: Score, slots_left_out: int, scored_on_fitted: bool
         notes.append("The redundant experts cost more time or memory than they save, and are left out. Try with fewer.")
     if not after.fits:
         notes.append(f"The plan does not fit in memory: it needs {after.peak_memory_gib:,.1f} GiB.")
-    if not job.scenario.plan.model_fields_set & {"tp", "pp", "ep"}:
+    if not job.scenario.plan.names_a_degree:
         plan = job.plan
         notes.append(f"The scenario names no degree. Name tp: {plan.tp}, pp: {plan.pp} and ep: {plan.ep} to keep them.")
     return notes
