@@ -13,9 +13,9 @@ import pandas as pd
 from baseline import baseline_s, cpu_s
 
 import moesim
-from moesim.files import shipped
+from moesim.base.files import shipped
 from moesim.model.load import model_presets
-from moesim.search.placement.balance import balance, eplb_style, imbalance
+from moesim.placement.balance import balance, eplb_style, imbalance
 
 EPLB_GROUPS = 8
 DRIFT_BUDGET = 0.15

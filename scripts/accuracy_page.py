@@ -12,9 +12,9 @@ from moesim.accuracy.refit import shipped_free
 from moesim.accuracy.report import COLOURS
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.validate import Validation, ordered_pairs, score
-from moesim.documents import read_document
-from moesim.engine.confidence import published
+from moesim.base.documents import read_document
 from moesim.hardware.constants import declared, fitted, priors
+from moesim.results.confidence import published
 
 ROOT = Path(__file__).parents[1]
 OUTLIER = "qwen3-235b-a22b-h100-4"

@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import BaseModel
 from typer.main import get_command
 
+from moesim.base.units import setting
 from moesim.cli import app
 from moesim.hardware.topology import Slowdown, Topology, topology_presets
 from moesim.model.architecture import Model
 from moesim.model.load import Derivation, model_presets
-from moesim.plan.fields import Plan
 from moesim.routing.spec import POLICIES, Routing
 from moesim.scenario.scenario import ScenarioFile
-from moesim.units import setting
+from moesim.train.plan.fields import Plan
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- Written by `python scripts/reference.py`. -->"

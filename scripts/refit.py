@@ -15,9 +15,9 @@ from moesim.accuracy.refit import refit
 from moesim.accuracy.rows import read_rows
 from moesim.accuracy.runs import tuned_step, written_scenario
 from moesim.accuracy.validate import validate
-from moesim.documents import to_yaml
-from moesim.engine import confidence
+from moesim.base.documents import to_yaml
 from moesim.hardware import constants
+from moesim.results import confidence
 
 VALIDATION = Path(__file__).parents[1] / "validation"
 LEFT_OUT_FILE = VALIDATION / "cross-validation.json"

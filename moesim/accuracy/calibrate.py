@@ -11,12 +11,12 @@ from moesim.accuracy.rows import LogHints, Row, read_rows, step_row
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.tables.network import SMALL, wiring_of
 from moesim.accuracy.validate import Progress, Score, Tables, as_paths, report_row, score
-from moesim.documents import to_yaml
-from moesim.engine.simulate import ScenarioSource, as_scenario
-from moesim.errors import InputError
-from moesim.files import check_output, noting_reads, write_text
+from moesim.base.documents import to_yaml
+from moesim.base.errors import InputError
+from moesim.base.files import check_output, noting_reads, write_text
 from moesim.hardware.constants import SOFTWARE_SCOPES, declared, resolve_constants
 from moesim.hardware.topology import Topology, TopologySource, load_topology
+from moesim.results.simulate import ScenarioSource, as_scenario
 
 # How far, in logarithms, a user's hardware may plausibly be from the shipped constants.
 BENCHMARK_SPREAD = 0.4

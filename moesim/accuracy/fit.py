@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from moesim.accuracy.rows import Row
-from moesim.cost.software import software_of
 from moesim.hardware.constants import declared
 from moesim.hardware.topology import Topology
+from moesim.train.software import software_of
 
 Floats = NDArray[np.float64]
 PROBE = 0.03  # wide enough to see past the steps that tiles and waves make

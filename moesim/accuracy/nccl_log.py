@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moesim.errors import InputError, suggest_name
-from moesim.files import read_text
-from moesim.hardware.discover import preset_of_gpu
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.files import read_text
+from moesim.base.spreadsheets import MAX_TABLE_BYTES
 from moesim.hardware.topology import MAX_GPUS
-from moesim.spreadsheets import MAX_TABLE_BYTES
+from moesim.interop.discover import preset_of_gpu
 
 OPS = ("alltoall", "all_reduce", "all_gather", "reduce_scatter", "sendrecv")
 _OTHER_OPS = ("broadcast", "reduce", "gather", "scatter", "hypercube", "alltoallv")

@@ -14,12 +14,12 @@ from moesim.accuracy.nccl_log import is_nccl_log, read_nccl_log
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.accuracy.tables.runs import SCENARIO_RUN
-from moesim.errors import InputError
-from moesim.files import read_text, shipped
+from moesim.base.errors import InputError
+from moesim.base.files import read_text, shipped
+from moesim.base.schema import NonNegative, Positive, parse
+from moesim.base.spreadsheets import MAX_TABLE_BYTES, read_table
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 from moesim.scenario.scenario import Scenario
-from moesim.schema import NonNegative, Positive, parse
-from moesim.spreadsheets import MAX_TABLE_BYTES, read_table
 
 MAX_ROWS = 100_000
 MAX_RUNS = 2_000

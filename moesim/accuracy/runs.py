@@ -8,17 +8,17 @@ from typing import Any
 
 from pydantic import create_model
 
-from moesim.cost.job import Shared
-from moesim.cost.software import software_of
-from moesim.engine.step import Step, prepare
-from moesim.errors import InputError, divisors
+from moesim.base.errors import InputError, divisors
+from moesim.base.schema import Record
 from moesim.hardware.topology import Topology
-from moesim.plan.fields import Plan
-from moesim.plan.frameworks import FRAMEWORKS, framework_objections
-from moesim.plan.layout import COUNT_ENDS, format_layout, is_layout_string, parse_layout
-from moesim.plan.legality import modules_lacking
+from moesim.model.layout import COUNT_ENDS, format_layout, is_layout_string, parse_layout
 from moesim.scenario.scenario import Scenario, from_document
-from moesim.schema import Record
+from moesim.train.job import Shared
+from moesim.train.plan.fields import Plan
+from moesim.train.plan.frameworks import FRAMEWORKS, framework_objections
+from moesim.train.plan.legality import modules_lacking
+from moesim.train.software import software_of
+from moesim.train.step import Step, prepare
 
 MODEL_COLUMNS = ("layers", "dense_layers", "kv_heads", "mtp_layers")
 _OPTIONAL = ("set", "routing", "placement", *MODEL_COLUMNS, *Plan.model_fields)

@@ -6,9 +6,9 @@ import sys
 
 import typer
 
+from moesim.base.errors import InputError
 from moesim.cli import calibrating, launching, measuring, placing, searching, serving, simulating, tracing
 from moesim.cli.common import errors
-from moesim.errors import InputError
 
 app = typer.Typer(
     help="Predict the step time, all-to-all cost and memory of Mixture-of-Experts training.",

@@ -31,7 +31,7 @@ def validate(
 ) -> None:
     """Predict every row of measured tables and score the result. With no table, score the shipped ones."""
     from moesim.accuracy.rows import LogHints
-    from moesim.files import check_output, write_text
+    from moesim.base.files import check_output, write_text
 
     inputs = [*(tables or ()), *([Path(topology)] if topology else ())]
     if report:

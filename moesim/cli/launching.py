@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from moesim.base.errors import InputError
 from moesim.cli.common import JsonOption, ScenarioArgument, SetOption, errors, print_json
-from moesim.errors import InputError
 
 OutputOption = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file and not to the screen.")]
 
@@ -21,7 +21,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a plan as a Megatron launch script or as torchtitan overrides."""
-    from moesim.engine.export import export_launch
+    from moesim.interop.export import export_launch
     from moesim.scenario.scenario import load
 
     loaded = load(scenario, changes or ())
@@ -45,12 +45,12 @@ def import_files(
 ) -> None:
     """Turn a launch script into a scenario, or a cluster's dumps into a topology file. Nothing is executed."""
     from moesim.accuracy.nccl_log import is_nccl_log
-    from moesim.documents import to_yaml
-    from moesim.files import read_text
-    from moesim.hardware.discover import draft_topology, is_cluster_dump
-    from moesim.scenario.launch import import_launch
+    from moesim.base.documents import to_yaml
+    from moesim.base.files import read_text
+    from moesim.base.schema import field_name
+    from moesim.interop.discover import draft_topology, is_cluster_dump
+    from moesim.interop.launch import import_launch
     from moesim.scenario.scenario import parse_assignments
-    from moesim.schema import field_name
 
     texts = {path: read_text(path) for path in files}
     for path in filter(lambda path: is_nccl_log(texts[path]), texts):
@@ -92,7 +92,7 @@ def _deliver(
     text: str, notes: Iterable[str], output: Path | None, inputs: list[Path], document: dict[str, Any] | None
 ) -> None:
     """Standard output holds only the result, so that it can be piped."""
-    from moesim.files import write_text
+    from moesim.base.files import write_text
 
     if output:
         write_text(output, text, inputs)

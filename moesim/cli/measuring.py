@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moesim.base.errors import InputError
 from moesim.cli.common import JsonOption, console, errors, print_json, table
-from moesim.errors import InputError
 
 if TYPE_CHECKING:
     from moesim.measure.run import Measurement

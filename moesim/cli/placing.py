@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import moesim
-from moesim import units
+from moesim.base import units
 from moesim.cli.common import JsonOption, ScenarioArgument, SetOption, console, errors, print_json, progress_bar, table
 
 if TYPE_CHECKING:
-    from moesim.search.placement.result import PlacementResult
+    from moesim.placement.result import PlacementResult
 
 
 def place(
@@ -31,8 +31,8 @@ def place(
     as_json: JsonOption = False,
 ) -> None:
     """Place experts so that the step is shortest on the scenario's routing."""
+    from moesim.placement.place import input_files
     from moesim.routing.placement_files import check_placement_output
-    from moesim.search.place import input_files
 
     loaded = moesim.load(scenario, overrides or ())
     if output:

@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from moesim import units
+from moesim.base import units
 from moesim.cli.common import console, table
 from moesim.search.wording import degrees_and_schedule
 
 if TYPE_CHECKING:
-    from moesim.engine.layer import LayerResult
-    from moesim.engine.result import Result
-    from moesim.engine.simulate import Comparison
     from moesim.model.sizes import ModelSizes
+    from moesim.results.layer import LayerResult
+    from moesim.results.result import Result
+    from moesim.results.simulate import Comparison
 
 BAR_WIDTH = 30
 SMALLEST_SHARE_SHOWN = 0.02
@@ -42,7 +42,7 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
 
 
 def _facts(result: "Result") -> list[tuple[str, str | Text]]:
-    from moesim.engine.explain import framework_notes, ignored_choices
+    from moesim.results.explain import framework_notes, ignored_choices
 
     low, high = map(units.seconds, result.step_time_interval_s)
     verdict = Text("fits", "green") if result.fits else Text("DOES NOT FIT", "bold red")
@@ -97,7 +97,7 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
 
 
 def _show_breakdown(result: "Result") -> None:
-    from moesim.engine.result import PARTS
+    from moesim.results.result import PARTS
 
     least_s = SMALLEST_SHARE_SHOWN * result.step_time_s
     shown = {PARTS[part]: seconds for part, seconds in result.breakdown_s.items() if seconds >= least_s}
@@ -157,7 +157,7 @@ def show_layer(result: "LayerResult") -> None:
 
 
 def show_comparison(comparison: "Comparison") -> None:
-    from moesim.engine.result import PARTS
+    from moesim.results.result import PARTS
 
     results, first = comparison.results, comparison.results[0]
     rows = table("", *(result.name for result in results))

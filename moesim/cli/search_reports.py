@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from moesim import units
+from moesim.base import units
 from moesim.cli.common import console, table
 from moesim.cli.reports import plan_summary
 

@@ -42,7 +42,7 @@ def search(
     as_json: JsonOption = False,
 ) -> None:
     """Find the best plans among everything that the scenario leaves open."""
-    from moesim.files import check_output
+    from moesim.base.files import check_output
 
     loaded, topologies = moesim.load(scenario, overrides or ()), _listed(topology)
     if output:

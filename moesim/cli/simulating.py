@@ -90,7 +90,7 @@ def examples(
     """Copy the example scenarios and scripts into a folder."""
     import shutil
 
-    from moesim.files import shipped
+    from moesim.base.files import shipped
 
     try:
         shutil.copytree(shipped("examples"), folder, ignore=shutil.ignore_patterns("__pycache__"))

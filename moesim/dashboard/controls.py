@@ -6,12 +6,12 @@ from typing import Any, get_args
 
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
+from moesim.base.schema import Record
 from moesim.dashboard.text import messages
 from moesim.dashboard.uploads import save
 from moesim.dashboard.visit import Visit, choices_of
-from moesim.plan.fields import Plan
-from moesim.schema import Record
+from moesim.train.plan.fields import Plan
 
 LABELS = {
     **{name: name.upper() for name in ("tp", "cp", "pp", "vp", "ep", "etp", "fsdp")},

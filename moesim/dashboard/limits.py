@@ -9,10 +9,10 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from moesim.errors import InputError
-from moesim.files import confined_to
-from moesim.plan.defaults import complete_plan
+from moesim.base.errors import InputError
+from moesim.base.files import confined_to
 from moesim.scenario.scenario import Scenario
+from moesim.train.plan.defaults import complete_plan
 
 MAX_GPUS = 131_072
 MAX_LAYERS = 256

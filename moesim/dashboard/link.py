@@ -5,10 +5,10 @@ from typing import Any
 
 import yaml
 
+from moesim.base.documents import parse_yaml
+from moesim.base.schema import field_name
 from moesim.dashboard.limits import check_limit
-from moesim.documents import parse_yaml
 from moesim.scenario.scenario import ScenarioFile, apply_changes
-from moesim.schema import field_name
 
 MAX_LINK_CHARACTERS = 30_000
 _GIVE_MODEL = {"model", "model.base", "model.vocab"}

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
+from moesim.base.files import confined_to, shipped
 from moesim.dashboard import sidebar
 from moesim.dashboard.link import to_link
 from moesim.dashboard.portable import bundle, named_files, served_document
 from moesim.dashboard.text import errors_shown, messages, plain, sentence
 from moesim.dashboard.uploads import folder_of, mark_visit
 from moesim.dashboard.visit import LINK, MAX_PINS, Visit, choices_of
-from moesim.engine.result import Result
-from moesim.files import confined_to, shipped
+from moesim.results.result import Result
 from moesim.scenario.scenario import Scenario, load
 from moesim.search.wording import describe_plan
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from moesim.files import confined_to
+from moesim.base.files import confined_to
 from moesim.hardware.topology import Topology, load_topology, topology_presets
 from moesim.model.architecture import Model
 from moesim.model.load import load_model, model_presets

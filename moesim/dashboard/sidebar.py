@@ -5,12 +5,12 @@ from typing import Any
 
 import streamlit as st
 
+from moesim.base.documents import parse_yaml, read_document
+from moesim.base.errors import InputError
 from moesim.dashboard.controls import bound, control_rows, uploader
 from moesim.dashboard.portable import model_entry, named_files, topology_entry
 from moesim.dashboard.text import messages
 from moesim.dashboard.visit import Visit
-from moesim.documents import parse_yaml, read_document
-from moesim.errors import InputError
 from moesim.hardware.topology import load_topology, topology_presets
 from moesim.model.config import model_from_config
 from moesim.model.load import load_model, model_presets

@@ -8,10 +8,10 @@ from html import escape
 import plotly.graph_objects as go
 import streamlit as st
 
+from moesim.base.errors import InputError
 from moesim.dashboard.limits import long_job
 from moesim.dashboard.uploads import without_server_paths
 from moesim.dashboard.visit import Visit
-from moesim.errors import InputError
 
 MAX_MESSAGE_CHARACTERS = 1500
 _WORD_JOINER = "\u2060"

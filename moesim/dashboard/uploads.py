@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 
 MAX_VISITOR_BYTES = 2**30
 MAX_TOTAL_BYTES = 2**33

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from moesim import units
+from moesim.base import units
+from moesim.base.errors import InputError
 from moesim.dashboard.limits import bounded, check_size
 from moesim.dashboard.link import from_link
 from moesim.dashboard.portable import portable_document
-from moesim.engine.result import Result
-from moesim.engine.simulate import simulate
-from moesim.errors import InputError
-from moesim.plan.choices import Choices, fields_named
-from moesim.plan.fields import Plan
+from moesim.results.result import Result
+from moesim.results.simulate import simulate
 from moesim.routing.placement import count_slots
 from moesim.scenario.scenario import Scenario, apply_changes, from_document
+from moesim.train.plan.choices import Choices, fields_named
+from moesim.train.plan.fields import Plan
 
 MAX_PINS = 6
 MAX_UNDO = 50

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from moesim.errors import InputError, suggest_name
+from moesim.base.errors import InputError, suggest_name
 
 FOLDER = Path(__file__).with_name("values")
 FITTED_FILE = FOLDER / "fitted.yaml"

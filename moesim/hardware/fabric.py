@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.hardware.topology import Topology
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from moesim.documents import read_document
-from moesim.errors import InputError, suggest_multiple, suggest_name
-from moesim.files import locate, shipped
+from moesim.base.documents import read_document
+from moesim.base.errors import InputError, suggest_multiple, suggest_name
+from moesim.base.files import locate, shipped
+from moesim.base.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric, Positive, Record, parse, tidy_keys
 from moesim.hardware.constants import check_constant
-from moesim.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric, Positive, Record, parse, tidy_keys
 
 MAX_GPUS = 262_144
 MAX_BASE_DEPTH = 8

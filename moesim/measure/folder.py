@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from moesim.documents import read_document
-from moesim.errors import InputError
-from moesim.files import write_text
+from moesim.base.documents import read_document
+from moesim.base.errors import InputError
+from moesim.base.files import write_text
+from moesim.base.spreadsheets import read_table
 from moesim.measure.hardware import differences
-from moesim.spreadsheets import read_table
 
 VERSION = 1
 ENVIRONMENT = "environment.json"

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from moesim.documents import to_yaml
-from moesim.errors import InputError
+from moesim.base.documents import to_yaml
+from moesim.base.errors import InputError
+from moesim.base.units import GIB
 from moesim.hardware.topology import Topology, load_topology, topology_presets
 from moesim.measure.bench import Bench
 from moesim.measure.ranks import Ranks
 from moesim.measure.suites import kernels, network
-from moesim.units import GIB
 
 # Efficiencies are shares of a peak and cannot pass 1, so a CPU's "data sheet" stands above what was measured.
 HEADROOM = 1.5

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.measure.exchange import Peers, Transfer
 from moesim.measure.operators import grouped_linear, permute, sort_picks, swiglu, unpermute
 from moesim.measure.router import Router, RouterOptions

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 
 Value = TypeVar("Value")
 # The libraries' own time-outs come later than `deadline`, whose message says more.

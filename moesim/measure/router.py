@@ -7,13 +7,13 @@ import torch.distributed as dist
 from pydantic import Field
 from torch import Tensor, nn
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
+from moesim.base.schema import NonNegative, Positive, Record, parse
 from moesim.measure.operators import sort_picks
 from moesim.model.architecture import Model
 from moesim.routing.capacity import NO_PICK
 from moesim.routing.demand import capacity_rows
 from moesim.routing.spec import Routing
-from moesim.schema import NonNegative, Positive, Record, parse
 
 
 class RouterOptions(Record):

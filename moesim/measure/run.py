@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from moesim.errors import InputError, suggest_name
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.schema import field_name
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 from moesim.measure.bench import Bench
 from moesim.measure.folder import TOPOLOGY, Folder
@@ -20,7 +21,6 @@ from moesim.measure.ranks import PeerOutOfMemoryError, choose_device, deadline, 
 from moesim.measure.suites import SUITES
 from moesim.measure.suites.case import Case
 from moesim.measure.suites.kernels import time_gemm
-from moesim.schema import field_name
 
 OUT_OF_MEMORY = "out of memory"
 MAX_TIMEOUT_S = 86_400

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, rms_norm
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.measure import fused
 from moesim.measure.exchange import Peers
 from moesim.measure.layer import MoeLayer, Output, Replay, Weights

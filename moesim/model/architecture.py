@@ -4,8 +4,8 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from moesim.errors import InputError, divisors, suggest_number
-from moesim.schema import AnyCase, Count, CountOrZero, Record
+from moesim.base.errors import InputError, divisors, suggest_number
+from moesim.base.schema import AnyCase, Count, CountOrZero, Record
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 16384

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from moesim.model.architecture import LayerKind, Model
-from moesim.model.attention import attention_operators
 from moesim.model.kernels import BF16_BYTES, FP32_BYTES, Gemm, Memory, Transfer
-from moesim.model.mlp import mlp_operators, moe_operators
+from moesim.model.layers.attention import attention_operators
+from moesim.model.layers.mlp import mlp_operators, moe_operators
 from moesim.model.operators import Operator, Shard, linear, norm, residual_add
 
 

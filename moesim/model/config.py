@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
+from moesim.base.schema import parse, tidy_keys
 from moesim.model.architecture import MAX_LAYERS, Model
-from moesim.schema import parse, tidy_keys
 
 # Our field, and what publishers call it.
 _KEYS = {

@@ -9,12 +9,12 @@ from typing import Any
 
 from pydantic import Field
 
-from moesim.documents import read_document
-from moesim.errors import InputError, divisors, suggest_name, suggest_number
-from moesim.files import is_confined, locate
+from moesim.base.documents import read_document
+from moesim.base.errors import InputError, divisors, suggest_name, suggest_number
+from moesim.base.files import is_confined, locate
+from moesim.base.schema import Count, Record, parse, tidy_keys
 from moesim.model.architecture import Model
 from moesim.model.config import model_from_config
-from moesim.schema import Count, Record, parse, tidy_keys
 
 ModelSource = Model | str | Path | Mapping[str, Any]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.model.blocks import Block, model_blocks, table_parameters
 from moesim.model.kernels import Attention

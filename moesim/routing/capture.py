@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError, suggest_name
-from moesim.files import read_text
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.files import read_text
 from moesim.routing.formats import check_trace_output, write_trace
 from moesim.routing.formats.cleaning import Progress, clean
 from moesim.routing.formats.json_files import json_lines

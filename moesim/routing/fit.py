@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.trace import Trace
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError, divisors
+from moesim.base.errors import InputError, divisors
 from moesim.model.architecture import Model
 from moesim.model.load import ModelSource, load_model
 from moesim.routing.demand import pick_rates

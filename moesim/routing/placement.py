@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError, suggest_name
+from moesim.base.errors import InputError, suggest_name
 from moesim.model.architecture import Model
 from moesim.routing.placement_files import Stored, read_placement_file
 

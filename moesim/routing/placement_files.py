@@ -11,11 +11,11 @@ import yaml
 from numpy.typing import NDArray
 from pydantic import Field
 
-from moesim.documents import read_document
-from moesim.errors import InputError, suggest_name
-from moesim.files import check_output, require_file, write_text
+from moesim.base.documents import read_document
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.files import check_output, require_file, write_text
+from moesim.base.schema import AnyCase, Count, CountOrZero, Record, field_name, parse, tidy_keys
 from moesim.model.architecture import MAX_EXPERTS, Model
-from moesim.schema import AnyCase, Count, CountOrZero, Record, field_name, parse, tidy_keys
 
 FORMATS = ("moesim", "sglang", "trtllm")
 MAX_PLACEMENT_BYTES = 2**23

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.capacity import limit_demand
 from moesim.routing.demand import Batch, Demand, balanced_demand, natural_demand

@@ -5,7 +5,7 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.demand import Batch, Demand, pick_rates
 from moesim.routing.fit import fit_to_model

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
-from moesim.errors import InputError, suggest_name
-from moesim.files import locate
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.files import locate
+from moesim.base.schema import AnyCase, Count, CountOrZero, Numeric, Record, parse
 from moesim.model.architecture import Model
 from moesim.routing.trace import Trace
-from moesim.schema import AnyCase, Count, CountOrZero, Numeric, Record, parse
 
 Policy = Literal[
     "natural", "balanced", "softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", "deepseek-v2", "deepseek-v3",

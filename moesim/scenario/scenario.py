@@ -9,17 +9,17 @@ from typing import Any, Literal
 from pydantic import Field
 from yaml.representer import RepresenterError
 
-from moesim.documents import parse_yaml, read_document, to_yaml
-from moesim.errors import InputError
-from moesim.files import is_confined, locate, noting_reads
+from moesim.base.documents import parse_yaml, read_document, to_yaml
+from moesim.base.errors import InputError
+from moesim.base.files import is_confined, locate, noting_reads
+from moesim.base.schema import Count, Positive, Record, field_name, parse, tidy_keys
 from moesim.hardware.topology import MAX_GPUS, Topology, load_topology
 from moesim.model.architecture import Model
 from moesim.model.load import load_model
-from moesim.plan.fields import Plan
-from moesim.plan.frameworks import framework_objections
 from moesim.routing.placement import NAMED_PLACEMENTS, Placement
 from moesim.routing.spec import Routing, load_routing, routed_model, routing_fields
-from moesim.schema import Count, Positive, Record, field_name, parse, tidy_keys
+from moesim.train.plan.fields import Plan
+from moesim.train.plan.frameworks import framework_objections
 
 
 class ScenarioFile(Record):

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from moesim.base.units import GIB
 from moesim.cost.dispatch import DISPATCHERS
-from moesim.cost.job import Job
-from moesim.cost.work import PHASES
 from moesim.hardware.fabric import wire
-from moesim.plan.layout import COUNT_ENDS
-from moesim.plan.sites import pipelines
+from moesim.model.layout import COUNT_ENDS
 from moesim.search.layer_bounds import (
     PASSES,
     Experts,
@@ -29,7 +27,9 @@ from moesim.search.layer_bounds import (
 from moesim.search.schedule_bounds import Paths, outline, paths, short_run
 from moesim.search.space import Group, Space, Staging
 from moesim.search.weight_bounds import Weights, weights_of
-from moesim.units import GIB
+from moesim.train.job import Job
+from moesim.train.plan.sites import pipelines
+from moesim.train.work import PHASES
 
 POOLS_KEPT = 96
 ROUNDING = 1 - 1e-6  # routing is drawn in single precision

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pandas as pd
 
-from moesim.cost.job import Job
-from moesim.engine.layer import layer_of
-from moesim.errors import divisors
-from moesim.plan.choices import Choices
-from moesim.plan.defaults import complete_plan
-from moesim.plan.fields import DISPATCHERS
+from moesim.base.errors import divisors
+from moesim.results.layer import layer_of
+from moesim.train.job import Job
+from moesim.train.plan.choices import Choices
+from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.fields import DISPATCHERS
 
 
 def all_to_all_by_ep(job: Job, most: int) -> pd.DataFrame:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moesim.cost.job import Job
-from moesim.engine.step import Run, Step
-from moesim.errors import InputError
-from moesim.plan.fields import Plan
+from moesim.base.errors import InputError
 from moesim.search.bounds import Bounds
 from moesim.search.layer_bounds import Floats
 from moesim.search.space import Group, Space
 from moesim.search.steady_bounds import SteadyBounds
+from moesim.train.job import Job
+from moesim.train.plan.fields import Plan
+from moesim.train.step import Run, Step
 
 LOOKS_PER_SIMULATION = 20
 

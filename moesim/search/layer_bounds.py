@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.cost.job import Job
-from moesim.cost.recompute import recomputation
-from moesim.cost.work import PHASES, SiteCosts, Work
-from moesim.engine.chunks import Chunks
-from moesim.engine.order import ALL_TO_ALLS, FORWARD, Item, issue_order
 from moesim.model.blocks import Block
 from moesim.model.operators import Operator, Segment
-from moesim.plan.sites import Site
 from moesim.search.space import Space
+from moesim.train.chunks import Chunks
+from moesim.train.job import Job
+from moesim.train.order import ALL_TO_ALLS, FORWARD, Item, issue_order
+from moesim.train.plan.sites import Site
+from moesim.train.recompute import recomputation
+from moesim.train.work import PHASES, SiteCosts, Work
 
 Floats = NDArray[np.float64]
 SEGMENTS: tuple[str, ...] = get_args(Segment)

@@ -6,17 +6,17 @@ from dataclasses import replace
 from math import exp, inf, log
 from typing import Any, Literal
 
-from moesim.engine.result import Result
-from moesim.engine.simulate import ScenarioSource, as_scenario, summarise
-from moesim.engine.step import prepare
-from moesim.errors import InputError, suggest_name
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.schema import field_name
 from moesim.hardware.topology import MAX_GPUS
-from moesim.plan.fields import Plan
+from moesim.results.result import Result
+from moesim.results.simulate import ScenarioSource, as_scenario, summarise
 from moesim.scenario.scenario import Scenario
-from moesim.schema import field_name
 from moesim.search.explore import Explorer
 from moesim.search.ranking import RankedPlan, Search
 from moesim.search.space import SEARCHED, Space
+from moesim.train.plan.fields import Plan
+from moesim.train.step import prepare
 
 HEADROOM = 0.02  # beside the runtime's own reserve
 MAX_TOP = 200

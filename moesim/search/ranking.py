@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moesim.engine.result import Result
-from moesim.errors import InputError
-from moesim.files import write_text
+from moesim.base.errors import InputError
+from moesim.base.files import write_text
 from moesim.hardware.topology import topology_presets
 from moesim.model.load import model_presets
+from moesim.results.result import Result
 from moesim.routing.placement import NAMED_PLACEMENTS
 from moesim.routing.spec import POLICIES
 from moesim.scenario.scenario import Scenario

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesim.engine.schedules import SCHEDULES
-from moesim.plan.fields import round_size
 from moesim.search.layer_bounds import PASSES, Floats
+from moesim.train.plan.fields import round_size
+from moesim.train.schedules import SCHEDULES
 
 F, B, W, BW, PAIRED_F, PAIRED_BW = range(len(PASSES))
 

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError, divisors
-from moesim.plan.defaults import complete_plan
-from moesim.plan.fields import TWO_STAGE_SCHEDULES, Plan
-from moesim.plan.frameworks import FRAMEWORKS
-from moesim.plan.layout import AUTO, COUNT_ENDS, is_layout_string, parse_layout
-from moesim.plan.legality import MAX_EXPERT_RANKS, IllegalPlan
+from moesim.base.errors import InputError, divisors
+from moesim.model.layout import AUTO, COUNT_ENDS, is_layout_string, parse_layout
 from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
 from moesim.scenario.scenario import Scenario
+from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.fields import TWO_STAGE_SCHEDULES, Plan
+from moesim.train.plan.frameworks import FRAMEWORKS
+from moesim.train.plan.legality import MAX_EXPERT_RANKS, IllegalPlan
 
 MAX_TP = 8
 MAX_PP = 64

@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from moesim.cost.job import Job
 from moesim.cost.kernels import Seconds
-from moesim.cost.weights import RankWeights
-from moesim.cost.work import SiteCosts, Work
-from moesim.engine.chunks import Chunks
-from moesim.engine.program import Kind
-from moesim.engine.schedules import SCHEDULES
 from moesim.model.operators import Operator
-from moesim.plan.sites import Site
 from moesim.search.bounds import ROUNDING, Bounds
 from moesim.search.layer_bounds import PASSES, Floats
 from moesim.search.schedule_bounds import outline, short_run
 from moesim.search.space import Group
+from moesim.train.chunks import Chunks
+from moesim.train.job import Job
+from moesim.train.plan.sites import Site
+from moesim.train.program import Kind
+from moesim.train.schedules import SCHEDULES
+from moesim.train.weights import RankWeights
+from moesim.train.work import SiteCosts, Work
 
 CHUNKS_TIMED = 3
 NEGLIGIBLE_SHARE = 0.1

@@ -6,9 +6,9 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from moesim.errors import InputError
-from moesim.files import atomic_output, require_file
-from moesim.spreadsheets import read_table
+from moesim.base.errors import InputError
+from moesim.base.files import atomic_output, require_file
+from moesim.base.spreadsheets import read_table
 
 MAX_FILE_BYTES = 2**28
 FIGURES = (

@@ -12,14 +12,14 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moesim import units
-from moesim.documents import parse_yaml
-from moesim.engine.simulate import ScenarioSource, as_scenario, simulate
-from moesim.errors import InputError
-from moesim.files import check_output
+from moesim.base import units
+from moesim.base.documents import parse_yaml
+from moesim.base.errors import InputError
+from moesim.base.files import check_output
+from moesim.base.schema import field_name
+from moesim.results.simulate import ScenarioSource, as_scenario, simulate
 from moesim.routing.placement import Placement
 from moesim.scenario.scenario import Scenario
-from moesim.schema import field_name
 from moesim.search.plans import best_result
 from moesim.search.sweep_file import FIGURES, TEXTS, Row, is_parquet, read_outcomes, write_rows
 from moesim.search.wording import describe_plan

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesim.cost.job import Job
-from moesim.cost.weights import Parameters, RankWeights
 from moesim.search.layer_bounds import Floats
+from moesim.train.job import Job
+from moesim.train.weights import Parameters, RankWeights
 
 
 class Weights(NamedTuple):

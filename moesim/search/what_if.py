@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from moesim import units
-from moesim.cost.job import Job
-from moesim.engine.accounting import imbalance_of
-from moesim.engine.result import Result
-from moesim.engine.simulate import ScenarioSource, as_scenario, summarise
-from moesim.engine.step import Step, prepare
-from moesim.errors import InputError
-from moesim.plan.layout import is_layout_string
+from moesim.base import units
+from moesim.base.errors import InputError
+from moesim.model.layout import is_layout_string
+from moesim.results.accounting import imbalance_of
+from moesim.results.result import Result
+from moesim.results.simulate import ScenarioSource, as_scenario, summarise
 from moesim.routing.spec import Routing
 from moesim.scenario.scenario import Scenario
 from moesim.search.sweeps import Progress
+from moesim.train.job import Job
+from moesim.train.step import Step, prepare
 
 if TYPE_CHECKING:
     import pandas as pd

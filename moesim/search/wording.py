@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from moesim import units
+from moesim.base import units
 
 _DEGREES = ("tp", "cp", "pp", "ep", "etp", "fsdp")
 

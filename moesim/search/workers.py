@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 
 MAX_WORKERS = 256
 WORTH_PROCESSES_S = 4.0  # starting one takes about a second

@@ -3,7 +3,7 @@ import csv
 import pytest
 
 import moesim
-from moesim.files import shipped
+from moesim.base.files import shipped
 
 EXAMPLES = shipped("examples")
 

@@ -7,7 +7,7 @@ import pytest
 import moesim
 from moesim.accuracy.refit import shipped_free
 from moesim.accuracy.validate import score
-from moesim.files import shipped
+from moesim.base.files import shipped
 from moesim.hardware.constants import check_constant, fitted, priors
 
 LEFT_OUT = json.loads((shipped("validation") / "cross-validation.json").read_text())

@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 import moesim
-from moesim.files import shipped
-from moesim.plan.layout import format_layout, parse_layout
+from moesim.base.files import shipped
+from moesim.model.layout import format_layout, parse_layout
 
 EXAMPLE = shipped("examples") / "deepseek-v3.yaml"
 SMALL = "model: mixtral-8x7b\ntopology: h800\ngpus: 64\nplan:\n  global_batch: 1024\n  pp: 4\n"

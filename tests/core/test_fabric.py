@@ -6,7 +6,7 @@ from moesim import load_topology
 from moesim.hardware.fabric import build_graph, wire
 from moesim.hardware.routes import compile_routes
 from moesim.hardware.topology import topology_presets
-from moesim.plan.sites import pipelines
+from moesim.train.plan.sites import pipelines
 
 
 def routes_of(gpus, pxn=False, **changes):

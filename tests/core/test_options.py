@@ -3,13 +3,13 @@
 import pytest
 
 import moesim
-from moesim.files import shipped
+from moesim.base.files import shipped
 from moesim.hardware.topology import Slowdown, Topology
 from moesim.model.architecture import Model
 from moesim.model.load import Derivation
-from moesim.plan.fields import Plan
 from moesim.routing.spec import Routing
 from moesim.scenario.scenario import ScenarioFile
+from moesim.train.plan.fields import Plan
 
 BASE = {
     "model": {"base": "deepseek-v2-lite", "layers": 6, "groups": 4, "top_groups": 2},

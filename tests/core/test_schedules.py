@@ -7,9 +7,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from moesim.engine.events import Deadlock, Step, Timing, run_events
-from moesim.engine.program import compile_program, peak_held
-from moesim.engine.schedules import SCHEDULES
+from moesim.sim.events import Deadlock, Step, Timing, run_events
+from moesim.train.program import compile_program, peak_held
+from moesim.train.schedules import SCHEDULES
 
 F, B, W = 1, 2, 1
 

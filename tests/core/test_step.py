@@ -6,10 +6,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import moesim
-from moesim.engine.step import prepare
-from moesim.files import shipped
+from moesim.base.files import shipped
 from moesim.hardware.topology import topology_presets
-from moesim.plan.fields import DISPATCHERS, SCHEDULES
+from moesim.train.plan.fields import DISPATCHERS, SCHEDULES
+from moesim.train.step import prepare
 
 EXAMPLE = shipped("examples") / "deepseek-v3.yaml"
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moesim.cost.kernels import US, Gpu, expert_rows
-from moesim.cost.software import constants_for
 from moesim.hardware.constants import Constants, declared
 from moesim.hardware.topology import load_topology
 from moesim.model.kernels import Attention, Gemm, GroupedGemm, Memory
+from moesim.train.software import constants_for
 
 H100 = load_topology("h100")
 ROUNDING = 1 + 1e-9

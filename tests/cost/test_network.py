@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from moesim.cost.collectives import Network
 from moesim.cost.dispatch import DISPATCHERS, Load, exchanges
 from moesim.cost.kernels import US
-from moesim.cost.software import constants_for
 from moesim.hardware.constants import Constants, declared
 from moesim.hardware.fabric import wire
 from moesim.hardware.routes import ring_of
 from moesim.hardware.topology import load_topology
+from moesim.train.software import constants_for
 
 H100 = load_topology("h100")
 ROUNDING = 1 + 1e-9

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import moesim
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.link import to_link
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

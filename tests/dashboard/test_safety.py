@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import moesim
+from moesim.base.files import confined_to
 from moesim.dashboard import limits, uploads
 from moesim.dashboard.visit import Visit
-from moesim.files import confined_to
 
 ROOT = Path(__file__).parents[2]
 START = {"model": "granite-3.1-1b-a400m", "topology": "h100", "gpus": 16, "plan": {"global_batch": 256, "ep": 16}}

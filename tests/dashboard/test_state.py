@@ -12,12 +12,12 @@ import moesim
 from moesim.dashboard.link import from_link, to_link
 from moesim.dashboard.portable import served_document
 from moesim.dashboard.visit import Visit, choices_of
-from moesim.engine.exposed import exposed_spans
-from moesim.engine.loads import loads_of
 from moesim.hardware.topology import topology_presets
 from moesim.model.load import model_presets
-from moesim.plan.fields import SCHEDULES, Plan
+from moesim.results.exposed import exposed_spans
+from moesim.results.loads import loads_of
 from moesim.search.ep_scaling import all_to_all_by_ep
+from moesim.train.plan.fields import SCHEDULES, Plan
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -3,9 +3,9 @@ import random
 import pytest
 
 import moesim
-from moesim.plan.defaults import complete_plan
-from moesim.plan.frameworks import framework_objections
-from moesim.schema import parse
+from moesim.base.schema import parse
+from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.frameworks import framework_objections
 
 CHOICES = {
     "tp": [1, 1, 2], "cp": [1, 1, 2], "pp": [1, 2, 4], "ep": [1, 4, 8], "etp": [1, 1, 2], "vp": [None, None, 2],

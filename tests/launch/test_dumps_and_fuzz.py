@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from moesim import InputError
 from moesim.accuracy.nccl_log import parse_nccl_log
-from moesim.files import shipped
-from moesim.hardware.discover import draft_topology, parse_matrix, parse_slurm
-from moesim.plan.layout import format_layout, parse_layout
-from moesim.scenario.launch.importing import parse_launch
+from moesim.base.files import shipped
+from moesim.interop.discover import draft_topology, parse_matrix, parse_slurm
+from moesim.interop.launch.importing import parse_launch
+from moesim.model.layout import format_layout, parse_layout
 
 LOG, SCRIPT = ((shipped("examples") / name).read_text() for name in ("nccl-alltoall.log", "megatron-launch.sh"))
 MATRIX = "\tGPU0\tGPU1\tNIC0\tNIC1\tCPU Affinity\nGPU0\t X \tNV18\tPIX\tSYS\t0-7\nGPU1\tNV18\t X \tNODE\tSYS\t0-7\n"

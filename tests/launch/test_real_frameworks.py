@@ -12,8 +12,8 @@ from types import ModuleType
 import pytest
 
 import moesim
-from moesim.engine.step import prepare
-from moesim.scenario.launch.spelling import megatron_flag_names
+from moesim.interop.launch.spelling import megatron_flag_names
+from moesim.train.step import prepare
 
 PLANS = int(os.environ.get("MOESIM_EXPORT_PLANS", "40"))
 

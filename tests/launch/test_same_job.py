@@ -3,8 +3,8 @@
 import pytest
 
 from moesim import InputError
-from moesim.scenario.launch.importing import parse_launch
-from moesim.scenario.launch.spelling import megatron_flag_names
+from moesim.interop.launch.importing import parse_launch
+from moesim.interop.launch.spelling import megatron_flag_names
 
 RUN = (
     "torchrun --nproc_per_node=8 train.py --num-layers 8 --hidden-size 512 --num-attention-heads 8 --vocab-size 999 "

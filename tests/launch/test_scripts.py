@@ -4,9 +4,9 @@ import subprocess
 import pytest
 
 import moesim
-from moesim.files import shipped
+from moesim.base.files import shipped
+from moesim.interop.launch.importing import parse_launch
 from moesim.model.load import model_presets
-from moesim.scenario.launch.importing import parse_launch
 
 DENSE = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --vocab-size 999 --seq-length 64 --micro-batch-size 1"
 RUN = f"torchrun --nproc_per_node=8 train.py {DENSE} --tensor-model-parallel-size"

@@ -9,13 +9,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moesim
-from moesim.engine.step import prepare
-from moesim.errors import InputError
-from moesim.files import shipped
+from moesim.base.errors import InputError
+from moesim.base.files import shipped
 from moesim.measure import fused, operators
 from moesim.measure.layer import Mlp, MoeLayer, Weights
 from moesim.measure.transformer import Trainer, Transformer
 from moesim.model.architecture import Model
+from moesim.train.step import prepare
 
 SCRIPT = Path(__file__).with_name("layer_checks.py")
 FP32 = Weights(dtype=torch.float32)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import moesim
+from moesim.base.errors import InputError
+from moesim.base.files import shipped
 from moesim.cli.measuring import SUITES_HELP
-from moesim.errors import InputError
-from moesim.files import shipped
 from moesim.measure.hardware import preset_of
 from moesim.measure.run import measure
 from moesim.measure.suites import SUITES

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.measure.router import Router, RouterOptions
 from moesim.model.architecture import Model
 from moesim.routing.capacity import drop_overflow

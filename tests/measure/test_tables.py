@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import moesim
-from moesim.files import shipped
+from moesim.base.files import shipped
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "measured-v1"
 LAYER = "hidden,expert_width,experts,top_k,tokens,tokens_per_expert"

@@ -6,10 +6,10 @@ import pytest
 import yaml
 
 import moesim
-from moesim.errors import InputError
+from moesim.base.errors import InputError
+from moesim.placement.evidence import split
 from moesim.routing.placement import contiguous
 from moesim.routing.trace import Trace
-from moesim.search.placement.evidence import split
 
 LAYERS, EXPERTS, TOP_K = 3, 64, 6
 DOCUMENT = {

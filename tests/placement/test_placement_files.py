@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import moesim
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.routing.placement import Placement, resolve_placement
 from moesim.routing.placement_files import write_placement_file
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesim.search.placement.balance import balance, eplb_style, imbalance, relative
-from moesim.search.placement.evidence import Tokens
-from moesim.search.placement.locality import anneal
-from moesim.search.placement.moves import Origin, relieve, spend
+from moesim.placement.balance import balance, eplb_style, imbalance, relative
+from moesim.placement.evidence import Tokens
+from moesim.placement.locality import anneal
+from moesim.placement.moves import Origin, relieve, spend
 
 SEEDS = st.integers(0, 2**16)
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import moesim
-from moesim.cost.job import Job
-from moesim.documents import to_yaml
-from moesim.engine.step import Step
-from moesim.errors import InputError
+from moesim.base.documents import to_yaml
+from moesim.base.errors import InputError
 from moesim.routing.trace import Trace
 from moesim.search.bounds import Bounds
 from moesim.search.plans import HEADROOM
 from moesim.search.space import Space
 from moesim.search.steady_bounds import SteadyBounds, _written, least_actions
+from moesim.train.job import Job
+from moesim.train.step import Step
 
 MODEL = {"base": "deepseek-v2-lite", "layers": 6, "experts": 16, "top_k": 4, "mtp_layers": 1}
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import moesim
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 
 GRID = {"plan.ep": [8, 12, 16], "topology.nic_gbps": [400, 100]}
 

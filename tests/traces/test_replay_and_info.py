@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moesim
-from moesim.files import shipped
+from moesim.base.files import shipped
 from moesim.routing.demand import Batch, Demand
 from moesim.routing.placement import Placement
 from moesim.routing.replay import replay_demand

@@ -6,15 +6,15 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from moesim.accuracy.tables.kind import TableKind, direct
+from moesim.base.errors import InputError
+from moesim.base.schema import AnyCase, Count, CountOrZero, Positive, Record, parse
 from moesim.cost.kernels import US, Gpu, expert_rows
-from moesim.cost.software import constants_for
-from moesim.errors import InputError
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import MAX_EXPERTS, Model
 from moesim.model.kernels import BF16_BYTES, FP32_BYTES, Attention, Gemm, GroupedGemm, Memory
-from moesim.model.mlp import moe_operators
+from moesim.model.layers.mlp import moe_operators
 from moesim.model.operators import Shard
-from moesim.schema import AnyCase, Count, CountOrZero, Positive, Record, parse
+from moesim.train.software import constants_for
 
 FOLDS = 5
 Dtype = Annotated[Literal["bf16", "fp8", "fp8-blockwise", "mxfp8", "fp32"], AnyCase]

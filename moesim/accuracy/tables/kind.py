@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from moesim.base.schema import Record
 from moesim.hardware.topology import Topology
-from moesim.schema import Record
 
 
 class Predictor(NamedTuple):

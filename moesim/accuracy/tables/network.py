@@ -7,21 +7,21 @@ import numpy as np
 from pydantic import Field
 
 from moesim.accuracy.tables.kind import Predictor, TableKind
+from moesim.base.errors import InputError
+from moesim.base.schema import AnyCase, Count, CountOrZero, NonNegative, Record, parse
 from moesim.cost.collectives import Network
 from moesim.cost.dispatch import DISPATCHERS, domains_of, exchanges, token_bytes
 from moesim.cost.kernels import US
-from moesim.cost.software import constants_for
-from moesim.errors import InputError
 from moesim.hardware.fabric import Wiring, wire
 from moesim.hardware.routes import ring_of
 from moesim.hardware.topology import MAX_GPUS, Topology
 from moesim.model.architecture import Model
-from moesim.plan.fields import Dispatcher
-from moesim.plan.legality import MAX_EXPERT_RANKS
 from moesim.routing.demand import Batch, balanced_demand
 from moesim.routing.placement import resolve_placement
 from moesim.routing.traffic import route
-from moesim.schema import AnyCase, Count, CountOrZero, NonNegative, Record, parse
+from moesim.train.plan.fields import Dispatcher
+from moesim.train.plan.legality import MAX_EXPERT_RANKS
+from moesim.train.software import constants_for
 
 LARGE_BYTES = 2**20
 SMALL = "under 1 MiB"

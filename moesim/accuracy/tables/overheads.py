@@ -9,15 +9,15 @@ from pydantic import Field
 
 from moesim.accuracy.tables.kind import Predictor, TableKind, direct
 from moesim.accuracy.tables.parallel import layer_job
-from moesim.cost.host import Host
+from moesim.base.errors import InputError
+from moesim.base.schema import AnyCase, CountOrZero, Record
 from moesim.cost.kernels import US, expert_rows
-from moesim.errors import InputError
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import MAX_EXPERTS
 from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Memory
-from moesim.model.mlp import mlp_operators
+from moesim.model.layers.mlp import mlp_operators
 from moesim.model.operators import Shard, linear, norm
-from moesim.schema import AnyCase, CountOrZero, Record
+from moesim.train.host import Host
 
 
 class LaunchRow(Record):

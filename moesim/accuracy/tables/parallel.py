@@ -10,23 +10,23 @@ from pydantic import BeforeValidator, Field
 from moesim.accuracy.tables.kernels import LayerRow, RowCounts
 from moesim.accuracy.tables.kind import Predictor, TableKind, direct
 from moesim.accuracy.tables.network import network_of, wiring_of
+from moesim.base.errors import InputError
+from moesim.base.schema import Count, Record
 from moesim.cost.dispatch import DISPATCHERS, exchanges
-from moesim.cost.job import Job
 from moesim.cost.kernels import US, Seconds, expert_rows
-from moesim.cost.work import SiteCosts
-from moesim.engine.chunks import Chunks
-from moesim.engine.order import Item
-from moesim.engine.streams import COMPUTE, Streams, Task
-from moesim.errors import InputError
 from moesim.hardware.topology import Topology
 from moesim.model.kernels import BF16_BYTES
-from moesim.model.mlp import moe_operators
+from moesim.model.layers.mlp import moe_operators
 from moesim.model.operators import Operator, Shard
-from moesim.plan.defaults import complete_plan
-from moesim.plan.legality import MAX_EXPERT_RANKS
 from moesim.routing.demand import Demand
 from moesim.scenario.scenario import from_document
-from moesim.schema import Count, Record
+from moesim.sim.streams import COMPUTE, Streams, Task
+from moesim.train.chunks import Chunks
+from moesim.train.job import Job
+from moesim.train.order import Item
+from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.legality import MAX_EXPERT_RANKS
+from moesim.train.work import SiteCosts
 
 KIB = 2**10
 # Each stretch of compute, and the all-to-all that it feeds.

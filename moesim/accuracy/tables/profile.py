@@ -8,15 +8,15 @@ from typing import Annotated
 import numpy as np
 
 from moesim.accuracy.tables.kind import Predictor, TableKind
-from moesim.cost.job import Shared
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.files import shipped
+from moesim.base.schema import AnyCase, CountOrZero, Record
 from moesim.cost.kernels import US
-from moesim.engine.step import prepare
-from moesim.engine.streams import COMPUTE
-from moesim.errors import InputError, suggest_name
-from moesim.files import shipped
 from moesim.hardware.topology import Topology
 from moesim.scenario.scenario import Scenario, load
-from moesim.schema import AnyCase, CountOrZero, Record
+from moesim.sim.streams import COMPUTE
+from moesim.train.job import Shared
+from moesim.train.step import prepare
 
 _COLUMN_OF_PART = {"dense_gemm": "gemm_busy_us", "expert_gemm": "gemm_busy_us", "attention": "flash_us"}
 

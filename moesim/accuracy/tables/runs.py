@@ -6,12 +6,12 @@ from typing import Any
 
 from moesim.accuracy.runs import MODEL_COLUMNS, RunRow, tuned_step, written_scenario
 from moesim.accuracy.tables.kind import Predictor, TableKind
-from moesim.cost.job import Job, Shared
-from moesim.engine.simulate import summarise
-from moesim.engine.step import Step, prepare
+from moesim.base.units import setting
 from moesim.hardware.topology import Topology
+from moesim.results.simulate import summarise
 from moesim.scenario.scenario import Scenario
-from moesim.units import setting
+from moesim.train.job import Job, Shared
+from moesim.train.step import Step, prepare
 
 
 def _run(row: Any, topology: Topology, folder: Path) -> Predictor:

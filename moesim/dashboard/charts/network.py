@@ -9,10 +9,10 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
 
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.charts.style import COLOURS, DASHES, MORE, SYMBOLS, colour_bar, figure
-from moesim.engine.result import AllToAll
-from moesim.plan.fields import DISPATCHERS
+from moesim.results.result import AllToAll
+from moesim.train.plan.fields import DISPATCHERS
 
 _TIERS = {"nvswitch": "NVSwitches", "gpu": "GPUs", "nic": "NICs", "leaf": "Leaves", "spines": "Spines"}
 _SHADES = 20

@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from moesim.dashboard.charts.style import COLOURS, figure, heat_map
-from moesim.engine.result import Result
+from moesim.results.result import Result
 from moesim.search.ranking import RankedPlan, Search
 
 FIGURES = {

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import plotly.graph_objects as go
 
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.charts.style import COLOURS, figure
-from moesim.engine.result import PARTS, Result
+from moesim.results.result import PARTS, Result
 
 SMALLEST_SHARE_SHOWN = 0.001
 _MEANINGS = {

@@ -6,12 +6,12 @@ from string import ascii_uppercase
 
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.charts import step
 from moesim.dashboard.text import chart, messages, table
 from moesim.dashboard.visit import Visit
-from moesim.engine.result import Result
-from moesim.engine.simulate import compare
+from moesim.results.result import Result
+from moesim.results.simulate import compare
 
 
 def show(visit: Visit, result: Result) -> None:

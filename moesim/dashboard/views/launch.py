@@ -2,11 +2,11 @@
 
 import streamlit as st
 
+from moesim.base.errors import InputError
 from moesim.dashboard.text import bullets, plain, running
 from moesim.dashboard.visit import Visit
-from moesim.engine.export import EXPORT_FRAMEWORKS, export_launch
-from moesim.engine.result import Result
-from moesim.errors import InputError
+from moesim.interop.export import EXPORT_FRAMEWORKS, export_launch
+from moesim.results.result import Result
 from moesim.search.plans import search_plans
 
 _FILES = {"megatron": ("launch.sh", "bash"), "torchtitan": ("recipe.py", "python")}

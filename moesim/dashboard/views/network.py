@@ -3,15 +3,15 @@
 import numpy as np
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.charts import network
 from moesim.dashboard.charts.style import heat_map
 from moesim.dashboard.limits import MAX_EP
 from moesim.dashboard.text import chart, errors_shown, heading
 from moesim.dashboard.visit import Visit
-from moesim.engine.layer import layer_of
-from moesim.engine.loads import graph_of
-from moesim.engine.result import Result
+from moesim.results.layer import layer_of
+from moesim.results.loads import graph_of
+from moesim.results.result import Result
 from moesim.search.ep_scaling import all_to_all_by_ep
 
 

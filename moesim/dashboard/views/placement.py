@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.charts.style import heat_map
 from moesim.dashboard.controls import bound, uploader
 from moesim.dashboard.portable import named_files, written
 from moesim.dashboard.text import chart, heading, messages, plain, running, table
 from moesim.dashboard.uploads import save
 from moesim.dashboard.visit import Visit
-from moesim.engine.loads import Loads, loads_of
-from moesim.engine.result import Result
-from moesim.engine.step import prepare
+from moesim.placement.place import place
+from moesim.placement.result import PlacementResult
+from moesim.results.loads import Loads, loads_of
+from moesim.results.result import Result
 from moesim.routing.placement import NAMED_PLACEMENTS, resolve_placement
 from moesim.scenario.scenario import Scenario, apply_changes, from_document
-from moesim.search.place import place
-from moesim.search.placement.result import PlacementResult
+from moesim.train.step import prepare
 
 FILES = {"moesim": "placement.yaml", "sglang": "placement.json", "trtllm": "placement-trtllm.yaml"}
 

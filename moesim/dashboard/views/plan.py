@@ -2,11 +2,11 @@
 
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.charts import step
 from moesim.dashboard.text import bullets, chart, heading, headline, plain
 from moesim.dashboard.visit import Visit
-from moesim.engine.result import Result
+from moesim.results.result import Result
 
 CHART_HEIGHT = 385
 

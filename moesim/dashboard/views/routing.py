@@ -4,16 +4,16 @@ from functools import partial
 
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
+from moesim.base.errors import InputError
 from moesim.dashboard.charts.style import heat_map
 from moesim.dashboard.controls import bound, control_rows, uploader
 from moesim.dashboard.portable import named_files
 from moesim.dashboard.text import bullets, chart, heading, headline, messages, plain
 from moesim.dashboard.views import placement
 from moesim.dashboard.visit import Visit
-from moesim.engine.loads import loads_of
-from moesim.engine.result import Result
-from moesim.errors import InputError
+from moesim.results.loads import loads_of
+from moesim.results.result import Result
 from moesim.routing.formats import SUFFIXES
 from moesim.routing.info import trace_info
 from moesim.routing.pool import trace_of

@@ -4,12 +4,12 @@ from functools import partial
 
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.charts import plans
 from moesim.dashboard.text import chart, messages, plain, running
 from moesim.dashboard.views import compare, launch, sweep
 from moesim.dashboard.visit import MAX_PINS, Visit
-from moesim.engine.result import Result
+from moesim.results.result import Result
 from moesim.search.plans import search_plans
 from moesim.search.ranking import RankedPlan, Search
 from moesim.search.space import SEARCHED

@@ -2,19 +2,19 @@
 
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
+from moesim.base.schema import Record
 from moesim.dashboard.charts import plans
 from moesim.dashboard.limits import check_sweep
 from moesim.dashboard.text import bullets, chart, plain, running, table
 from moesim.dashboard.visit import Visit, choices_of
-from moesim.engine.result import Result
 from moesim.hardware.topology import Topology, topology_presets
 from moesim.model.architecture import Model
-from moesim.plan.fields import Plan
+from moesim.results.result import Result
 from moesim.routing.spec import Routing
-from moesim.schema import Record
 from moesim.search.sweeps import Sweep, parse_axes, sweep
 from moesim.search.what_if import what_if
+from moesim.train.plan.fields import Plan
 
 _SECTIONS: dict[str, type[Record]] = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
 _NO_AXIS = ("name", "version", "preset", "assumptions", "constants", "slow", "trace", "dense_layer_ids")

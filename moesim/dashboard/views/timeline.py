@@ -5,15 +5,15 @@ from functools import partial
 import pandas as pd
 import streamlit as st
 
-from moesim import units
+from moesim.base import units
 from moesim.dashboard.charts import schedule
 from moesim.dashboard.controls import bound
 from moesim.dashboard.limits import long_job
 from moesim.dashboard.portable import written
 from moesim.dashboard.text import chart, heading
 from moesim.dashboard.visit import Visit
-from moesim.engine.exposed import exposed_spans
-from moesim.engine.result import Result
+from moesim.results.exposed import exposed_spans
+from moesim.results.result import Result
 
 MAX_DRAWN = 5000
 

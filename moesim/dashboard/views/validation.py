@@ -14,7 +14,7 @@ from moesim.dashboard.limits import check_tables
 from moesim.dashboard.portable import topology_entry
 from moesim.dashboard.text import bullets, chart, heading, messages, running, table
 from moesim.dashboard.visit import Visit
-from moesim.engine.result import Result
+from moesim.results.result import Result
 
 WORST_ROWS = 5
 MAX_NOTES = 50

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from moesim.base.schema import parse
+from moesim.base.units import GIB
 from moesim.measure.bench import Bench, Launch
 from moesim.measure.layer import MoeLayer, Weights
 from moesim.measure.operators import saved_storages
@@ -19,8 +21,6 @@ from moesim.measure.suites.case import Case, chosen, ids_with, picks_per_expert,
 from moesim.measure.transformer import Trainer, Transformer
 from moesim.model.architecture import Model
 from moesim.model.config import model_from_config
-from moesim.schema import parse
-from moesim.units import GIB
 
 SKEW = 0.5
 # Hidden, expert width, experts, top-k and tokens, after DeepSeek-V2-Lite, Qwen3-235B, DeepSeek-V3, Mixtral and Granite.

@@ -13,11 +13,11 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
-from moesim.errors import InputError
-from moesim.files import atomic_output, check_output
+from moesim.base.errors import InputError
+from moesim.base.files import atomic_output, check_output
 from moesim.model.architecture import MAX_EXPERTS
+from moesim.model.layout import check_layout, parse_layout
 from moesim.model.load import ModelSource, load_model
-from moesim.plan.layout import check_layout, parse_layout
 from moesim.routing.fit import fit_to_model
 from moesim.routing.formats.cleaning import Progress, clean
 from moesim.routing.formats.file_sets import files_of, rank_of

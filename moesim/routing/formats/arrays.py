@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
+from moesim.base.schema import field_name
 from moesim.model.architecture import MAX_EXPERTS, MAX_LAYERS
 from moesim.routing.formats.recording import Hints, Recording, Stream, check_size, numbers, whole_numbers
-from moesim.schema import field_name
 
 VERSION_KEY, VERSION = "moesim_trace_version", 1
 ID_KEYS = (

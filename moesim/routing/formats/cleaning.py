@@ -7,7 +7,7 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.model.architecture import MAX_EXPERTS, Model
 from moesim.routing.formats.recording import Recording, numbers, whole_numbers, zero_counts
 from moesim.routing.trace import Ids, Trace, block_tokens

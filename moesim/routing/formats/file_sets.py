@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 
 _RANK = re.compile(r"(.*rank_?)(\d+)(\.\w+)", re.IGNORECASE)
 _SGLANG = re.compile(r"expert_distribution_recorder_(\d+(?:\.\d+)?)_(\d+)\.pt")

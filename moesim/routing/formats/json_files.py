@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from moesim.documents import parse_json
-from moesim.errors import InputError
-from moesim.files import read_text
+from moesim.base.documents import parse_json
+from moesim.base.errors import InputError
+from moesim.base.files import read_text
 from moesim.routing.formats.arrays import from_bare, from_named
 from moesim.routing.formats.numpy_files import description
 from moesim.routing.formats.recording import Hints, Recording, check_files

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.routing.formats.file_sets import rank_of
 from moesim.routing.formats.json_files import MAX_LINES_BYTES, json_lines
 from moesim.routing.formats.megatron_stages import STAGE_ADVICE, Stages, stages_of

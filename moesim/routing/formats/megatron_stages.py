@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from moesim.errors import InputError, divisors
+from moesim.base.errors import InputError, divisors
 from moesim.routing.formats.recording import Hints
 
 STAGE_ADVICE = (

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.routing.formats.arrays import VERSION, VERSION_KEY, from_bare, from_named
 from moesim.routing.formats.recording import MAX_STREAMED_BYTES, Hints, Recording, Stream, check_size
 from moesim.routing.trace import BLOCK_IDS, Ids, Trace, block_tokens

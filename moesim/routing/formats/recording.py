@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.model.architecture import MAX_EXPERTS, MAX_LAYERS, Model
 from moesim.routing.trace import Blocks, Ids, in_blocks
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.routing.formats.numpy_files import NPY_MAGIC, open_array
 from moesim.routing.formats.recording import Hints, Recording, Stream, whole_numbers
 from moesim.routing.trace import Ids

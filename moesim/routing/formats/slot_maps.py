@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.formats.recording import Recording
 from moesim.routing.placement_files import read_placement_file

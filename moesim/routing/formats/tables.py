@@ -16,8 +16,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from moesim.errors import InputError
-from moesim.files import read_text
+from moesim.base.errors import InputError
+from moesim.base.files import read_text
+from moesim.base.schema import field_name
+from moesim.base.spreadsheets import is_comment, read_table
 from moesim.routing.formats.arrays import COUNT_KEYS, EXPERTS_KEYS, ID_KEYS, from_bare
 from moesim.routing.formats.recording import (
     MAX_LOADED_BYTES,
@@ -30,8 +32,6 @@ from moesim.routing.formats.recording import (
     zero_counts,
 )
 from moesim.routing.trace import Trace
-from moesim.schema import field_name
-from moesim.spreadsheets import is_comment, read_table
 
 MAX_CSV_BYTES = 2**26
 CELL_BYTES = 4

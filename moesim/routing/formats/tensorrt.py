@@ -8,8 +8,8 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from moesim.documents import read_document
-from moesim.errors import InputError
+from moesim.base.documents import read_document
+from moesim.base.errors import InputError
 from moesim.routing.formats.arrays import from_named
 from moesim.routing.formats.recording import Hints, Recording, check_files, merge, zero_counts
 

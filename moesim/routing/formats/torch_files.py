@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.routing.formats.arrays import from_bare, from_named
 from moesim.routing.formats.numpy_files import checked_members
 from moesim.routing.formats.recording import Hints, Recording, Stream, check_files, merge, whole_numbers, zero_counts

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from moesim.errors import InputError, suggest_name
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.schema import Count, Record, parse
 from moesim.model.load import ModelSource, load_model
 from moesim.routing.capacity import count_picks, join_picks
 from moesim.routing.policies.notes import dropped_share, policy_notes
@@ -14,7 +15,6 @@ from moesim.routing.policies.pooling import layer_relabelling
 from moesim.routing.policies.router import Routed, Router
 from moesim.routing.spec import POLICIES, Routing, routed_model, routing_fields
 from moesim.routing.trace import Trace
-from moesim.schema import Count, Record, parse
 
 MAX_PICKS = 2**30
 MAX_COUNTS = 2**27

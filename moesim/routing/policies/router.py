@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.errors import InputError
+from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.capacity import NO_PICK, Ids, drop_overflow, spill_overflow
 from moesim.routing.demand import capacity_rows, lognormal_rates, sequence_spread

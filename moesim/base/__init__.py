@@ -1,0 +1,1 @@
+"""Errors, units, input records, and reading and writing files and tables."""

@@ -1,1 +1,0 @@
-"""What happens when: schedules, streams, the event simulation, and its result."""

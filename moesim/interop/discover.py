@@ -1,0 +1,222 @@
+"""Drafts a topology file from `nvidia-smi topo -m` and Slurm's topology.conf."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moesim.base.errors import InputError
+from moesim.base.files import read_text
+from moesim.hardware.topology import Topology, load_topology, topology_presets
+
+_LINK_GB_PER_S = {"ampere": 25, "hopper": 25, "blackwell": 50}  # one NVLink, each direction
+_COLOUR = re.compile(r"\x1b?\[[0-9;]{1,12}m")
+_MATRIX_HEADER = re.compile(r"^[ \t]*GPU0[ \t]+GPU1\b.*", re.MULTILINE)
+_CELL = re.compile(r"X|NV[1-9][0-9]?|PIX|PXB|PHB|NODE|SYS|SOC")
+_SLURM_ENTRY = re.compile(r"^[ \t]*(switch|block)name[ \t]*=", re.MULTILINE | re.IGNORECASE)
+_HOSTS = re.compile(r"(?:[\w.-]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\])+")
+
+
+class Node(NamedTuple):
+    gpus: int
+    links: int
+    """NVLinks of one GPU."""
+    is_mesh: bool
+    nics: int
+    near_nics: int
+    """Those that share a PCIe switch with a GPU."""
+
+
+class Groups(NamedTuple):
+    sizes: list[int]
+    """Nodes under each leaf switch, or in each block."""
+    are_blocks: bool
+    upper_switches: int
+
+
+@dataclass(frozen=True)
+class TopologyDraft:
+    document: dict[str, Any]
+    """A topology file's content."""
+    notes: tuple[str, ...]
+
+    @property
+    def topology(self) -> Topology:
+        return load_topology(self.document)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"topology": self.document, "notes": list(self.notes)}
+
+
+def preset_of_gpu(name: str) -> str | None:
+    """The preset for a product name such as `NVIDIA H100 80GB HBM3`. PCIe cards have none."""
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    presets = {preset.partition("-")[0]: preset for preset in topology_presets()}
+    named = {presets[word] for word in words if word in presets}
+    return named.pop() if len(named) == 1 and not {"pcie", "nvl"}.intersection(words) else None
+
+
+def _plain(text: str) -> str:
+    return _COLOUR.sub("", text).upper()
+
+
+def is_cluster_dump(text: str) -> bool:
+    return bool(_MATRIX_HEADER.search(_plain(text)) or _SLURM_ENTRY.search(text))
+
+
+def parse_matrix(text: str) -> Node | None:
+    """What `nvidia-smi topo -m` shows, or None if the text holds no such table."""
+    text = _plain(text)
+    if not (header := _MATRIX_HEADER.search(text)):
+        return None
+    devices = re.split(r"\b(?:CPU|NUMA)\b", header[0])[0].split()
+    gpus = sum(device.startswith("GPU") for device in devices)
+    rows: dict[str, list[str]] = {}
+    for words in map(str.split, text[header.end() :].splitlines()):
+        if len(words) > 1 and _CELL.fullmatch(words[1]):
+            rows.setdefault(words[0], words[1 : len(devices) + 1])
+    for at, device in enumerate(devices[:gpus]):
+        row = rows.get(device, [])
+        if len(row) < len(devices) or row[at] != "X" or not all(map(_CELL.fullmatch, row)):
+            raise InputError(f"the row of {device} is missing or cut short. Give all of `nvidia-smi topo -m`.")
+    matrix = [rows[device] for device in devices[:gpus]]
+    between = {cell for row in matrix for cell in row[:gpus]} - {"X"}
+    if len(between) != 1 or not min(between).startswith("NV"):
+        raise InputError(
+            f"its GPUs are joined by {', '.join(sorted(between))}, but moesim needs equal links between all GPUs of a "
+            "node. Write the topology by hand, with the slowest link's rate as nvlink_gb_per_s."
+        )
+    links = int(min(between)[2:])
+    is_mesh = gpus > 2 and links * (gpus - 1) <= 18  # through NVSwitch, every pair shows all of a GPU's links
+    near = sum(any(row[nic] in ("PIX", "PXB") for row in matrix) for nic in range(gpus, len(devices)))
+    return Node(gpus, links * (gpus - 1) if is_mesh else links, is_mesh, len(devices) - gpus, near)
+
+
+def count_hosts(hostlist: str) -> int:
+    """The names in a Slurm list such as `rack[1-2]-c[01-04,07],login`."""
+    names = _HOSTS.findall(hostlist)
+    spans = [
+        [[int(span.split("-")[-1]) - int(span.split("-")[0]) + 1 for span in group.split(",")] for group in groups]
+        for groups in (re.findall(r"\[([^\]]*)\]", name) for name in names)
+    ]
+    if (
+        ",".join(names) != hostlist
+        or not names
+        or any(len(name) > 8 or min(map(min, name), default=1) < 1 for name in spans)
+    ):
+        raise InputError(f"{hostlist[:60]!r} is not a list of hosts, as node[01-04,07] is. It may be cut short.")
+    return sum(prod(map(sum, name)) for name in spans)
+
+
+def parse_slurm(text: str) -> Groups | None:
+    """What a topology.conf shows, or None if the text holds no switch or block."""
+    sizes, kinds = [], set()
+    switches = upper_switches = most_children = 0
+    for line in re.sub(r"\\[ \t]*\n[ \t]*", "", text).splitlines():
+        if not (entry := _SLURM_ENTRY.match(line)):
+            continue
+        words = " ".join(line.partition("#")[0].split()).replace(" =", "=").replace("= ", "=").replace(", ", ",")
+        keys = {key.lower(): value.strip('"') for key, _, value in (word.partition("=") for word in words.split())}
+        kinds.add(entry[1].lower())
+        switches += 1
+        if "nodes" in keys:
+            sizes.append(count_hosts(keys["nodes"]))
+        elif "switches" in keys:
+            upper_switches += 1
+            most_children = max(most_children, count_hosts(keys["switches"]))
+        else:
+            raise InputError(f"`{line.strip()[:60]}` has neither Nodes nor Switches. The file may be cut short.")
+    if not kinds:
+        return None
+    if len(kinds) > 1:
+        raise InputError("it mixes SwitchName and BlockName lines. Keep those of the plugin that Slurm uses.")
+    if not sizes or most_children >= switches:
+        raise InputError("it names switches that it does not define. The file may be cut short; give all of it.")
+    return Groups(sizes, kinds == {"block"}, upper_switches)
+
+
+def draft_topology(
+    paths: Iterable[str | Path], base: str | None = None, overrides: Mapping[str, Any] | None = None
+) -> TopologyDraft:
+    """`base` is the preset or file that supplies the GPU, and whatever else the dumps do not tell."""
+    nodes, groups, named = set(), [], None
+    for path in paths:
+        text = read_text(Path(path))
+        try:
+            node, group = parse_matrix(text), parse_slurm(text)
+            if not node and not group:
+                raise InputError("it is neither the output of `nvidia-smi topo -m` nor a topology.conf. Check it.")
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        nodes |= {node} if node else set()
+        groups += [group] if group else []
+        named = named or preset_of_gpu(" ".join(re.findall(r"NVIDIA [\w -]{1,30}", text)))
+    if len(nodes) > 1 or len(groups) > 1:
+        raise InputError("the files describe different clusters. Give one GPU matrix and one topology.conf.")
+    node = nodes.pop() if nodes else None
+    notes: list[str] = []
+    base = base or named or _preset_with_links(node, notes)
+    preset = load_topology(base)
+    document: dict[str, Any] = {"version": 1, "base": base.lower() if base.lower() in topology_presets() else None}
+    document["base"] = document["base"] or str(Path(base).absolute())
+    document |= _node_fields(node, preset, notes) if node else {}
+    document |= _group_fields(groups[0], preset, notes) if groups else {}
+    document |= overrides or {}
+    if untold := [
+        name for name in ("nic_gbps", "fabric", "nodes_per_leaf", "oversubscription") if name not in document
+    ]:
+        notes.append(f"no file tells {', '.join(untold)}; check the values taken from {preset.name}")
+        document |= {name: getattr(preset, name) for name in untold}
+    load_topology(document)
+    return TopologyDraft(document, tuple(notes))
+
+
+def _links(topology: Topology) -> float | None:
+    rate = _LINK_GB_PER_S.get(topology.generation)
+    return topology.nvlink_gb_per_s / rate if rate else None
+
+
+def _preset_with_links(node: Node | None, notes: list[str]) -> str:
+    fitting = [name for name in topology_presets() if node and _links(load_topology(name)) == node.links]
+    if not node or len(fitting) != 1:
+        choices = ", ".join(fitting or topology_presets())
+        raise InputError(f"the files do not name the GPU. Give --topology with one of {choices}.")
+    notes.append(f"{fitting[0]} is the one preset with {node.links} NVLinks; give --topology if the GPU is another")
+    return fitting[0]
+
+
+def _node_fields(node: Node, preset: Topology, notes: list[str]) -> dict[str, Any]:
+    if not (expected := _links(preset)):
+        raise InputError(f"the matrix shows NVLink, which {preset.name} does not have. Check --topology.")
+    fields = {
+        "gpus_per_node": node.gpus,
+        "nvlink_gb_per_s": node.links * _LINK_GB_PER_S[preset.generation],
+        "nvlink_kind": "mesh" if node.is_mesh else "switch",
+    }
+    if node.links != expected:
+        notes.append(f"a GPU shows {node.links} NVLinks where {preset.name} has {expected:g}; check the GPU's name")
+    nics = min(node.near_nics or node.nics or preset.nics_per_node, node.gpus)
+    if not node.nics:
+        notes.append(f"the matrix shows no NIC; check that a node has {nics}")
+    elif not node.near_nics:
+        notes.append("no NIC shares a PCIe switch with a GPU, so expect less than line rate; ports count as NICs")
+    elif nics < node.nics:
+        notes.append(f"{nics} of the {node.nics} NICs count as carrying training traffic: those beside a GPU, one each")
+    return fields | {"nics_per_node": nics}
+
+
+def _group_fields(groups: Groups, preset: Topology, notes: list[str]) -> dict[str, Any]:
+    usual = max(Counter(groups.sizes).items(), key=lambda each: (each[1], each[0]))[0]
+    if min(groups.sizes) != max(groups.sizes):
+        notes.append(f"groups hold {min(groups.sizes)} to {max(groups.sizes)} nodes; all are taken to hold {usual}")
+    if groups.upper_switches > 1:
+        notes.append("the switches above the leaves are priced as one spine; oversubscription stands for them all")
+    if groups.are_blocks and preset.nodes_per_domain > 1:
+        notes.append("each block is taken to be one NVLink domain")
+        return {"nodes_per_domain": usual, "nodes_per_leaf": usual}
+    if groups.are_blocks:
+        notes.append("each block is taken to be the nodes under one leaf switch")
+    return {"nodes_per_leaf": usual}

@@ -1,0 +1,89 @@
+"""Hands a scenario's plan to a framework's launcher."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from math import ceil
+from typing import Any
+
+from moesim.base.errors import InputError, suggest_name
+from moesim.interop.launch.flags import Flags, as_words
+from moesim.interop.launch.megatron import megatron_environment, megatron_flags, megatron_script
+from moesim.interop.launch.torchtitan import torchtitan_overrides, torchtitan_recipe
+from moesim.model.layout import format_layout
+from moesim.scenario.scenario import Scenario
+from moesim.train.job import Job
+from moesim.train.step import Step, prepare
+
+EXPORT_FRAMEWORKS = ("megatron", "torchtitan")
+RANK_CAPACITY_HEADROOM = 1.25
+
+
+@dataclass(frozen=True)
+class ExportedLaunch:
+    framework: str
+    text: str
+    """A bash script for Megatron; a Python module for torchtitan."""
+    notes: list[str]
+    arguments: list[str] = field(default_factory=list)
+    """Megatron's, word by word."""
+    environment: dict[str, str] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """torchtitan's config fields, by their dotted names."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def export_launch(scenario: Scenario, framework: str | None = None) -> ExportedLaunch:
+    """The launch of the plan that `simulate` prices under `framework`: by default the plan's own, or else Megatron."""
+    own = scenario.plan.framework
+    framework = framework.strip().lower() if framework else own if own in EXPORT_FRAMEWORKS else "megatron"
+    if framework not in EXPORT_FRAMEWORKS:
+        raise InputError(f"there is no export for {framework!r}. {suggest_name(framework, EXPORT_FRAMEWORKS)}")
+    if framework != own:
+        scenario = scenario.with_plan(scenario.plan.replace(framework=framework, release=None))
+    step = prepare(scenario)
+    settled = replace(scenario, plan=step.job.plan.model_copy(update={"layout": format_layout(step.job.layout)}))
+    if objections := list(_objections(settled)):
+        raise InputError(
+            f"{framework} cannot run this plan:\n"
+            + "".join(f"  - {objection}\n" for objection in objections)
+            + f"Change those fields with --set, or run `moesim search` with --set plan.framework={framework}."
+        )
+    notes = list(_notes(step, own))
+    if framework == "torchtitan":
+        return ExportedLaunch(framework, torchtitan_recipe(settled), notes, overrides=torchtitan_overrides(settled))
+    flags, environment = megatron_flags(settled) | _static_shape_flags(step.job), megatron_environment(settled)
+    arguments = [word for name, value in flags.items() for word in as_words(name, value)]
+    return ExportedLaunch(framework, megatron_script(settled, flags, environment), notes, arguments, environment)
+
+
+def _objections(scenario: Scenario) -> Iterator[str]:
+    """The framework's, in the release that exports are written for, and what no launch can express."""
+    plan = scenario.plan.model_copy(update={"release": "latest"})
+    yield from scenario.objections_to(plan)
+    if scenario.placement != "contiguous":
+        yield f"{plan.framework} has no placement but contiguous"
+
+
+def _static_shape_flags(job: Job) -> Flags:
+    """To graph dropless experts, HybridEP needs a bound on the rows that one rank receives."""
+    if job.plan.cuda_graphs != ("full_iteration",) or not job.model.experts or job.routing.capacity_factor:
+        return {}
+    rows = job.traffic().slot_rows.sum(-1, dtype=float)
+    factor = ceil(10 * RANK_CAPACITY_HEADROOM * rows.max() / rows.mean()) / 10
+    return {"moe-expert-rank-capacity-factor": factor, "moe-use-grouped-tensor": True, "moe-paged-stash": True}
+
+
+def _notes(step: Step, own_framework: str) -> Iterator[str]:
+    plan, model = step.job.plan, step.job.model
+    if not step.fits:
+        yield f"the plan does not fit: it needs {step.peak_memory_gib:.1f} of {step.memory_limit_gib:.1f} GiB"
+    if plan.framework != own_framework:
+        yield f"the scenario names {own_framework}; simulate with --set plan.framework={plan.framework} for this launch"
+    if model.experts and step.job.routing.policy == "balanced":
+        yield "the launch does not force balanced routing, which would ruin training; a real router runs slower"
+    if plan.framework == "megatron" and model.window_kind == "chunked" and model.window < plan.seq_len:
+        yield "Megatron has no flag for chunked attention, so every layer will see the whole sequence"
+    if plan.framework == "torchtitan" and plan.cp > 1 and plan.cp_comm == "ring":
+        yield "torchtitan gathers keys where moesim prices a ring"

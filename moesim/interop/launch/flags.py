@@ -1,0 +1,180 @@
+"""Megatron's flags: those that are one field of a scenario, and a reader that remembers which ones were used."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from moesim.base.errors import InputError
+from moesim.interop.launch.spelling import megatron_flag_names, misspells
+from moesim.interop.launch.variables import cause_of, without_marks
+
+MAX_FLAGS = 2000
+
+Flags = dict[str, Any]
+"""By name without the dashes: True for a switch, else a value or a list of values."""
+
+
+class Flag(NamedTuple):
+    name: str
+    field: str
+    kind: type = int
+    default: Any = None
+    """Megatron's. A flag at its default is not written."""
+
+
+MODEL_FLAGS = (
+    Flag("num-layers", "layers"),
+    Flag("hidden-size", "hidden"),
+    Flag("num-attention-heads", "heads"),
+    Flag("vocab-size", "vocab"),
+    Flag("ffn-hidden-size", "dense_width", int, 0),
+    Flag("swiglu", "gated", bool, False),
+    Flag("mtp-num-layers", "mtp_layers", int, 0),
+    Flag("num-experts", "experts", int, 0),
+)
+EXPERT_FLAGS = (
+    Flag("moe-router-topk", "top_k"),
+    Flag("moe-ffn-hidden-size", "expert_width"),
+    Flag("moe-router-score-function", "score", str, "softmax"),
+)
+GROUP_FLAGS = (Flag("moe-router-num-groups", "groups"), Flag("moe-router-group-topk", "top_groups"))
+MLA_FLAGS = (
+    Flag("q-lora-rank", "q_lora_rank", int, 0),
+    Flag("kv-lora-rank", "kv_lora_rank"),
+    Flag("qk-pos-emb-head-dim", "rope_dim"),
+    Flag("v-head-dim", "v_head_dim"),
+)
+PLAN_FLAGS = (
+    Flag("global-batch-size", "global_batch"),
+    Flag("micro-batch-size", "micro_batch"),
+    Flag("seq-length", "seq_len"),
+    Flag("tensor-model-parallel-size", "tp"),
+    Flag("context-parallel-size", "cp"),
+    Flag("pipeline-model-parallel-size", "pp"),
+    Flag("tp-comm-overlap", "tp_overlap", bool, False),
+    Flag("overlap-grad-reduce", "dp_overlap", bool, False),
+)
+EXPERT_PLAN_FLAGS = (
+    Flag("expert-model-parallel-size", "ep"),
+    Flag("expert-tensor-parallel-size", "etp"),
+    Flag("overlap-moe-expert-parallel-comm", "a2a_overlap", bool, False),
+    Flag("moe-shared-expert-overlap", "shared_expert_overlap", bool, False),
+)
+ROUTING_FLAGS = (
+    Flag("moe-expert-capacity-factor", "capacity_factor", float),
+    Flag("moe-pad-expert-input-to-capacity", "pad_to_capacity", bool, False),
+)
+
+FP8_RECIPES = {"fp8": "tensorwise", "fp8-blockwise": "blockwise", "mxfp8": "mxfp8"}
+SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO stage
+
+# moesim prices a tuned stack, so these are always written, and an import tells of those that it misses.
+ASSUMED: Flags = {
+    "bf16": True,
+    "transformer-impl": "transformer_engine",
+    "normalization": "RMSNorm",
+    "position-embedding-type": "rope",
+    "attention-dropout": "0.0",
+    "hidden-dropout": "0.0",
+    "cross-entropy-loss-fusion": True,
+}
+ASSUMED_WITH_EXPERTS: Flags = {
+    "moe-grouped-gemm": True,
+    "moe-permute-fusion": True,
+    "moe-router-fusion": True,
+    "moe-router-dtype": "fp32",
+}
+
+
+def write_flags(table: Iterable[Flag], fields: Mapping[str, Any]) -> Flags:
+    return {flag.name: fields[flag.field] for flag in table if fields[flag.field] != flag.default}
+
+
+def as_words(name: str, value: Any) -> list[str]:
+    return [f"--{name}", *map(str, () if value is True else value if isinstance(value, list) else (value,))]
+
+
+class Arguments:
+    """As in argparse, the last of a repeated flag counts."""
+
+    def __init__(self, words: Iterable[str]) -> None:
+        self._values: dict[str, list[str]] = {}
+        self._doubts: dict[str, str] = {}
+        self._used: set[str] = set()
+        values: list[str] = []
+        for word in words:
+            if flag := re.fullmatch(r"--([A-Za-z][\w-]*)(=.*)?", without_marks(word), re.DOTALL):
+                values = self._values[flag[1]] = [word.partition("=")[2]] if flag[2] else []
+                self._doubts[flag[1]] = cause_of(word.partition("=")[0]) or ""
+            elif re.search(r"ARG|OPT(ION)?S|FLAGS|PARAMS", (cause_of(word) or "").upper()) and not without_marks(word):
+                raise _unsettled("some of the arguments", word)
+            elif word:
+                values.append(word)
+        if len(self._values) > MAX_FLAGS:
+            raise InputError(f"the command has over {MAX_FLAGS:,} different flags. Check that this is a launch script.")
+        self._unknown = [name for name in self._values if name not in megatron_flag_names()]
+
+    def names(self, name: str) -> bool:
+        """Whether the flag may be given, whatever its value. A misspelling of it is refused."""
+        for given in self._unknown:
+            if given != name and misspells(given, name):
+                raise InputError(
+                    f"Megatron has no --{given}. Did you mean --{name}? Correct it, or remove it if a fork adds it."
+                )
+        return name in self._values
+
+    def values(self, name: str, most: int = 64) -> list[str] | None:
+        self._used.add(name)
+        if not self.names(name):
+            return None
+        if self._doubts[name]:
+            raise _unsettled(f"--{name}", f"\0{self._doubts[name]}\0")
+        values = self._values[name]
+        for at, value in enumerate(values):
+            if cause_of(value):
+                raise _unsettled(f"--{name}" if at < most else f"what follows --{name}", value)
+        if len(values) > most:
+            raise InputError(f"--{name} is followed by the stray word {values[most][:40]!r}. Check its quotes.")
+        return [value.strip("'\"") for value in values]
+
+    def has(self, *names: str) -> bool:
+        return any([self.values(name, 0) is not None for name in names])  # noqa: C419 - each is to count as used
+
+    def get(self, name: str, kind: type = str, default: Any = None) -> Any:
+        if kind is bool:
+            return self.has(name)
+        if (values := self.values(name, 1)) is None:
+            return default
+        try:
+            return kind(values[0])
+        except (IndexError, ValueError):
+            raise InputError(
+                f"--{name} needs {'a value' if kind is str else 'a number'}, but has {''.join(values)[:40] or 'none'}. "
+                "Correct it, or check that the script is whole."
+            ) from None
+
+    def choice(self, name: str, known: Iterable[str], default: str) -> str:
+        if (value := self.get(name, str, default)) not in known:
+            raise InputError(f"moesim cannot cost --{name} {value[:40]}. Use one of {', '.join(known)}.")
+        return str(value)
+
+    def fields(self, table: Iterable[Flag]) -> dict[str, Any]:
+        found = {flag.field: self.get(flag.name, flag.kind) for flag in table}
+        return {field: value for field, value in found.items() if value is not None}
+
+    def unused(self, implied: Flags) -> list[str]:
+        """Flags that nothing has read, other than those that say what `implied` does."""
+        return [
+            f"--{name}"
+            for name, values in self._values.items()
+            if name not in self._used and (name not in implied or as_words(name, implied[name])[1:] != values)
+        ]
+
+
+def _unsettled(what: str, word: str) -> InputError:
+    cause = cause_of(word) or ""
+    name = re.match(r"\$(\w+)", cause)
+    remedy = (
+        f"Give --var {name[1]}=VALUE." if name else "Write its result into the script, or set its variable by --var."
+    )
+    return InputError(f"{what} depends on {cause}, and only running the script would tell that. {remedy}")

@@ -1,0 +1,187 @@
+"""Turns a Megatron launch script into a scenario."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from moesim.base.documents import parse_json
+from moesim.base.errors import InputError
+from moesim.base.files import read_text
+from moesim.base.schema import Record, field_name, parse
+from moesim.hardware.topology import MAX_GPUS, TopologySource
+from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_FLAGS, Arguments
+from moesim.interop.launch.launcher import Launch, read_launch
+from moesim.interop.launch.model_flags import matching_preset, read_model
+from moesim.interop.launch.plan_flags import companion_flags, read_plan
+from moesim.interop.launch.spelling import megatron_flag_names
+from moesim.model.architecture import Model
+from moesim.model.load import load_model
+from moesim.scenario.scenario import Scenario, apply_changes, load, parse_assignments
+from moesim.train.plan.defaults import complete_plan
+
+MAX_SCRIPT_BYTES = 2**18
+_REMARK = re.compile(r"^[ \t]*# moesim: (\{.*)$", re.MULTILINE)
+# Among the flags that moesim does not model, those that move step time or memory.
+_COSTLY = re.compile(
+    r"offload|paged-stash|rampup-batch|batch-size-schedule|tp-pp-dp-mapping|microbatch-group-size|overlap|recompute"
+    r"|(weight|sequence)-shards|optimizer-instances|sharding-strategy|fsdp|bf16$|force-biased|rank-capacity|-fusion$"
+    r"|--(optimizer|fp16|deterministic-mode|transformer-impl|attention-backend|spec|use-legacy-models|freeze-.*)$"
+    r"|attention-output-gate|(attention|hidden)-dropout|grouped-gemm|fp[48]-param|fp8-wgrad|fp32-residual|--no-align"
+    r"|distribute-saved|context-parallel|sequence-packing|varlen|reset-attention-mask|inter-document|wgrad-compute"
+    r"|main-params-dtype|nccl-ub|use-sharp|tp-comm|--dsa-|--csa-|enable-mhc|mlp-chunks-for-training|megakernel"
+    r"|moe-(shortcut|virtual-expert|dispatch-fwd|combine-bwd|extended-tp)|mtp-(standalone|use-repeated)|op-fuser"
+    r"|empty-unused-memory|batch-invariant-mode|standalone-embedding|(virtual|encoder)-.*-parallel-size|cuda-graph$"
+)
+_FUSIONS = ("moe-grouped-gemm", "moe-permute-fusion", "moe-router-fusion", "cross-entropy-loss-fusion")
+_NO_PRECISION = (
+    "the script has neither --bf16 nor --fp16, so Megatron would train in FP32, which moesim cannot cost. The scenario "
+    "is BF16: right if the flag is given elsewhere, and otherwise far too fast and too small"
+)
+
+
+class Remark(Record):
+    """What no flag can tell. An exported script carries it in a comment."""
+
+    version: Literal[1] = 1
+    topology: Any = None
+    model: dict[str, Any] = Field({}, description="Fields that Megatron lacks.")
+    routing: dict[str, Any] = Field({}, description="Without the capacity, which has flags.")
+    release: str = "latest"
+    train_tokens: float | None = None
+
+    def comment(self) -> str:
+        return "# moesim: " + json.dumps({"version": self.version} | self.given())
+
+
+@dataclass(frozen=True)
+class ImportedLaunch:
+    scenario: Scenario
+    unmodelled_flags: tuple[str, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    """Why the scenario may be another job altogether."""
+
+    @property
+    def costly_flags(self) -> list[str]:
+        """The unmodelled flags that are known to change step time or memory."""
+        return [flag for flag in self.unmodelled_flags if _COSTLY.search(flag)]
+
+    def flag_notes(self) -> list[str]:
+        costly = self.costly_flags
+        unknown = [
+            flag for flag in self.unmodelled_flags if flag[2:] not in megatron_flag_names() and flag not in costly
+        ]
+        groups = {
+            "not modelled, and real time or memory will differ": costly,
+            "not modelled, and not known as Megatron's": unknown,
+            "not modelled, with little or no effect on a step": [
+                flag for flag in self.unmodelled_flags if flag not in costly and flag not in unknown
+            ],
+        }
+        return [f"{title}: {' '.join(flags)}" for title, flags in groups.items() if flags]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "scenario": self.scenario.document,
+            "unmodelled_flags": list(self.unmodelled_flags),
+            "costly_flags": self.costly_flags,
+            "notes": list(self.notes),
+            "warnings": list(self.warnings),
+        }
+
+
+def import_launch(
+    path: str | Path,
+    gpus: int | None = None,
+    topology: TopologySource | None = None,
+    overrides: Mapping[str, Any] | Iterable[str] = (),
+    variables: Mapping[str, str] | None = None,
+) -> ImportedLaunch:
+    """`gpus` and `topology` replace what the script tells, `variables` its shell variables, `overrides` any field."""
+    text = read_text(Path(path), MAX_SCRIPT_BYTES)
+    try:
+        return parse_launch(text, gpus, topology, overrides, variables)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def parse_launch(
+    text: str,
+    gpus: int | None = None,
+    topology: TopologySource | None = None,
+    overrides: Mapping[str, Any] | Iterable[str] = (),
+    variables: Mapping[str, str] | None = None,
+) -> ImportedLaunch:
+    changes = dict(overrides) if isinstance(overrides, Mapping) else parse_assignments(overrides)
+    launch = read_launch(text, variables or {})
+    if unread := sorted(launch.variables.fixed - launch.variables.read):
+        raise InputError(f"the script never uses ${unread[0]}. Check the name given to --var.")
+    arguments = Arguments(launch.arguments)
+    comment = _REMARK.search(text)
+    remark = parse(Remark, parse_json(comment[1], "its moesim comment") if comment else {}, "its moesim comment")
+
+    gpus = launch.gpus if gpus is None else gpus
+    topology = topology or remark.topology or launch.topology
+    asked = {"how many GPUs it runs on": ("--gpus", gpus), "which cluster it runs on": ("--topology", topology)}
+    if gpus is None or topology is None:
+        missing = {what: option for what, (option, value) in asked.items() if value is None}
+        raise InputError(f"the script does not tell {' or '.join(missing)}. Give {' and '.join(missing.values())}.")
+    if not 0 < gpus <= MAX_GPUS:
+        raise InputError(f"{gpus:,} GPUs are outside the limits of 1 to {MAX_GPUS:,}. Give --gpus.")
+
+    notes: list[str] = []
+    model, written = _model(read_model(arguments) | remark.model, changes, notes)
+    recompute_is_set = "plan.recompute" in map(field_name, changes)
+    plan = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
+    plan |= {} if remark.release == "latest" else {"release": remark.release}
+    document = {"model": written, "topology": None, "gpus": gpus, "plan": plan}
+    if model.experts:
+        document["routing"] = _routing(arguments, remark) or "natural"
+    if remark.train_tokens:
+        document["train_tokens"] = remark.train_tokens
+    scenario = load(apply_changes(document, {"topology": topology}), changes)
+    complete = complete_plan(scenario.plan, scenario.model, scenario.topology, scenario.gpus)
+
+    unmodelled = arguments.unused(ASSUMED | ASSUMED_WITH_EXPERTS | companion_flags(complete, model))
+    assumed = ASSUMED | (ASSUMED_WITH_EXPERTS if model.experts else {})
+    if missing_flags := [f"--{name}" for name in _FUSIONS if name in assumed and not arguments.names(name)]:
+        notes.append(
+            f"the script lacks {' '.join(missing_flags)}, but moesim prices a tuned stack as if it had them. Add them, "
+            "or the real job will be slower and may need more memory"
+            + " (grouped GEMMs are the default in 0.21, but not in older releases)"
+            * ("--moe-grouped-gemm" in missing_flags)
+        )
+    warnings = () if arguments.names("bf16") or arguments.names("fp16") else (_NO_PRECISION,)
+    return ImportedLaunch(scenario, tuple(unmodelled), (*notes, *_launch_notes(launch, scenario)), warnings)
+
+
+def _model(fields: dict[str, Any], changes: Mapping[str, Any], notes: list[str]) -> tuple[Model, Any]:
+    """The model, and the shortest way to write it."""
+    if "model.vocab" in changes:
+        fields["vocab"] = changes["model.vocab"]
+    model = parse(Model, {"vocab": 1} | fields, "model")
+    preset = matching_preset(model, any_vocab="vocab" not in fields)
+    if "vocab" not in fields:
+        if not preset:
+            raise InputError("only the tokenizer's files tell the vocabulary's size. Give --set model.vocab=SIZE.")
+        notes.append(f"the script gives no vocabulary size, so it is that of {preset}, whose other sizes match")
+    return (load_model(preset), preset) if preset else (model, model.given())
+
+
+def _routing(arguments: Arguments, remark: Remark) -> dict[str, Any]:
+    routing = {"policy": "balanced"} if arguments.has("moe-router-force-load-balancing") else remark.routing
+    capacity = arguments.fields(ROUTING_FLAGS)
+    return routing | (capacity if capacity.get("capacity_factor", -1) >= 0 else {})  # Megatron's none is negative
+
+
+def _launch_notes(launch: Launch, scenario: Scenario) -> Iterable[str]:
+    per_node = scenario.topology.gpus_per_node
+    if launch.gpus_per_node not in (None, per_node, scenario.gpus):
+        yield f"the script starts {launch.gpus_per_node} ranks a node, but the topology has {per_node} GPUs a node"
+    if scenario.plan.a2a_overlap and launch.variables.values.get("CUDA_DEVICE_MAX_CONNECTIONS") == ["1"]:
+        yield "CUDA_DEVICE_MAX_CONNECTIONS=1 holds back the all-to-all overlap that moesim prices; raise it to 32"

@@ -1,0 +1,88 @@
+"""Writes a scenario as a Megatron-LM launch script."""
+
+import shlex
+from typing import Any
+
+from moesim.base.errors import InputError
+from moesim.hardware.topology import Topology, load_topology, topology_presets
+from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_FLAGS, Flags, as_words, write_flags
+from moesim.interop.launch.importing import Remark
+from moesim.interop.launch.model_flags import model_flags
+from moesim.interop.launch.plan_flags import companion_flags, plan_flags
+from moesim.scenario.scenario import Scenario
+
+
+def megatron_flags(scenario: Scenario) -> Flags:
+    """Of a scenario whose plan is complete and whose layout is spelled out."""
+    model, plan, routing = scenario.model, scenario.plan, scenario.routing
+    return (
+        model_flags(model)
+        | plan_flags(plan, model, scenario.gpus, routing.capacity_factor is not None)
+        | write_flags(ROUTING_FLAGS, routing.__dict__)
+        | companion_flags(plan, model)
+        | ASSUMED
+        | (ASSUMED_WITH_EXPERTS if model.experts else {})
+    )
+
+
+def megatron_environment(scenario: Scenario) -> dict[str, str]:
+    plan, topology = scenario.plan, scenario.topology
+    # With one queue, TP's and CP's transfers start before the kernels that hide them. EP overlap and FSDP need several.
+    one_queue = not plan.a2a_overlap and plan.zero < 2 and topology.generation != "blackwell"
+    environment = {
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1" if one_queue else "32",
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    }
+    if plan.cuda_graphs:
+        environment["NCCL_GRAPH_REGISTER"] = "0"
+    if not topology.pxn:
+        environment["NCCL_PXN_DISABLE"] = "1"
+    return environment
+
+
+def torchrun(scenario: Scenario) -> str:
+    per_node = min(scenario.topology.gpus_per_node, scenario.gpus)
+    if scenario.gpus % per_node:
+        raise InputError(f"torchrun needs equal nodes, but {scenario.gpus} GPUs do not fill nodes of {per_node}.")
+    nodes = scenario.gpus // per_node
+    meeting = ' \\\n  --node-rank "${NODE_RANK:?}" --master-addr "${MASTER_ADDR:?}"' if nodes > 1 else ""
+    return f"torchrun --nnodes {nodes} --nproc-per-node {per_node}{meeting}"
+
+
+def megatron_script(scenario: Scenario, flags: Flags, environment: dict[str, str]) -> str:
+    lines = [
+        "#!/usr/bin/env bash",
+        "# Run on every node. Pass data, tokenizer, schedule and the router's balancing",
+        "# as further arguments. `moesim import` reads the next line.",
+        _remark(scenario).comment(),
+        "",
+        *(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
+        "",
+        "MEGATRON_ARGS=(",
+        *(f"  {shlex.join(as_words(name, value))}" for name, value in flags.items()),
+        ")",
+        "",
+        f"{torchrun(scenario)} \\",
+        '  pretrain_gpt.py "${MEGATRON_ARGS[@]}" "$@"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _remark(scenario: Scenario) -> Remark:
+    model = scenario.model
+    chunked = {"window", "window_kind", "window_pattern"} if model.window_kind == "chunked" else set()
+    capacity = {flag.field for flag in ROUTING_FLAGS}
+    return Remark(
+        topology=_without_files(scenario.topology),
+        model=model.model_dump(include=chunked),
+        routing={field: value for field, value in scenario.routing.given().items() if field not in capacity},
+        release=scenario.plan.release,
+        train_tokens=scenario.train_tokens if "train_tokens" in scenario.document else None,
+    )
+
+
+def _without_files(topology: Topology) -> Any:
+    """The nearest preset and what differs from it, so that the script stands alone."""
+    changes = {preset: topology.changes_from(load_topology(preset)) for preset in topology_presets()}
+    nearest = min(changes, key=lambda preset: len(changes[preset]))
+    return {"base": nearest, **changes[nearest]} if changes[nearest] else nearest

@@ -1,0 +1,230 @@
+"""A plan as Megatron's flags, and back."""
+
+from typing import Any
+
+from moesim.base.errors import InputError
+from moesim.interop.launch.flags import (
+    EXPERT_PLAN_FLAGS,
+    FP8_RECIPES,
+    PLAN_FLAGS,
+    SHARDING_STRATEGIES,
+    Arguments,
+    Flags,
+    write_flags,
+)
+from moesim.model.architecture import Model
+from moesim.model.layout import format_layout, parse_layout
+from moesim.train.plan.fields import Plan
+from moesim.train.plan.frameworks import graph_scopes
+from moesim.train.plan.legality import MOE_MODULES
+
+
+def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags:
+    """Of a completed plan whose layout is spelled out."""
+    flags = write_flags(PLAN_FLAGS + (EXPERT_PLAN_FLAGS if model.experts else ()), plan.__dict__)
+    if plan.pp > 1:
+        flags["pipeline-model-parallel-layout"] = plan.layout
+    if plan.tp == 1:
+        flags.pop("tp-comm-overlap", None)  # it has nothing to hide, and Megatron refuses it
+    elif plan.sequence_parallel:
+        flags["sequence-parallel"] = True
+    if plan.cp_comm == "a2a":
+        flags["cp-comm-type"] = "a2a"
+    if plan.dispatcher in ("deepep", "hybridep"):
+        flags |= {"moe-token-dispatcher-type": "flex", "moe-flex-dispatcher-backend": plan.dispatcher}
+    elif model.experts:
+        flags["moe-token-dispatcher-type"] = plan.dispatcher
+    if plan.dispatcher_sms:
+        flags["moe-flex-dispatcher-num-sms"] = plan.dispatcher_sms
+    if plan.precision != "bf16":
+        flags |= {"fp8-format": "hybrid" if plan.precision == "fp8" else "e4m3"}
+        flags |= {"fp8-recipe": FP8_RECIPES[plan.precision]}
+    if plan.recompute == ("full",):
+        flags |= {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
+    elif plan.recompute:
+        flags |= {"recompute-granularity": "selective", "recompute-modules": list(plan.recompute)}
+    if plan.cuda_graphs == ("full_iteration",):
+        flags["cuda-graph-impl"] = "full_iteration"
+    elif plan.cuda_graphs:
+        scopes = sorted(graph_scopes(plan, model, drops_tokens))
+        flags |= {"cuda-graph-impl": "transformer_engine", "cuda-graph-modules": scopes}
+    return flags | _state_flags(plan, gpus)
+
+
+def _state_flags(plan: Plan, gpus: int) -> Flags:
+    flags: Flags = {"use-distributed-optimizer": True} if plan.zero else {}
+    if plan.zero and plan.dp_overlap:
+        flags["overlap-param-gather"] = True
+    if plan.zero >= 2:
+        flags |= {"use-megatron-fsdp": True, "data-parallel-sharding-strategy": SHARDING_STRATEGIES[plan.zero]}
+    if 0 < plan.fsdp < plan.dp(gpus) * plan.cp:
+        flags["num-distributed-optimizer-instances"] = plan.dp(gpus) * plan.cp // plan.fsdp
+    if plan.grad_precision == "bf16":
+        flags["grad-reduce-in-bf16"] = True
+    if plan.optimizer_precision == "bf16":
+        flags |= {"use-precision-aware-optimizer": True, "exp-avg-dtype": "bf16", "exp-avg-sq-dtype": "bf16"}
+    return flags
+
+
+def companion_flags(plan: Plan, model: Model) -> Flags:
+    """What Megatron needs beside the plan's own flags to run it as moesim prices it."""
+    flags: Flags = {"max-position-embeddings": plan.seq_len}
+    if plan.a2a_overlap:
+        flags["delay-wgrad-compute"] = True
+    if plan.precision != "bf16" and model.experts and plan.dispatcher != "allgather":
+        flags["moe-router-padding-for-quantization"] = True
+    if plan.zero >= 2:
+        flags["ckpt-format"] = "fsdp_dtensor"
+    if plan.cuda_graphs:
+        flags["te-rng-tracker"] = True
+    if plan.cuda_graphs == ("full_iteration",):
+        flags["no-check-for-nan-in-loss-and-grad"] = True
+    return flags
+
+
+def read_plan(
+    arguments: Arguments, model: Model, gpus: int, notes: list[str], recompute_is_set: bool
+) -> dict[str, Any]:
+    """Plan fields. Whatever a flag leaves open takes Megatron's default, not moesim's.
+
+    With `recompute_is_set`, the caller replaces the recomputation, so the script's need not be one that moesim has.
+    """
+    plan: dict[str, Any] = {"tp": 1, "cp": 1, "pp": 1} | arguments.fields(PLAN_FLAGS)
+    for name, field in (("micro-batch-size", "micro_batch"), ("seq-length", "seq_len")):
+        if field not in plan:
+            raise InputError(f"--{name} is missing. Add it, or check that the script is whole.")
+    if not all(0 < plan[degree] <= gpus for degree in ("tp", "cp", "pp")):
+        raise InputError(f"a parallel size is not between 1 and the {gpus} GPUs. Check it, or give --gpus.")
+    plan.setdefault("global_batch", plan["micro_batch"] * max(gpus // (plan["tp"] * plan["cp"] * plan["pp"]), 1))
+    if not arguments.has("sequence-parallel") and plan["tp"] > 1:
+        plan["sequence_parallel"] = False
+    if (exchange := arguments.values("cp-comm-type")) and plan["cp"] > 1:
+        plan["cp_comm"] = "a2a" if set(exchange) == {"a2a"} else "ring"
+        if set(exchange) not in ({"a2a"}, {"p2p"}):
+            notes.append(f"--cp-comm-type {exchange[0]} is priced as a ring")
+    if model.experts:
+        plan |= {"ep": 1, "etp": plan["tp"]} | arguments.fields(EXPERT_PLAN_FLAGS)
+        plan |= _read_dispatcher(arguments, plan["a2a_overlap"] or plan["shared_expert_overlap"], notes)
+        plan["shared_expert_overlap"] &= bool(model.shared_experts)
+    if arguments.get("fp8-format"):
+        precisions = {"delayed": "fp8"} | {recipe: name for name, recipe in FP8_RECIPES.items()}
+        plan["precision"] = precisions[arguments.choice("fp8-recipe", precisions, "delayed")]
+    if arguments.get("fp4-format"):
+        raise InputError("moesim cannot cost --fp4-format. Remove it to price the plan in FP8 or BF16.")
+    stages, recompute = _read_stages(arguments, model, plan["pp"]), _read_recompute(arguments)
+    if recompute == ["full"]:
+        layers = max(stage.count("t") for stage in parse_layout(stages["layout"])) if stages else model.layers
+        if uneven := _unlike_full_recompute(arguments, layers):
+            if not recompute_is_set:
+                raise InputError(
+                    f"{uneven}, but moesim recomputes each layer on its own, or none. Give --set plan.recompute=full "
+                    "for the least memory that it may need, or --set plan.recompute=none for the most."
+                )
+            notes.append(f"{uneven}; plan.recompute is priced in its place")
+        elif model.mtp_layers and arguments.get("recompute-method") == "block":
+            notes.append("--recompute-method block skips the MTP layers, but they are priced as recomputed too")
+    for field, modules in (("recompute", recompute), ("cuda_graphs", _read_graphs(arguments))):
+        if kept := [module for module in modules if model.experts or module not in MOE_MODULES]:
+            plan[field] = kept
+    return plan | stages | _read_state(arguments, plan, gpus, notes)
+
+
+def _read_dispatcher(arguments: Arguments, overlaps: bool, notes: list[str]) -> dict[str, Any]:
+    if arguments.get("moe-token-dispatcher-type") is None and not overlaps:
+        notes.append("no dispatcher is named: allgather was Megatron's default, but in 0.21 it is alltoall")
+    known = ("allgather", "alltoall", "alltoall_seq", "flex")
+    kind = arguments.choice("moe-token-dispatcher-type", known, "alltoall" if overlaps else "allgather")
+    if kind != "flex":
+        return {"dispatcher": kind.removesuffix("_seq")}
+    arguments.has("moe-enable-deepep")
+    backend = arguments.choice("moe-flex-dispatcher-backend", ("deepep", "hybridep"), "deepep")
+    sms = arguments.get("moe-flex-dispatcher-num-sms", int) or arguments.get(f"moe-{backend}-num-sms", int)
+    return {"dispatcher": backend} | ({"dispatcher_sms": sms} if sms else {})
+
+
+def _unlike_full_recompute(arguments: Arguments, stage_layers: int) -> str | None:
+    """Megatron counts --recompute-num-layers within each virtual stage; the longest has `stage_layers`."""
+    method = arguments.choice("recompute-method", ("uniform", "block"), "uniform")
+    layers = arguments.get("recompute-num-layers", int, 1)
+    if method == "block" and layers < stage_layers:
+        return f"--recompute-method block recomputes {layers} of a stage's {stage_layers} layers"
+    if method == "uniform" and (together := min(layers, stage_layers)) != 1:
+        return f"--recompute-method uniform holds the activations of {together} layers at once"
+    return None
+
+
+def _read_recompute(arguments: Arguments) -> list[str]:
+    implied = "full" if arguments.has("checkpoint-activations") else None
+    implied = "selective" if arguments.has("recompute-activations") else implied
+    granularity = arguments.get("recompute-granularity", str, implied)
+    if granularity == "full":
+        return ["full"]
+    modules = (arguments.values("recompute-modules") or ["core_attn"]) if granularity else []
+    return [*modules, "moe"] if arguments.has("moe-layer-recompute") else modules
+
+
+def _read_graphs(arguments: Arguments) -> list[str]:
+    implementation = arguments.get("cuda-graph-impl", str, "none")
+    if not arguments.has("enable-cuda-graph", "external-cuda-graph") and implementation == "none":
+        return []
+    if implementation == "full_iteration":
+        return [implementation]
+    scopes = arguments.values("cuda-graph-modules") or arguments.values("cuda-graph-scope") or ["full"]
+    return ["on"] if scopes == ["full"] else scopes
+
+
+def _read_state(arguments: Arguments, plan: dict[str, Any], gpus: int, notes: list[str]) -> dict[str, Any]:
+    state: dict[str, Any] = {"zero": int(arguments.has("use-distributed-optimizer"))}
+    if arguments.has("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2"):
+        strategy = arguments.choice("data-parallel-sharding-strategy", SHARDING_STRATEGIES, SHARDING_STRATEGIES[3])
+        state["zero"] = SHARDING_STRATEGIES.index(strategy)
+    if state["zero"] == 3 and (copies := arguments.get("num-distributed-optimizer-instances", int, 1)) > 1:
+        state["fsdp"] = gpus // (plan["tp"] * plan["pp"] * copies)
+    if state["zero"] >= 2:
+        state["dp_overlap"] = True
+    if arguments.has("overlap-param-gather") != plan["dp_overlap"] and state["zero"] == 1:
+        notes.append("only gradients or only weights overlap with compute; moesim treats both as it does gradients")
+    if arguments.has("grad-reduce-in-bf16") | (arguments.get("main-grads-dtype") == "bf16"):
+        state["grad_precision"] = "bf16"
+    if arguments.has("use-precision-aware-optimizer"):
+        moments = {arguments.get(name, str, "fp32") for name in ("exp-avg-dtype", "exp-avg-sq-dtype")}
+        state["optimizer_precision"] = "fp32" if "fp32" in moments else "bf16"
+        if moments not in ({"fp32"}, {"bf16"}, {"fp16"}):
+            notes.append(f"Adam's moments are both priced as {state['optimizer_precision']}")
+    return state
+
+
+def _read_stages(arguments: Arguments, model: Model, pp: int) -> dict[str, Any]:
+    if layout := arguments.get("pipeline-model-parallel-layout"):
+        stages = parse_layout(layout)
+    elif pp == 1:
+        return {}
+    else:
+        layers = _layers_by_stage(arguments, model.layers, pp)
+        stages = tuple(
+            "E" * (stage == 0) + "t" * count + ("m" * model.mtp_layers + "L") * (stage == len(layers) - 1)
+            for stage, count in enumerate(layers)
+        )
+    vp = max(len(stages) // pp, 1)
+    return {"vp": vp, "schedule": "interleaved" if vp > 1 else "1f1b", "layout": format_layout(stages)}
+
+
+def _layers_by_stage(arguments: Arguments, layers: int, pp: int) -> list[int]:
+    embedding, loss = (arguments.has(f"account-for-{end}-in-pipeline-split") for end in ("embedding", "loss"))
+    ends = {0: arguments.get("decoder-first-pipeline-num-layers", int)}
+    ends[pp - 1] = arguments.get("decoder-last-pipeline-num-layers", int)
+    fixed = {rank: count for rank, count in ends.items() if count is not None}
+    total = layers + embedding + loss
+    share = (total - sum(fixed.values())) // max(pp - len(fixed), 1)
+    vp = arguments.get("num-virtual-stages-per-pipeline-rank", int, 1)
+    if size := arguments.get("num-layers-per-virtual-pipeline-stage", int):
+        vp = share // size if share % size == 0 else 0
+    by_stage = [fixed.get(rank, share) // vp for rank in range(pp)] * vp if 0 < pp * vp <= total else []
+    if sum(by_stage) != total or min(by_stage) < 1:
+        raise InputError(
+            f"{layers} layers do not split evenly over {pp} pipeline ranks and their virtual stages, so Megatron would "
+            "refuse this too. Check those sizes, or give --pipeline-model-parallel-layout."
+        )
+    by_stage[0] -= embedding
+    by_stage[-1] -= loss
+    return by_stage

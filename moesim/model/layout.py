@@ -1,0 +1,65 @@
+"""Which blocks each pipeline stage holds, in Megatron's notation: E embedding, t layer, m MTP, L loss."""
+
+import re
+from itertools import groupby
+
+from moesim.base.errors import InputError
+from moesim.model.architecture import Model
+
+AUTO = "auto"
+COUNT_ENDS = "count-embedding-and-loss"
+MAX_EXPANDED_LENGTH = 16_384
+
+Layout = tuple[str, ...]
+
+
+def is_layout_string(layout: str) -> bool:
+    return layout.strip().lower() not in (AUTO, COUNT_ENDS)
+
+
+def block_letters(model: Model) -> str:
+    return "E" + "t" * model.layers + "m" * model.mtp_layers + "L"
+
+
+def parse_layout(text: str) -> Layout:
+    """`Et*3|(tt|)*2,L` as one string of blocks for each stage."""
+    expanded = re.sub(r"[\s,\\]", "", text).translate(str.maketrans("eTMl", "EtmL"))
+    for repeated in (r"\(([^()]*)\)\*([0-9]{1,5})(?![0-9])", r"([EtmL|])\*([0-9]{1,5})(?![0-9])"):
+        if sum(len(unit) * int(times) for unit, times in re.findall(repeated, expanded)) > MAX_EXPANDED_LENGTH:
+            raise InputError(f"plan.layout expands past {MAX_EXPANDED_LENGTH:,} blocks. Check its repeat counts.")
+        expanded = re.sub(repeated, lambda match: match[1] * int(match[2]), expanded)
+    if stray := re.search(r"[^EtmL|]", expanded):
+        raise InputError(
+            f"plan.layout: {stray[0]!r} in {text[:60]!r} is not understood. Use E, t, m, L, | between stages, x*3 and "
+            f"(...)*3 without nesting; or {AUTO}, or {COUNT_ENDS}."
+        )
+    return tuple(expanded.split("|"))
+
+
+def format_layout(layout: Layout) -> str:
+    def short(stage: str) -> str:
+        return re.sub(r"t{3,}", lambda run: f"t*{len(run[0])}", stage)
+
+    runs = [(short(stage), len(list(same))) for stage, same in groupby(layout[:-1])]
+    return "".join(f"({stage}|)*{n}" if n > 2 else f"{stage}|" * n for stage, n in runs) + short(layout[-1])
+
+
+def check_layout(layout: Layout, model: Model) -> None:
+    blocks = "".join(layout)
+    for letter, count, what in (("t", model.layers, "layers"), ("m", model.mtp_layers, "mtp_layers")):
+        if blocks.count(letter) != count:
+            raise InputError(
+                f"plan.layout holds {blocks.count(letter)} of {letter}, but the model has {what} = {count}. "
+                f"Make them equal, or use {AUTO}."
+            )
+    if blocks != block_letters(model) or not layout[0].startswith("E") or not layout[-1].endswith("L"):
+        raise InputError("plan.layout must start with one E, then every t, then every m, and end with one L.")
+    if sum("m" in stage for stage in layout) > 1:
+        raise InputError("plan.layout splits the MTP layers. Put every m in one stage.")
+
+
+def even_layout(model: Model, stages: int) -> Layout:
+    """The embedding and the loss each count as one layer; MTP stays with the loss."""
+    units = ["E", *"t" * model.layers, "m" * model.mtp_layers + "L"]
+    size = len(units) // stages
+    return tuple("".join(units[stage * size : (stage + 1) * size]) for stage in range(stages))

@@ -1,0 +1,121 @@
+"""`simulate` and `compare`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moesim.base.units import GIB
+from moesim.model.layout import format_layout
+from moesim.model.sizes import flops_per_token
+from moesim.results.accounting import account, all_to_all_of, imbalance_of
+from moesim.results.confidence import interval_of
+from moesim.results.explain import assumptions_of, limit_of
+from moesim.results.result import Result
+from moesim.scenario.scenario import Scenario, load
+from moesim.train.step import Step, prepare
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ScenarioSource = Scenario | str | Path | Mapping[str, Any]
+HEADLINES = (
+    *("name", "gpus", "step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "fits", "all_to_all_s"),
+    *("gpu_hours", "days", "cost_usd"),
+)
+
+
+def as_scenario(source: ScenarioSource) -> Scenario:
+    return source if isinstance(source, Scenario) else load(source)
+
+
+def simulate(scenario: ScenarioSource) -> Result:
+    """One training step."""
+    return summarise(prepare(as_scenario(scenario)))
+
+
+def summarise(step: Step) -> Result:
+    job, plan, seconds = step.job, step.job.plan, step.seconds
+    time = account(step)
+    all_to_all, imbalance = all_to_all_of(step, time), imbalance_of(step)
+    fullest = max(range(plan.pp), key=lambda rank: step.memory[rank].gib)
+    tokens_per_s = plan.global_batch * plan.seq_len / seconds
+    tflops = tokens_per_s / job.gpus * flops_per_token(job.model, plan.seq_len) / 1e12
+    hours = job.scenario.train_tokens / tokens_per_s / 3600
+    interval_s, uncalibrated = interval_of(job, seconds)
+    return Result(
+        name=job.scenario.name,
+        step_time_s=seconds,
+        step_time_interval_s=interval_s,
+        tokens_per_s=tokens_per_s,
+        tokens_per_s_per_gpu=tokens_per_s / job.gpus,
+        tflops_per_gpu=tflops,
+        mfu=tflops / job.topology.bf16_tflops,
+        gpus=job.gpus,
+        train_tokens=job.scenario.train_tokens,
+        gpu_hours=hours * job.gpus,
+        days=hours / 24,
+        cost_usd=hours * job.gpus * job.topology.usd_per_gpu_hour,
+        peak_memory_gib=step.peak_memory_gib,
+        memory_limit_gib=step.memory_limit_gib,
+        fits=step.fits,
+        memory_gib={part: size / GIB for part, size in step.memory[fullest].parts_bytes.items()},
+        fullest_rank=fullest * (job.gpus // plan.pp) + step.memory[fullest].ep_rank * plan.etp,
+        breakdown_s=time.breakdown_s,
+        schedule_s=time.schedule_s,
+        all_to_all_s=max(time.all_to_all_s),
+        all_to_all=all_to_all,
+        imbalance=imbalance,
+        plan=plan.model_dump(mode="json"),
+        layout=format_layout(job.layout),
+        limit=limit_of(step, time.breakdown_s, all_to_all, imbalance),
+        assumptions=assumptions_of(step),
+        uncalibrated=uncalibrated,
+        step=step,
+    )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    results: list[Result]
+
+    def differences(self) -> dict[str, list[Any]]:
+        """The settings in which the scenarios differ, each with a value for every result."""
+        settings = [_settings(result) for result in self.results]
+        names = dict.fromkeys(name for each in settings for name in each)
+        columns = {name: [each.get(name) for each in settings] for name in names}
+        return {name: values for name, values in columns.items() if any(value != values[0] for value in values)}
+
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        headlines = {name: [getattr(result, name) for result in self.results] for name in HEADLINES}
+        return pd.DataFrame(headlines | self.differences())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"results": [result.to_dict() for result in self.results], "differences": self.differences()}
+
+
+def _settings(result: Result) -> dict[str, Any]:
+    scenario = result.step.job.scenario
+    routing = scenario.routing.trace.name if scenario.routing.trace else scenario.routing.policy
+    written = {key: value for key in ("model", "topology") if isinstance(value := scenario.document[key], Mapping)}
+    return {
+        "model": scenario.model.name,
+        "topology": scenario.topology.name,
+        "gpus": scenario.gpus,
+        **{f"{key}.{name}": value for key, each in written.items() for name, value in each.items() if name != "base"},
+        **{f"plan.{name}": value for name, value in result.plan.items()},
+        "routing": routing,
+        **{
+            f"routing.{name}": value
+            for name, value in scenario.routing.given().items()
+            if name not in ("policy", "trace")
+        },
+        "placement": Path(scenario.placement).name if isinstance(scenario.placement, str) else "optimised",
+    }
+
+
+def compare(scenarios: Iterable[ScenarioSource | Result]) -> Comparison:
+    """Results side by side."""
+    return Comparison([each if isinstance(each, Result) else simulate(each) for each in scenarios])

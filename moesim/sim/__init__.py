@@ -1,0 +1,1 @@
+"""Streams, shared links and the event loop. Nothing here knows of training."""

@@ -1,0 +1,1 @@
+"""One training step: the plan, its schedule, its chunks and its memory."""

@@ -1,0 +1,62 @@
+"""The memory that activations take on a stage, for each sampled micro-batch and each expert-parallel rank."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moesim.model.blocks import Block
+from moesim.model.kernels import BF16_BYTES, Gemm, GroupedGemm
+from moesim.train.job import Job
+from moesim.train.recompute import held_for_weights, recomputation
+
+Bytes = NDArray[np.float64]
+
+
+class StageMemory(NamedTuple):
+    kept: Bytes
+    """[samples, ranks], from a micro-batch's forward until its backward."""
+    deferred: Bytes
+    """[samples, ranks], from then until its weight gradients, where those run later."""
+    one_layer: Bytes
+    """[ranks]: the most that one block keeps."""
+    scratch: Bytes
+    """[ranks]: the most that one block's backward needs besides."""
+
+
+def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
+    """`rank_rows` is [draws, ranks]."""
+    kept, (one_layer, scratch) = np.zeros((1, rank_rows.shape[1])), np.zeros((2, rank_rows.shape[1]))
+    deferred = kept
+    blocks, draws = job.stage_blocks[stage], job.stage_draws(stage)
+    moe_blocks = [block for block in blocks if block.moe]
+    for block in dict.fromkeys(blocks):
+        plan = recomputation(block, job.plan.recompute)
+        rows = rank_rows[draws[[each is block for each in moe_blocks]]] if block.moe else np.zeros((1, 1, 1))
+        most_rows = rows[:, : job.micro_batches].max((0, 1))
+        kept = kept + blocks.count(block) * plan.kept.bytes + plan.kept.row_bytes * rows.sum(0)
+        waiting = held_for_weights(block)
+        deferred = deferred + blocks.count(block) * waiting.bytes + waiting.row_bytes * rows.sum(0)
+        one_layer = np.maximum(one_layer, plan.kept.bytes + plan.kept.row_bytes * most_rows)
+        if block is job.blocks[-1]:  # the logits are freed before any layer's backward begins
+            scratch = scratch - plan.kept.bytes
+        scratch = np.maximum(scratch, plan.scratch.bytes + plan.scratch.row_bytes * most_rows)
+    residual_bytes = job.plan.tokens_per_rank * job.model.hidden * BF16_BYTES
+    scratch += 2 * residual_bytes  # the gradients that enter and leave the block
+    return StageMemory(kept, np.maximum(deferred, kept), one_layer, scratch)
+
+
+def buffer_bytes(job: Job, blocks: Iterable[Block]) -> float:
+    """What stays allocated for the whole step besides the weights' state."""
+    layers = [block for block in set(blocks) if block.is_layer]
+    gradients = [kernel for block in layers for op in block.operators for kernel in op.weight]
+    shapes = {(kernel.m, kernel.n) for kernel in gradients if isinstance(kernel, Gemm)}
+    shapes |= {(kernel.out_features, kernel.in_features) for kernel in gradients if isinstance(kernel, GroupedGemm)}
+    sizes = [rows * columns * BF16_BYTES for rows, columns in shapes]
+    # Transformer Engine keeps a placeholder gradient for each weight shape; autograd makes one gradient at a time.
+    size = sum(sizes) if job.plan.framework == "megatron" else max(sizes, default=0)
+    if any(block.moe for block in layers) and job.plan.ep > 1:
+        copies = {"allgather": 2, "deepep-low-latency": 2 * job.local_experts}.get(job.plan.dispatcher, 0)
+        size += copies * job.plan.ep * job.batch.tokens * job.model.hidden * BF16_BYTES  # sized for every token
+    return size

@@ -1,0 +1,146 @@
+"""The plan: every choice that a launch makes."""
+
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from moesim.base.errors import InputError
+from moesim.base.schema import AnyCase, Count, CountOrZero, Record, parse
+
+MAX_SEQ_LEN = 2**24
+MAX_DEGREE = 1024
+
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zb1p", "zbv", "dualpipe", "dualpipev"]
+Precision = Literal["bf16", "fp8", "fp8-blockwise", "mxfp8"]
+Dispatcher = Literal["alltoall", "allgather", "deepep", "deepep-low-latency", "hybridep"]
+Framework = Literal["megatron", "deepseek", "torchtitan", "automodel", "pytorch"]
+StatePrecision = Literal["fp32", "bf16"]
+Recompute = Literal[
+    "none", "full", "selective", "core_attn", "layernorm", "mla_up_proj", "moe_act", "mlp", "moe", "shared_experts"
+]
+GraphScope = Literal["none", "on", "full_iteration", "attn", "mlp", "moe", "moe_router", "moe_preprocess"]
+
+SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
+DISPATCHERS: tuple[Dispatcher, ...] = get_args(Dispatcher)
+TWO_STAGE_SCHEDULES = ("zbv", "dualpipe", "dualpipev")
+PAIRING_SCHEDULES = ("1f1b", "interleaved", "dualpipe", "dualpipev")
+
+
+def round_size(micro_batches: int, pp: int) -> int:
+    """Micro-batches that interleaving takes through a stage at a time: pp where that divides them."""
+    return micro_batches // max(micro_batches // pp, 1)
+
+
+def _names(value: Any) -> Any:
+    """A list, or Megatron's module names joined by +."""
+    if isinstance(value, bool):  # YAML reads `on` and `off` as booleans
+        value = "on" if value else "none"
+    if isinstance(value, str):
+        value = re.findall(r"[^+,\s]+", value)
+    if not isinstance(value, list | tuple):
+        return value
+    names = sorted({"on" if name is True else str(name).strip().lower() for name in value})
+    if len(names) > 1 and (alone := {"none", "full", "selective", "on", "full_iteration"}.intersection(names)):
+        raise InputError(f"{min(alone)} cannot be combined with other names. Give it alone.")
+    return tuple(name for name in names if name != "none")
+
+
+class Plan(Record):
+    """The user's choices are those in `model_fields_set`; `complete_plan` settles the rest."""
+
+    global_batch: Count = Field(description="Sequences in one optimizer step.")
+    micro_batch: Count = Field(1, le=2**16, description="Sequences in one forward pass of one data-parallel rank.")
+    seq_len: Count = Field(4096, le=MAX_SEQ_LEN, description="Tokens in a sequence.")
+
+    tp: Count = Field(1, description="Tensor-parallel degree of attention and dense MLPs.")
+    cp: Count = Field(1, le=MAX_DEGREE, description="Context-parallel degree.")
+    pp: Count = Field(1, le=MAX_DEGREE, description="Pipeline ranks.")
+    vp: Count = Field(1, le=MAX_DEGREE, description="Stages on each pipeline rank.")
+    ep: Count = Field(1, description="Expert-parallel degree.")
+    etp: Count = Field(1, description="Tensor-parallel degree of routed experts.")
+    sequence_parallel: bool = Field(True, description="TP also splits norms and residuals along the sequence.")
+    cp_comm: Annotated[Literal["ring", "a2a"], AnyCase] = Field("ring", description="How CP exchanges keys.")
+    zero: CountOrZero = Field(1, le=3, description="ZeRO stage: 1 shards the optimizer, 2 gradients too, 3 is FSDP.")
+    fsdp: CountOrZero = Field(0, description="Size of the parameter-sharding group; 0 for off.")
+    fsdp_reshard: bool = Field(True, description="FSDP gathers weights and scatters gradients in every micro-batch.")
+
+    schedule: Annotated[Schedule, AnyCase] = Field("1f1b", description="The pipeline schedule.")
+    layout: str = Field(
+        "auto", max_length=8192, description="A Megatron layout string, `count-embedding-and-loss`, or `auto`."
+    )
+
+    precision: Annotated[Precision, AnyCase] = Field("bf16", description="Precision of the layers' GEMMs.")
+    grad_precision: Annotated[StatePrecision, AnyCase] = Field("fp32", description="Accumulated and reduced gradients.")
+    optimizer_precision: Annotated[StatePrecision, AnyCase] = Field("fp32", description="Adam's two moments.")
+    recompute: Annotated[tuple[Recompute, ...], BeforeValidator(_names)] = Field(
+        (), description="Modules whose forward runs again in backward."
+    )
+    cuda_graphs: Annotated[tuple[GraphScope, ...], BeforeValidator(_names)] = Field(
+        (), description="Modules replayed from CUDA graphs."
+    )
+
+    dispatcher: Annotated[Dispatcher, AnyCase] = Field("alltoall", description="How tokens reach their experts.")
+    dispatcher_sms: CountOrZero = Field(0, description="SMs given to DeepEP or HybridEP; 0 for the usual number.")
+    a2a_overlap: bool = Field(False, description="A forward and a backward chunk hide each other's all-to-all.")
+    shared_expert_overlap: bool = Field(False, description="Shared experts run beneath the all-to-all.")
+    tp_overlap: bool = Field(False, description="TP's gathers and scatters are pipelined with their GEMMs.")
+    dp_overlap: bool = Field(True, description="Gradient and parameter traffic runs beneath compute.")
+
+    framework: Annotated[Framework, AnyCase] = Field("megatron", description="Sets software costs and defaults.")
+    release: str = Field("latest", description="The framework's date, as `2025` or `2025-09`.")
+
+    @field_validator("release", mode="before")
+    @classmethod
+    def _date(cls, value: Any) -> str:
+        text = str(value).strip().lower()
+        if not (date := re.fullmatch(r"(latest|20\d\d(-(0[1-9]|1[0-2]))?)(-\d\d)?", text)):
+            raise InputError(f"{text[:40]!r} is not a date. Write a year, a year and month (2025-09), or latest.")
+        return date[1]
+
+    @field_validator("recompute", mode="before")
+    @classmethod
+    def _true_is_full(cls, value: Any) -> Any:
+        return "full" if value is True else value
+
+    @field_validator("cp_comm", mode="before")
+    @classmethod
+    def _megatron_name(cls, value: Any) -> Any:
+        return "ring" if value == "p2p" else value
+
+    @model_validator(mode="after")
+    def _bounded_tokens(self) -> Self:
+        if self.micro_batch * self.seq_len > 4 * MAX_SEQ_LEN:
+            raise InputError(f"micro_batch x seq_len is over the limit of {4 * MAX_SEQ_LEN:,} tokens. Lower one.")
+        return self
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy in which `changes` count as chosen. None opens a field again."""
+        return parse(type(self), {name: getattr(self, name) for name in self.model_fields_set} | changes, "plan")
+
+    @property
+    def names_a_degree(self) -> bool:
+        """If not, tp and pp are chosen to fit memory."""
+        return bool(self.model_fields_set & {"tp", "pp", "ep"})
+
+    @property
+    def stages(self) -> int:
+        """Stages that the model is cut into. DualPipe's two stages a rank are two copies of one cut."""
+        return self.pp if self.schedule == "dualpipe" else self.pp * self.vp
+
+    @property
+    def tokens_per_rank(self) -> int:
+        """Tokens of one micro-batch that one GPU routes."""
+        return self.micro_batch * self.seq_len // (self.tp * self.cp)
+
+    def dp(self, gpus: int) -> int:
+        return gpus // (self.tp * self.cp * self.pp)
+
+    def expert_dp(self, gpus: int) -> int:
+        return gpus // (self.etp * self.ep * self.pp)
+
+    def micro_batches(self, gpus: int) -> int:
+        return self.global_batch // (self.micro_batch * self.dp(gpus))

@@ -1,0 +1,234 @@
+"""What each training framework can run.
+
+Megatron-Core 0.21 and torchtitan 0.5 are checked against their own config classes. The other three are not checked
+against any source.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from moesim.base.errors import InputError, suggest_name
+from moesim.model.architecture import Model
+from moesim.model.layout import is_layout_string, parse_layout
+from moesim.train.plan.fields import Plan
+
+Rules = Callable[[Plan, Model, int, bool], Iterator[str]]
+
+
+class Features(NamedTuple):
+    schedules: tuple[str, ...]
+    dispatchers: tuple[str, ...]
+    recompute: tuple[str, ...]
+    precisions: tuple[str, ...]
+    zero_stages: tuple[int, ...]
+    cuda_graphs: tuple[str, ...] = ()
+    a2a_overlap: bool = False
+    shared_expert_overlap: bool = False
+    expert_tp: bool = False
+    drops_tokens: bool = False
+
+
+_PYTORCH_SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb1p", "zbv", "dualpipev")
+FRAMEWORKS = {
+    "megatron": Features(
+        schedules=("1f1b", "interleaved"),
+        dispatchers=("alltoall", "allgather", "deepep", "hybridep"),
+        recompute=("full", "core_attn", "layernorm", "mla_up_proj", "moe_act", "mlp", "moe", "shared_experts"),
+        precisions=("bf16", "fp8", "fp8-blockwise", "mxfp8"),
+        zero_stages=(0, 1, 2, 3),
+        cuda_graphs=("on", "full_iteration", "attn", "mlp", "moe", "moe_router", "moe_preprocess"),
+        a2a_overlap=True,
+        shared_expert_overlap=True,
+        expert_tp=True,
+        drops_tokens=True,
+    ),
+    "torchtitan": Features(
+        schedules=_PYTORCH_SCHEDULES,
+        dispatchers=("alltoall", "deepep", "hybridep"),
+        recompute=("full", "selective"),
+        precisions=("bf16", "fp8", "mxfp8"),
+        zero_stages=(3,),
+        cuda_graphs=("full_iteration",),
+    ),
+    "automodel": Features(
+        schedules=_PYTORCH_SCHEDULES,
+        dispatchers=("alltoall", "deepep", "hybridep"),
+        recompute=("full",),
+        precisions=("bf16", "fp8"),
+        zero_stages=(3,),
+    ),
+    "deepseek": Features(
+        schedules=("1f1b", "zb1p", "dualpipe", "dualpipev"),
+        dispatchers=("alltoall", "deepep"),
+        recompute=("full", "layernorm", "mla_up_proj", "moe_act"),
+        precisions=("bf16", "fp8-blockwise"),
+        zero_stages=(0, 1),
+        a2a_overlap=True,
+        drops_tokens=True,
+    ),
+    "pytorch": Features(
+        schedules=_PYTORCH_SCHEDULES,
+        dispatchers=("alltoall",),
+        recompute=("full", "selective"),
+        precisions=("bf16",),
+        zero_stages=(0, 1, 2, 3),
+        drops_tokens=True,
+    ),
+}
+
+
+def framework_objections(
+    plan: Plan,
+    model: Model,
+    gpus: int,
+    framework: str | None = None,
+    drops_tokens: bool = False,
+    pads: bool | None = None,
+) -> list[str]:
+    """Why `framework` cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be counted.
+
+    `pads` is the routing's `pad_to_capacity`. Without it, the rules of padding are not asked.
+    """
+    name = framework or plan.framework
+    if name not in FRAMEWORKS:
+        raise InputError(f"framework {name!r} is not known. {suggest_name(name, FRAMEWORKS)}")
+    reasons = [f"{name} has no {missing}" for missing in _missing(FRAMEWORKS[name], plan, drops_tokens)]
+    if name in _RULES:
+        reasons += [f"{name} {rule}" for rule in _RULES[name](plan, model, gpus, drops_tokens)]
+    if name == "megatron" and drops_tokens and pads is not None:
+        reasons += [f"{name} {rule}" for rule in _megatron_padding(plan, model, pads)]
+    return reasons
+
+
+def _missing(has: Features, plan: Plan, drops_tokens: bool) -> Iterator[str]:
+    if plan.schedule not in has.schedules:
+        yield f"{plan.schedule} schedule"
+    if plan.dispatcher not in has.dispatchers:
+        yield f"{plan.dispatcher} dispatcher"
+    if plan.precision not in has.precisions:
+        yield f"{plan.precision} precision"
+    if plan.zero not in has.zero_stages:
+        yield ("unsharded optimizer", "sharding of the optimizer alone", "sharding of gradients", "FSDP")[plan.zero]
+    yield from (f"{module} recomputation" for module in plan.recompute if module not in has.recompute)
+    yield from (f"cuda_graphs: {scope}" for scope in plan.cuda_graphs if scope not in has.cuda_graphs)
+    if plan.a2a_overlap and not has.a2a_overlap:
+        yield "a2a_overlap"
+    if plan.shared_expert_overlap and not has.shared_expert_overlap:
+        yield "shared_expert_overlap"
+    if plan.etp > 1 and not has.expert_tp:
+        yield "expert tensor parallelism"
+    if drops_tokens and not has.drops_tokens:
+        yield "expert capacity"
+
+
+def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:
+    if plan.a2a_overlap:
+        if plan.ep == 1 or plan.dispatcher == "allgather":
+            yield "needs expert parallelism and a dispatcher other than allgather for a2a_overlap"
+        if plan.pp > 1 and plan.schedule == "1f1b":
+            yield "needs the interleaved schedule for a2a_overlap in a pipeline"
+        if "moe" in plan.recompute:
+            yield "cannot combine a2a_overlap with moe recomputation"
+        if "full" in plan.recompute or model.mtp_layers > 1:
+            yield "combines a2a_overlap with full recomputation or several MTP layers only in its newest releases"
+    if plan.shared_expert_overlap and (plan.dispatcher == "allgather" or "shared_experts" in plan.recompute):
+        yield "cannot combine shared_expert_overlap with allgather or with shared_experts recomputation"
+    if plan.dispatcher in ("deepep", "hybridep") and plan.ep * plan.etp == 1:
+        yield "needs expert parallelism for deepep and hybridep"
+    if plan.dispatcher == "hybridep" and plan.release < "2025-10":
+        yield "has no hybridep in releases before 2025-10"
+    if model.expert_bias and plan.etp > 1:
+        yield "has no expert tensor parallelism for experts with biases"
+    if model.v_dim != model.qk_dim and not model.kv_lora_rank:
+        yield "has no v_head_dim without MLA"
+    if plan.zero == 0 and plan.optimizer_precision == "bf16":
+        yield "needs a sharded optimizer for optimizer_precision: bf16"
+    if plan.zero >= 2 and plan.pp > 1:
+        yield "does not shard gradients or weights in a pipeline"
+    elif not plan.fsdp_reshard:
+        yield "always reshards under FSDP"
+    if plan.zero >= 2 and not plan.dp_overlap:
+        yield "always overlaps the traffic of FSDP"
+    if plan.fsdp and plan.expert_dp(gpus) % (plan.dp(gpus) * plan.cp // plan.fsdp):
+        yield "needs whole expert groups in each FSDP group"
+    if model.mtp_layers and is_layout_string(plan.layout):
+        layout = parse_layout(plan.layout)
+        if "m" in "".join(layout[: -plan.pp]):
+            yield "needs the MTP layers in the last stage of their rank"
+    if plan.cuda_graphs:
+        yield from _megatron_graphs(plan, model, drops_tokens)
+
+
+def graph_scopes(plan: Plan, model: Model, drops_tokens: bool) -> set[str]:
+    """`plan.cuda_graphs`, with `on` spelled out as every module whose shapes are fixed."""
+    if "on" not in plan.cuda_graphs:
+        return set(plan.cuda_graphs)
+    dense = {"attn", "mlp"} if len(model.moe_layer_ids) < model.layers else {"attn"}
+    return dense | (set() if not model.experts else {"moe"} if drops_tokens else {"moe_router", "moe_preprocess"})
+
+
+def _megatron_graphs(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[str]:
+    scopes = graph_scopes(plan, model, drops_tokens)
+    if "full_iteration" in scopes:
+        if model.experts and not drops_tokens and plan.dispatcher != "hybridep":
+            yield "needs hybridep or an expert capacity to graph a full iteration"
+        return
+    if "full" in plan.recompute or ("moe" in plan.recompute and "moe_router" in scopes):
+        yield "cannot recompute a module around a CUDA graph"
+    if "moe" in scopes and ("moe_router" in scopes or not drops_tokens):
+        yield "graphs moe only with an expert capacity, and then without moe_router"
+    if "moe_preprocess" in scopes and ("moe_router" not in scopes or (drops_tokens and plan.dispatcher == "alltoall")):
+        yield "graphs moe_preprocess only with moe_router, and not where alltoall drops tokens"
+    if "mlp" in scopes and len(model.moe_layer_ids) == model.layers:
+        yield "graphs mlp only in a model with dense layers"
+    if plan.a2a_overlap and scopes & {"moe", "mlp"}:
+        yield "cannot graph moe or mlp under a2a_overlap"
+
+
+def _megatron_padding(plan: Plan, model: Model, pads: bool) -> Iterator[str]:
+    if pads and plan.dispatcher == "deepep":
+        yield "cannot pad to capacity with deepep"
+    if not pads and graph_scopes(plan, model, drops_tokens=True) & {"moe", "full_iteration"}:
+        yield "graphs experts with a capacity only under routing.pad_to_capacity"
+
+
+def _fsdp_native(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:
+    if plan.fsdp % plan.cp or plan.fsdp * plan.tp % plan.ep:
+        yield "needs cp to divide fsdp, and ep to divide fsdp x tp"
+    if model.experts and plan.ep < plan.tp:
+        yield "needs an ep of at least tp"
+    if model.key_heads % plan.tp:
+        yield "needs tp to divide the key-value heads"
+    if plan.dispatcher != "alltoall" and plan.ep == 1:
+        yield "needs expert parallelism for deepep and hybridep"
+    if not plan.dp_overlap:
+        yield "always overlaps the traffic of FSDP"
+    if plan.pp == 1:
+        if plan.vp > 1:
+            yield "needs a pipeline for a schedule with two stages a rank"
+        return
+    if model.tied_embeddings:
+        yield "cannot pipeline tied embeddings"
+    if plan.schedule == "1f1b" and plan.micro_batches(gpus) < plan.pp:
+        yield "needs as many micro-batches as stages"
+    if plan.schedule == "zb1p" and (count := plan.micro_batches(gpus)) % max(1, count // plan.pp):
+        yield "needs micro-batches that split into equal rounds"
+    if plan.fsdp and plan.fsdp_reshard:
+        yield "keeps weights gathered in a pipeline, so fsdp_reshard must be off"
+    if is_layout_string(plan.layout) and not all(parse_layout(plan.layout)):
+        yield "cannot run an empty stage"
+
+
+def _torchtitan(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:
+    yield from _fsdp_native(plan, model, gpus, drops_tokens)
+    if model.mtp_layers and plan.pp > 1:
+        yield "cannot pipeline MTP layers, so model.mtp_layers must be zero"
+    if plan.precision == "fp8" and plan.release == "latest":
+        yield "has dropped fp8 for mxfp8 in its latest release"
+    if plan.cuda_graphs and plan.ep > 1:
+        yield "cannot graph dropless expert parallelism"
+    if plan.dispatcher_sms:
+        yield "has no dispatcher_sms"
+
+
+_RULES: dict[str, Rules] = {"megatron": _megatron, "torchtitan": _torchtitan, "automodel": _fsdp_native}

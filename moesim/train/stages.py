@@ -1,0 +1,107 @@
+"""Cuts a model into pipeline stages of equal work.
+
+Work is weighed on a nominal GPU and not on the user's, so that a layout does not move when a link or a GPU changes.
+"""
+
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from moesim.model.architecture import Model
+from moesim.model.blocks import Block, model_blocks
+from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
+from moesim.model.layout import Layout, block_letters
+from moesim.model.operators import Shard
+from moesim.train.plan.fields import TWO_STAGE_SCHEDULES, Plan
+
+FLOPS_PER_HBM_BYTE = 400
+FLOPS_PER_DISPATCHED_BYTE = 2000
+HEAVIEST_STAGE_WEIGHT = 0.25  # its neighbours wait for it, though only in part
+MOST_GIVERS = 4
+
+
+def _work(kernel: Kernel, rows: int) -> float:
+    """In BF16 FLOPs."""
+    match kernel:
+        case Gemm():
+            return 2 * kernel.m * kernel.n * kernel.k / (1.6 if "fp8" in kernel.dtype else 1)
+        case GroupedGemm():
+            return 2 * rows * kernel.in_features * kernel.out_features / (1.6 if "fp8" in kernel.dtype else 1)
+        case Attention():
+            scores = kernel.batch * kernel.heads * kernel.seq_len * kernel.keys_per_query
+            return scores * (kernel.qk_dim + kernel.v_dim) * (7 if kernel.backward else 2.5)
+        case Memory():
+            return (kernel.bytes + kernel.row_bytes * rows) * FLOPS_PER_HBM_BYTE
+    return 0
+
+
+def _block_work(block: Block, model: Model, tokens: int, dispatches: bool) -> float:
+    rows = tokens * model.top_k
+    kernels = [kernel for op in block.operators for kernel in (*op.forward, *op.backward, *op.weight)]
+    sent_bytes = 4 * rows * model.hidden * BF16_BYTES * (block.moe and dispatches)
+    return sum(_work(kernel, rows) for kernel in kernels) + sent_bytes * FLOPS_PER_DISPATCHED_BYTE
+
+
+def balanced_layout(model: Model, plan: Plan) -> Layout:
+    stages = range(plan.stages)
+    folded = plan.schedule in TWO_STAGE_SCHEDULES
+    rank_of = tuple(min(stage, stages[-1] - stage) if folded else stage % plan.pp for stage in stages)
+    return _balance(model, Shard(seq_len=plan.seq_len, precision=plan.precision), plan.ep > 1, rank_of)
+
+
+@lru_cache(maxsize=1024)
+def _balance(model: Model, shard: Shard, dispatches: bool, rank_of: tuple[int, ...]) -> Layout:
+    blocks, letters, stages = model_blocks(model, shard), block_letters(model), len(rank_of)
+    if stages == 1:
+        return (letters,)
+    work = {block: _block_work(block, model, shard.tokens, dispatches) for block in set(blocks)}
+    done = np.array(list(accumulate((work[block] for block in blocks), initial=0)))
+    stage_work = (done[None] - done[:, None]) / done[-1]  # [first block, end]
+    legal = np.triu(np.ones_like(stage_work, bool), 1)
+    legal[:, [end for end in range(1, len(letters)) if letters[end - 1 : end + 1] == "mm"]] = False
+
+    # No best cut has a stage heavier than the mean plus the heaviest unit, so only that band of starts is tried.
+    ends = np.arange(len(done))
+    most = 1 / stages + max(model.mtp_layers, 1) * np.diff(done).max() / done[-1] + 1e-9
+    band = np.maximum(
+        ends[:, None] - np.arange((legal & (stage_work <= most)).sum(0).max() + model.mtp_layers, 0, -1), 0
+    )
+
+    def cheapest(cost: np.ndarray, combine: np.ufunc) -> tuple[float, list[int]]:
+        best, starts, banded = cost[0], [], cost[band, ends[:, None]]
+        for _ in range(stages - 1):
+            options = combine(best[band], banded)
+            starts.append(band[ends, options.argmin(1)])
+            best = options.min(1)
+        cuts = [len(blocks)]
+        for start in reversed(starts):
+            cuts.append(int(start[cuts[-1]]))
+        return best[-1], [0, *reversed(cuts)]
+
+    # The heaviest stage sets the pace. Among cuts that keep it lightest, take the most even; ties go to the one with
+    # lighter early stages, which hold the most activations.
+    heaviest, _ = cheapest(np.where(legal, stage_work, np.inf), np.maximum)
+    _, cuts = cheapest(
+        np.where(legal & (stage_work <= heaviest + 1e-12), np.round(stage_work**2 * 2**36), np.inf), np.add
+    )
+    if len(set(rank_of)) not in (1, stages):
+        cuts = _even_out_ranks(np.array(cuts), np.where(legal, stage_work, 1e3), np.array(rank_of))
+    return tuple(letters[start:end] for start, end in pairwise(cuts))
+
+
+def _even_out_ranks(cuts: np.ndarray, stage_work: np.ndarray, rank_of: np.ndarray) -> list[int]:
+    """Where a rank holds several stages, their sum sets the pace too. Hand blocks on while that helps."""
+    on_rank, boundary = rank_of[:, None] == np.unique(rank_of), np.arange(len(cuts))
+    while True:
+        work = stage_work[cuts[:-1], cuts[1:]]
+        giver = np.flatnonzero(on_rank[:, (work @ on_rank).argmax()])
+        giver = giver[np.argsort(-work[giver], kind="stable")[:MOST_GIVERS], None, None]
+        taker = np.arange(len(rank_of))[:, None]
+        shifts = ((taker < boundary) & (boundary <= giver)).astype(int) - ((giver < boundary) & (boundary <= taker))
+        options = np.vstack([cuts, (cuts + shifts).reshape(-1, len(cuts))[::-1]])
+        work = stage_work[options[:, :-1], options[:, 1:]]
+        pace = (work @ on_rank).max(1) + HEAVIEST_STAGE_WEIGHT * work.max(1)
+        if (best := np.round(pace, 9).argmin()) == 0:
+            return cuts.tolist()
+        cuts = options[best]
