@@ -19,7 +19,8 @@ from moesim.placement.evidence import Evidence, evidence_of, split
 from moesim.placement.moves import Origin
 from moesim.placement.result import PlacementResult
 from moesim.placement.scoring import Workload, moving_cost, perfect_balance
-from moesim.placement.verdict import LEAST_GAIN, name_of, notes_of, verdict_of
+from moesim.placement.verdict import LEAST_GAIN, is_worse, name_of, notes_of, verdict_of
+from moesim.results.caveats import caveats_of
 from moesim.results.simulate import ScenarioSource, as_scenario
 from moesim.routing.formats import trace_files
 from moesim.routing.placement import NAMED_PLACEMENTS, contiguous, count_slots, resolve_placement
@@ -109,6 +110,9 @@ def place(
     rivals = {"contiguous": in_order} | ({} if np.array_equal(current, in_order) else {"current": current})
     scores = {name: scored.score(name, each, origin) for name, each in (rivals | baselines).items()}
     before, after = scores.get("current", scores["contiguous"]), scored.score("optimised", best, origin)
+    verdict = verdict_of(before, after, best is current, lasting, job)
+    if is_worse(before, after):
+        best = current
     saved_s, moves = before.step_time_s - after.step_time_s, int(origin.moves(best).sum())
     moved_bytes, move_time_s = moving_cost(scored.step(best), best, origin)
     placement = whole.step(best).job.placement
@@ -128,9 +132,11 @@ def place(
         moved_share=moves / best.size,
         moved_bytes=moved_bytes,
         move_time_s=move_time_s,
-        break_even_steps=ceil(move_time_s / saved_s) if saved_s > 0 else None,
-        verdict=verdict_of(before, after, best is current, lasting, job),
-        notes=notes_of(job, after, slots - placement.slot_count, scored is fitted and moves > 0),
+        break_even_steps=ceil(move_time_s / saved_s) if saved_s > 0 and moves else None,
+        verdict=verdict,
+        recommended=(before if best is current else after).placement,
+        caveats=caveats_of(whole.step(best)),
+        notes=notes_of(job, slots - placement.slot_count, scored is fitted and moves > 0),
         placement=placement,
         scenario=replace(scenario, placement=placement),
         inputs=input_files(scenario, test),

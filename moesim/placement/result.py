@@ -33,8 +33,12 @@ class PlacementResult:
     move_time_s: float
     break_even_steps: int | None
     verdict: str
+    recommended: str
+    """The name in `scores` of the placement to run: the optimised one, or the scenario's own if that is no worse."""
+    caveats: list[str]
     notes: list[str]
     placement: Placement = field(repr=False)
+    """The recommended one, which `step_time_s`, `redundant` and the moves describe."""
     scenario: Scenario = field(repr=False)
     """With this placement, ready for `simulate`."""
     inputs: list[Path] = field(repr=False)
@@ -52,5 +56,5 @@ class PlacementResult:
         return pd.DataFrame(self.to_dict()["scores"])
 
     def write(self, path: str | Path, format: str = "moesim") -> None:
-        """`format` is moesim, sglang or trtllm."""
+        """Write the recommended placement. `format` is moesim, sglang or trtllm."""
         write_placement_file(Path(path), self.placement.slots, self.scenario.model, self.ep, format, self.inputs)

@@ -12,6 +12,10 @@ def name_of(routing: Routing) -> str:
     return routing.trace.name if routing.trace else f"{routing.policy} routing"
 
 
+def is_worse(before: Score, after: Score) -> bool:
+    return after.step_time_s >= (1 + LEAST_GAIN) * before.step_time_s or (before.fits and not after.fits)
+
+
 def verdict_of(before: Score, after: Score, unchanged: bool, lasting: bool, job: Job) -> str:
     gain = 1 - after.step_time_s / before.step_time_s
     if unchanged:
@@ -24,8 +28,9 @@ def verdict_of(before: Score, after: Score, unchanged: bool, lasting: bool, job:
         else:
             why = f"{name_of(job.routing)} has no expert that stays busier than the others. Set routing to a trace."
         return f"There is nothing to gain, so the {before.placement} placement is kept: {why}"
-    if gain <= -LEAST_GAIN:
-        return f"Keep the {before.placement} placement: on this routing the new one makes a step {-gain:.1%} longer."
+    if is_worse(before, after):
+        why = "does not fit in memory" if before.fits and not after.fits else f"makes a step {-gain:.1%} longer"
+        return f"Keep the {before.placement} placement: on this routing the new one {why}."
     if gain < LEAST_GAIN:
         return "The step does not get shorter: something other than the placement sets its pace."
     return (
@@ -34,14 +39,12 @@ def verdict_of(before: Score, after: Score, unchanged: bool, lasting: bool, job:
     )
 
 
-def notes_of(job: Job, after: Score, slots_left_out: int, scored_on_fitted: bool) -> list[str]:
+def notes_of(job: Job, slots_left_out: int, scored_on_fitted: bool) -> list[str]:
     notes = []
     if scored_on_fitted and job.routing.trace:
         notes.append("The scores come from the fitted data, so they flatter. Give another trace as the test.")
     if slots_left_out > 0:
         notes.append("The redundant experts cost more time or memory than they save, and are left out. Try with fewer.")
-    if not after.fits:
-        notes.append(f"The plan does not fit in memory: it needs {after.peak_memory_gib:,.1f} GiB.")
     if not job.scenario.plan.names_a_degree:
         plan = job.plan
         notes.append(f"The scenario names no degree. Name tp: {plan.tp}, pp: {plan.pp} and ep: {plan.ep} to keep them.")

@@ -1,12 +1,13 @@
 """One MoE layer's forward pass in one expert-parallel group, rank by rank, with nothing overlapped."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moesim.base.errors import InputError, suggest_number
+from moesim.results.caveats import caveats_of
 from moesim.results.simulate import ScenarioSource, as_scenario
 from moesim.train.job import Job
 from moesim.train.step import prepare
@@ -35,6 +36,7 @@ class LayerResult:
     links: list[dict[str, Any]] = field(repr=False)
     traffic_bytes: NDArray[np.float64] = field(repr=False, compare=False)
     """[from rank, to rank] of one dispatch, hop by hop, with what a rank keeps on the diagonal."""
+    caveats: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)} | {
@@ -49,7 +51,8 @@ class LayerResult:
 
 def layer(scenario: ScenarioSource, layer: int | None = None) -> LayerResult:
     """`layer` counts decoder layers from 0."""
-    return layer_of(prepare(as_scenario(scenario)).job, layer)
+    step = prepare(as_scenario(scenario))
+    return replace(layer_of(step.job, layer), caveats=caveats_of(step))
 
 
 def layer_of(job: Job, layer: int | None = None) -> LayerResult:

@@ -122,6 +122,8 @@ class Result:
     assumptions: list[str]
     uncalibrated: list[str]
     """What no measurement covers, which widens the interval."""
+    caveats: list[str]
+    """Whatever changes the meaning of these figures, such as dropped tokens."""
     step: Step = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -148,7 +150,7 @@ class Result:
 
     def write_timeline(self, path: str | Path) -> None:
         """Chrome trace JSON, which Perfetto opens."""
-        write_timeline(self.step, Path(path))
+        write_timeline(self.step, Path(path), self.caveats)
 
 
 def _table(rows: list[dict[str, Any]]) -> "pd.DataFrame":

@@ -9,6 +9,7 @@ from moesim.base.units import GIB
 from moesim.model.layout import format_layout
 from moesim.model.sizes import flops_per_token
 from moesim.results.accounting import account, all_to_all_of, imbalance_of
+from moesim.results.caveats import caveats_of
 from moesim.results.confidence import interval_of
 from moesim.results.explain import assumptions_of, limit_of
 from moesim.results.result import Result
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 ScenarioSource = Scenario | str | Path | Mapping[str, Any]
 HEADLINES = (
     *("name", "gpus", "step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "fits", "all_to_all_s"),
-    *("gpu_hours", "days", "cost_usd"),
+    *("gpu_hours", "days", "cost_usd", "caveats"),
 )
 
 
@@ -71,6 +72,7 @@ def summarise(step: Step) -> Result:
         limit=limit_of(step, time.breakdown_s, all_to_all, imbalance),
         assumptions=assumptions_of(step),
         uncalibrated=uncalibrated,
+        caveats=caveats_of(step),
         step=step,
     )
 

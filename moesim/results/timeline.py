@@ -89,7 +89,7 @@ def _opening(span: Span) -> str:
     return f',\n{{"ph":"X","name":"{span.name}","cat":"{span.part}","tid":{tid},"dur":{duration_ns}e-3,"pid":'
 
 
-def write_timeline(step: Step, path: Path) -> None:
+def write_timeline(step: Step, path: Path, caveats: list[str]) -> None:
     """The fullest GPU of each pipeline rank. Past the size limit, later actions appear without their kernels."""
     run, templates = step.run, {}
     with atomic_output(path, step.job.scenario.input_files()) as scratch, scratch.open("w", encoding="utf-8") as file:
@@ -101,7 +101,10 @@ def write_timeline(step: Step, path: Path) -> None:
             names += [
                 {"ph": "M", "name": what, "pid": rank, "tid": tid, "args": {"name": name}} for what, tid, name in labels
             ]
-        file.write('{"displayTimeUnit":"ms","traceEvents":' + json.dumps(names)[:-1])
+        if caveats:  # a viewer shows a process's labels beside its name
+            names.append({"ph": "M", "name": "process_labels", "pid": 0, "args": {"labels": "; ".join(caveats)}})
+        head = {"displayTimeUnit": "ms", "otherData": {"caveats": caveats}, "traceEvents": names}
+        file.write(json.dumps(head).removesuffix("]}"))
         for rank, (program, spans) in enumerate(zip(step.program.ranks, run.spans, strict=True)):
             budget, closing = MAX_KERNEL_EVENTS // len(run.spans), f'{rank},"ts":%de-3}}'
             for at, (action, (start_s, end_s)) in enumerate(zip(program.actions, spans, strict=True)):

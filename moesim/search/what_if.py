@@ -46,6 +46,7 @@ class Change:
     extra_cost_usd: float
     peak_memory_gib: float
     fits: bool
+    caveats: list[str]
 
 
 @dataclass(frozen=True)
@@ -172,4 +173,5 @@ def _change(name: str, asked: bool, result: Result, base: Result) -> Change:
         extra_cost_usd=result.cost_usd - base.cost_usd,
         peak_memory_gib=result.peak_memory_gib,
         fits=result.fits,
+        caveats=result.caveats,
     )

@@ -1,0 +1,41 @@
+"""Caveats: whatever changes the meaning of a result's figures. Every view and file shows them beside the figures."""
+
+from collections.abc import Iterator
+
+from moesim.results.confidence import interval_of
+from moesim.routing.pool import trace_of
+from moesim.train.job import Job
+from moesim.train.step import Step
+
+DOES_NOT_FIT = "does not fit in memory"
+
+
+def caveats_of(step: Step) -> list[str]:
+    """The gravest first. Plans that share a caveat share its wording, so that a table can state it once."""
+    job = step.job
+    caveats = [] if step.fits else [DOES_NOT_FIT]
+    if unsupported := job.scenario.objections_to(job.plan):
+        caveats.append(f"{job.plan.framework} cannot run this plan: {'; '.join(unsupported)}")
+    if job.model.experts:
+        caveats += _routing_caveats(job)
+    if job.model.assumptions:
+        caveats.append(f"assumed architecture: {'; '.join(job.model.assumptions)}")
+    _, uncalibrated = interval_of(job, 1)
+    if uncalibrated:
+        caveats.append(f"uncalibrated: {'; '.join(uncalibrated)}")
+    return caveats
+
+
+def _routing_caveats(job: Job) -> Iterator[str]:
+    if share := job.demand.dropped_share:
+        yield f"{f'{share:.1%}' if share >= 0.001 else 'under 0.1%'} of routed tokens are dropped"
+    if not job.routing.trace:
+        return
+    trace, layers = trace_of(job.routing, job.model), len(job.model.moe_layer_ids)
+    if (trace.layers, trace.experts) != (layers, job.model.experts):
+        yield (
+            f"routing is extrapolated from a trace of {trace.layers} layers of {trace.experts} experts, where the "
+            f"model has {layers} of {job.model.experts}"
+        )
+    for doubt in trace.suspect:
+        yield f"suspect trace: {doubt}"
