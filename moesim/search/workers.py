@@ -1,22 +1,21 @@
 """Runs one function over many jobs: here, in local processes, or on a Dask cluster. Results come as they finish."""
 
 import os
-import pickle
-import subprocess
-import sys
+import signal
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from contextlib import ExitStack, suppress
-from queue import SimpleQueue
-from threading import Thread
+from contextlib import ExitStack
 from typing import Any
 
 from moesim.base.errors import InputError
 
 MAX_WORKERS = 256
 WORTH_PROCESSES_S = 4.0  # starting one takes about a second
+IDLE_WORKER_S = 10  # so that workers do not outlast a caller that was killed
 DASK_TIMEOUT_S = 10
+# With PYTHONSAFEPATH, a random.py in the user's folder cannot stand in for Python's own.
+WORKER_ENV = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PYTHONSAFEPATH"), "1")
 
 Results = Generator[Any, None, None]
 
@@ -39,57 +38,24 @@ def run_locally(function: Callable[[Any], Any], jobs: Iterable[Any], workers: in
         yield result
 
 
-def _run_in_processes(function: Callable[[Any], Any], waiting: deque[Any], count: int) -> Results:
+def _run_in_processes(function: Callable[[Any], Any], jobs: Iterable[Any], count: int) -> Results:
     """Fresh interpreters. `multiprocessing` would fork a server's threads, or run the caller's script again."""
-    finished: SimpleQueue[Any] = SimpleQueue()
-    expected = len(waiting)
+    import loky
 
-    def feed(process: Any) -> None:
-        try:
-            while True:
-                pickle.dump((function, waiting.popleft()), process.stdin)
-                process.stdin.flush()
-                finished.put(pickle.load(process.stdout))
-        except IndexError:
-            pass
-        except (OSError, EOFError, ValueError, pickle.PickleError):
-            finished.put(InputError("a worker process ended early, perhaps for lack of memory. Use fewer workers."))
-        finally:
-            with suppress(OSError):
-                process.stdin.close()
-
-    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-    environment = os.environ | one_thread | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    with ExitStack() as stack:
-        for _ in range(count):
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=environment,
-                start_new_session=True,  # Ctrl-C reaches the caller alone, which ends its workers
-            )
-            feeder = Thread(target=feed, args=(process,), daemon=True)
-            feeder.start()
-            for clean_up in (process.stdout.close, process.wait, feeder.join, process.kill):  # type: ignore[union-attr]
-                stack.callback(clean_up)
-        for _ in range(expected):
-            if isinstance(result := finished.get(), Exception):
-                raise result
-            yield result
-
-
-def _serve() -> None:
-    replies, sys.stdout = sys.stdout.buffer, sys.stderr
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            function, job = pickle.load(sys.stdin.buffer)
-            try:
-                result = function(job)
-            except Exception as error:
-                result = error
-            pickle.dump(result, replies)
-            replies.flush()
+    pool = loky.ProcessPoolExecutor(
+        count,
+        timeout=IDLE_WORKER_S,
+        initializer=signal.signal,
+        initargs=(signal.SIGINT, signal.SIG_IGN),  # Ctrl-C is for the caller, which ends its workers
+        env=WORKER_ENV,
+    )
+    try:
+        for future in loky.as_completed([pool.submit(function, job) for job in jobs]):
+            yield future.result()
+    except loky.BrokenProcessPool:
+        raise InputError("a worker process ended early, perhaps for lack of memory. Use fewer workers.") from None
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
 def run_on_dask(function: Callable[[Any], Any], jobs: Iterable[Any], cluster: Any, probe: Callable[[], Any]) -> Results:
@@ -117,7 +83,3 @@ def run_on_dask(function: Callable[[Any], Any], jobs: Iterable[Any], cluster: An
         stack.callback(cluster.cancel, futures)
         for _, result in as_completed(futures, loop=cluster.loop, with_results=True):
             yield result
-
-
-if __name__ == "__main__":
-    _serve()

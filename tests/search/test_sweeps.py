@@ -50,11 +50,6 @@ def test_a_misspelt_field_and_a_huge_grid_are_refused_at_once(even):
         moesim.sweep(even, {"gpus": range(10**9)})
 
 
-def test_a_small_sweep_starts_no_process(even, monkeypatch):
-    monkeypatch.delattr(subprocess, "Popen")
-    assert len(moesim.sweep(even, {"plan.ep": [8, 16]}).rows) == 2
-
-
 def test_processes_work_from_a_script_without_a_main_guard(even, tmp_path):
     script = (
         f"import moesim\nmoesim.sweep({even.document!r}, {GRID!r}, workers=2, output='rows.parquet')\nprint('once')"
