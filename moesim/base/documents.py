@@ -4,15 +4,18 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import yaml
 
 from moesim.base.errors import InputError
 from moesim.base.files import MAX_DOCUMENT_BYTES, read_text
+from moesim.base.units import printable
 
 MAX_NESTING = 32
 MAX_VALUES = 200_000
+_OCTOBER = re.compile(r"20\d\d\.10")  # kept as text: as a number, the release 2025.10 is 2025.1
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -32,6 +35,8 @@ class _Loader(yaml.CSafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         """YAML 1.1 would read 2:1 in base 60, and 016 in base 8. As text they are checked as what people mean."""
         if node.tag.endswith((":int", ":float")) and re.search(r":|^[-+]?0[0-9]", str(node.value)):
+            return node.value
+        if node.tag.endswith(":float") and _OCTOBER.fullmatch(str(node.value)):
             return node.value
         return super().construct_object(node, deep)
 
@@ -65,9 +70,13 @@ def parse_yaml(text: str, where: str) -> Any:
         raise InputError(f"{where}: {error}") from None
 
 
+def _json_float(text: str) -> float | str:
+    return text if _OCTOBER.fullmatch(text) else float(text)
+
+
 def parse_json(text: str, where: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=_unique, parse_float=_json_float)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{where}, line {error.lineno}: not valid JSON ({error.msg}). Check that the file is whole."
@@ -85,6 +94,16 @@ def read_document(path: Path, limit_bytes: int = MAX_DOCUMENT_BYTES) -> dict[Any
     if not isinstance(document, dict):
         raise InputError(f"{path} {'is empty' if document is None else 'holds no keys'}. It needs `key: value` lines.")
     return document
+
+
+def wrapped(note: str, first: str, rest: str) -> str:
+    """In lines of 79 characters, which begin with `first` and then `rest`."""
+    return fill(printable(note), 79, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+
+
+def to_comments(notes: Iterable[str]) -> str:
+    """For YAML, bash or Python."""
+    return "".join(wrapped(note, "# ", "#   ") + "\n" for note in notes)
 
 
 def to_yaml(document: Any) -> str:

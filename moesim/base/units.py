@@ -1,6 +1,15 @@
-"""Figures as people read them."""
+"""Figures and names as people read them."""
+
+import re
 
 GIB = 2**30
+# Control codes but tab and newline; marks that reorder or break a line; undecodable bytes of a file's name.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With whatever a terminal would obey spelled out, as `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def seconds(value: float) -> str:

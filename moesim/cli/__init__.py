@@ -7,6 +7,7 @@ import sys
 import typer
 
 from moesim.base.errors import InputError
+from moesim.base.files import running_command
 from moesim.cli import calibrating, launching, measuring, placing, searching, serving, simulating, tracing
 from moesim.cli.common import errors
 
@@ -25,7 +26,8 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     try:
-        app()
+        with running_command():
+            app()
     except InputError as error:
         errors.print(f"Error: {error}")
         sys.exit(2)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import moesim
-from moesim.cli.common import JsonOption, console, errors, print_json, progress_bar, table
+from moesim.base.files import reserve_output, write_text
+from moesim.cli.common import JsonOption, OverwriteOption, console, errors, print_json, progress_bar, table
 
 if TYPE_CHECKING:
     from moesim.accuracy.calibrate import Calibration
@@ -27,21 +28,19 @@ def validate(
     op: OpOption = None,
     gpus: GpusOption = None,
     gpus_per_node: PerNodeOption = None,
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Predict every row of measured tables and score the result. With no table, score the shipped ones."""
     from moesim.accuracy.rows import LogHints
-    from moesim.base.files import check_output, write_text
 
-    inputs = [*(tables or ()), *([Path(topology)] if topology else ())]
-    if report:
-        check_output(report, inputs)
+    reserve_output(report, overwrite, tables or ())
     with progress_bar("Predicting") as progress:
         validation = moesim.validate(tables or (), topology, LogHints(op, gpus, gpus_per_node), progress)
     if report:
         from moesim.accuracy.report import html_report
 
-        write_text(report, html_report(validation), inputs)
+        write_text(report, html_report(validation))
         errors.print(f"Wrote {report}.")
     return print_json(validation.to_dict()) if as_json else _show_validation(validation)
 
@@ -56,11 +55,13 @@ def calibrate(
     op: OpOption = None,
     gpus: GpusOption = None,
     gpus_per_node: PerNodeOption = None,
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Fit a topology file to your own measurements."""
     from moesim.accuracy.rows import LogHints
 
+    reserve_output(output, overwrite, tables or ())
     timed = [step.rpartition("=")[::2] for step in steps or ()]
     if not all(scenario for scenario, _ in timed):
         raise moesim.InputError("--step needs a scenario and its step time, as in --step run.yaml=12.5.")

@@ -1,7 +1,7 @@
 """Options and output that the commands share."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,16 +9,49 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
+
+from moesim.base.errors import InputError
+from moesim.base.units import printable
 
 ScenarioArgument = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenario file, YAML or JSON.")]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Change a field, as in plan.ep=32. Repeatable.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 
-# Markup is off so that names from users' files stay text.
-console = Console(markup=False, highlight=False, emoji=False)
-errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Console(Console):
+    """Names from users' files stay text: markup is off, and escape codes are spelled out."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+console = _Console(markup=False, highlight=False, emoji=False)
+errors = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def require_unset(overrides: Iterable[str] | None, option: str, field: str, values: Iterable[Any]) -> None:
+    """`option` gives `field` these values, so --set must not give it another."""
+    from moesim.scenario.overrides import merged, parse_assignments
+
+    changes = parse_assignments(overrides or ())
+    for value in values:
+        try:
+            merged([*changes.items(), (field, value)])
+        except InputError as error:
+            raise InputError(f"--set and {option} disagree: {error}") from None
+
+
+def show_caveats(caveats: Iterable[str]) -> None:
+    show_footnotes(f"Caveat: {caveat}" for caveat in caveats)
+
+
+def show_footnotes(lines: Iterable[str]) -> None:
+    for line in lines:
+        console.print(line, style="yellow")
 
 
 def print_json(document: dict[str, Any]) -> None:

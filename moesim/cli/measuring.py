@@ -29,6 +29,7 @@ def measure(
     topology: Annotated[str | None, typer.Option(help="A preset or file to start from; by default the GPU's.")] = None,
     fuse: Annotated[bool | None, typer.Option(help="Fuse kernels with torch.compile; by default on GPUs.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds for one row, after which a rank counts as lost.")] = 300,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Time again the rows that the folder holds.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Time kernels, collectives, an MoE layer and a training step on this machine, or on many under torchrun."""
@@ -39,8 +40,9 @@ def measure(
 
     speaks = os.environ.get("RANK", "0") == "0"
     suites, kind = only.replace(",", " ").split(), device and device.lower()
+    announce = _announcer() if speaks else None
     try:
-        result = run.measure(output, quick, suites, kind, topology, fuse, timeout, _announcer() if speaks else None)
+        result = run.measure(output, quick, suites, kind, topology, fuse, timeout, announce, overwrite)
     except MeasureError as error:
         errors.print(f"Error: {error}")
         raise typer.Exit(1) from None

@@ -7,7 +7,19 @@ import typer
 
 import moesim
 from moesim.base import units
-from moesim.cli.common import JsonOption, ScenarioArgument, SetOption, console, errors, print_json, progress_bar, table
+from moesim.base.files import reserve_output
+from moesim.cli.common import (
+    JsonOption,
+    OverwriteOption,
+    ScenarioArgument,
+    SetOption,
+    console,
+    errors,
+    print_json,
+    progress_bar,
+    show_caveats,
+    table,
+)
 
 if TYPE_CHECKING:
     from moesim.placement.result import PlacementResult
@@ -15,7 +27,7 @@ if TYPE_CHECKING:
 
 def place(
     scenario: ScenarioArgument,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the placement here.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the recommended placement.")] = None,
     format: Annotated[str, typer.Option(help="Of the output: moesim, sglang or trtllm.")] = "moesim",
     objective: Annotated[str, typer.Option(help="time, balance, or balance-by-node.")] = "time",
     redundant: Annotated[int | None, typer.Option(help="Extra experts in each layer; by default, as now.")] = None,
@@ -28,6 +40,7 @@ def place(
     ] = None,
     effort: Annotated[float, typer.Option(help="Scales the search for experts that are chosen together.")] = 1,
     overrides: SetOption = None,
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Place experts so that the step is shortest on the scenario's routing."""
@@ -35,8 +48,9 @@ def place(
     from moesim.routing.placement_files import check_placement_output
 
     loaded = moesim.load(scenario, overrides or ())
+    reserve_output(output, overwrite, input_files(loaded, test))
     if output:
-        format = check_placement_output(output, format, input_files(loaded, test))
+        format = check_placement_output(output, format)
     elif format != "moesim":
         raise moesim.InputError("--format needs a file to write. Add -o FILE.")
     with progress_bar("Placing experts") as progress:
@@ -57,8 +71,9 @@ def place(
     else:
         _show(result)
     if output:
-        needs = f" Start SGLang with --ep-num-redundant-experts {result.redundant}." * (format == "sglang")
-        errors.print(f"Wrote {output}.{needs}")
+        errors.print(f"Wrote the {result.recommended} placement to {output}.")
+        if format == "sglang":
+            errors.print(f"Start SGLang with --ep-num-redundant-experts {result.redundant}.")
 
 
 def _show(result: "PlacementResult") -> None:
@@ -78,24 +93,27 @@ def _show(result: "PlacementResult") -> None:
             units.seconds(score.layer_time_s),
             f"{score.rank_imbalance:.2f}",
             units.size(score.cross_node_bytes),
-            f"{score.peak_memory_gib:,.1f}",
+            f"{score.peak_memory_gib:,.1f}{'' if score.fits else '!'}",
             "" if score.moved_share is None else f"{score.moved_share:.0%}",
-            style="bold" if score.placement == "optimised" else "",
+            style="bold" if score.placement == result.recommended else "",
         )
     console.print("", rows, "", sep="\n")
+    if not all(score.fits for score in result.scores):
+        console.print("! does not fit in memory")
     if result.moves:
         steps = result.break_even_steps
         console.print(
             f"{result.moves:,} moves carry {units.size(result.moved_bytes)} in {units.seconds(result.move_time_s)}"
-            + (f", which is won back in {steps:,} step{'s' * (steps != 1)}." if steps else ".")
+            + (f", which is won back in {steps:,} step{'' if steps == 1 else 's'}." if steps else ".")
         )
     if result.unseen:
         console.print(
-            f"On the scenario's whole routing, `simulate` gives {units.seconds(result.step_time_s)} with this "
-            f"placement and {units.seconds(result.contiguous_step_time_s)} with contiguous."
+            f"On the scenario's whole routing, `simulate` gives {units.seconds(result.step_time_s)} with the "
+            f"recommended placement and {units.seconds(result.contiguous_step_time_s)} with contiguous."
         )
     for note in result.notes:
         console.print(note)
+    show_caveats(result.caveats)
     console.print(result.verdict, style="bold")
 
 

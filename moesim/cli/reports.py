@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from moesim.base import units
-from moesim.cli.common import console, table
-from moesim.search.wording import degrees_and_schedule
+from moesim.cli.common import console, show_caveats, show_footnotes, table
+from moesim.search.wording import degrees_and_schedule, footnotes
 
 if TYPE_CHECKING:
     from moesim.model.sizes import ModelSizes
@@ -21,8 +21,8 @@ RANKS_SHOWN = 16
 
 def plan_summary(plan: dict) -> str:
     degrees, schedule = degrees_and_schedule(plan)
-    extras = [schedule] * (plan["pp"] > 1) + [plan["dispatcher"]] * (plan["ep"] > 1)
-    return ", ".join([degrees, *extras, plan["precision"]])
+    words = {degrees: True, schedule: plan["pp"] > 1, plan["dispatcher"]: plan["ep"] > 1, plan["precision"]: True}
+    return ", ".join(word for word, applies in words.items() if applies)
 
 
 def show_result(result: "Result", all_assumptions: bool) -> None:
@@ -33,6 +33,7 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
     for label, text in _facts(result):
         facts.add_row(label, text)
     console.print(facts)
+    show_caveats(result.caveats)
     _show_breakdown(result)
     if all_assumptions:
         console.print("\n".join(f"Assumed: {note}" for note in result.assumptions), style="dim")
@@ -42,7 +43,7 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
 
 
 def _facts(result: "Result") -> list[tuple[str, str | Text]]:
-    from moesim.results.explain import framework_notes, ignored_choices
+    from moesim.results.explain import ignored_choices
 
     low, high = map(units.seconds, result.step_time_interval_s)
     verdict = Text("fits", "green") if result.fits else Text("DOES NOT FIT", "bold red")
@@ -51,7 +52,7 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         ("Step time", Text.assemble((units.seconds(result.step_time_s), "bold"), f" (90% interval {low} to {high})")),
         (
             "Throughput",
-            f"{result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, {result.tflops_per_gpu:,.0f} TFLOPS, "
+            f"{result.tokens_per_s_per_gpu:,.0f} tokens/s per GPU, {result.tflops_per_gpu:,.0f} TFLOPS, "
             f"MFU {result.mfu:.1%} (causal, of BF16)",
         ),
         (
@@ -71,13 +72,12 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
     if link := traffic.bottleneck_link:
         sent = f"NVLink {units.size(traffic.nvlink_bytes)}, NIC {units.size(traffic.nic_bytes)}"
         hidden = f"{traffic.hidden_s / result.all_to_all_s:.0%} hidden"
-        rows.append(("All-to-all", f"{units.seconds(result.all_to_all_s)} a GPU, {hidden}; {sent}"))
+        rows.append(("All-to-all", f"{units.seconds(result.all_to_all_s)} per GPU, {hidden}; {sent}"))
         rows.append(("", f"busiest link {link.name}: {link.gb_per_s:.0f} of {link.limit_gb_per_s:.0f} GB/s"))
     if skew.cost_s:
         verb = "costs" if skew.cost_s > 0 else "saves"
         change = f"{verb} {units.seconds(abs(skew.cost_s))} ({skew.cost_s / skew.balanced_step_time_s:+.1%})"
-        dropped = f"; {skew.dropped_share:.1%} dropped" if skew.dropped_share else ""
-        rows.append(("Routing", f"{change} against balanced; fullest rank {skew.rank_imbalance:.2f}x{dropped}"))
+        rows.append(("Routing", f"{change} against balanced; most loaded rank {skew.rank_imbalance:.2f}x"))
     if skew.hot_ranks:
         hot = ", ".join(f"{rank.ep_rank} ({rank.share_of_excess:.0%})" for rank in skew.hot_ranks)
         worst = max(skew.hot_ranks, key=lambda rank: rank.worst_load)
@@ -89,10 +89,8 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
                 f"at {worst.worst_load:.1f}x in layer {worst.worst_layer}",
             )
         )
-    if notes := ignored_choices(result.step.job) + framework_notes(result.step.job):
+    if notes := ignored_choices(result.step.job):
         rows.append(("Note", "; ".join(notes)))
-    if result.uncalibrated:
-        rows.append(("Uncalibrated", "; ".join(result.uncalibrated)))
     return rows
 
 
@@ -144,7 +142,7 @@ def show_layer(result: "LayerResult") -> None:
     )
     console.print(f"{which}, forward: {units.seconds(result.total_s)}\n{phases}", style="bold")
     console.print(
-        f"The fullest rank has {result.rank_imbalance:.2f}x the mean load. A dispatch moves "
+        f"The most loaded rank has {result.rank_imbalance:.2f}x the mean load. A dispatch moves "
         f"{units.size(result.nvlink_bytes)} over NVLink and {units.size(result.nic_bytes)} over NICs."
     )
     rows = table("EP rank", "rows", "experts", "waiting", "sent", "received", left=0)
@@ -154,19 +152,21 @@ def show_layer(result: "LayerResult") -> None:
     console.print(rows)
     if len(result.ranks) > RANKS_SHOWN:
         console.print(f"The {RANKS_SHOWN} slowest of {len(result.ranks)} ranks; --json has them all.", style="dim")
+    show_caveats(result.caveats)
 
 
 def show_comparison(comparison: "Comparison") -> None:
     from moesim.results.result import PARTS
 
     results, first = comparison.results, comparison.results[0]
-    rows = table("", *(result.name for result in results))
+    marks, caveats = footnotes(result.caveats for result in results)
+    rows = table("", *(f"{result.name} {mark}".strip() for result, mark in zip(results, marks, strict=True)))
     for name, values in comparison.differences().items():
         rows.add_row(name, *map(units.setting, values), style="dim")
     for label, cell in {
         "step time": lambda r: units.seconds(r.step_time_s),
         "  90% interval": lambda r: "{:.3g} to {:.3g} s".format(*r.step_time_interval_s),
-        "tokens/s a GPU": lambda r: f"{r.tokens_per_s_per_gpu:,.0f}",
+        "tokens/s per GPU": lambda r: f"{r.tokens_per_s_per_gpu:,.0f}",
         "  against the first": lambda r: f"{r.tokens_per_s_per_gpu / first.tokens_per_s_per_gpu - 1:+.1%}",
         "MFU (causal)": lambda r: f"{r.mfu:.1%}",
         "peak memory": lambda r: f"{r.peak_memory_gib:,.1f} GiB",
@@ -179,3 +179,4 @@ def show_comparison(comparison: "Comparison") -> None:
         if any(r.breakdown_s[part] >= SMALLEST_SHARE_SHOWN * r.step_time_s for r in results):
             rows.add_row(words, *(units.seconds(r.breakdown_s[part]) for r in results))
     console.print(rows)
+    show_footnotes(caveats)

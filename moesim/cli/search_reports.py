@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from moesim.base import units
-from moesim.cli.common import console, table
+from moesim.cli.common import console, show_caveats, show_footnotes, table
 from moesim.cli.reports import plan_summary
+from moesim.search.wording import footnotes
 
 if TYPE_CHECKING:
     from moesim.search.ranking import RankedPlan, Search
@@ -28,15 +29,18 @@ def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -
     rows = table("#", "plan", "step", "MFU", "GiB", "days", "cost", left=2)
     for column in (rows.columns[0], *rows.columns[2:]):
         column.no_wrap = True
-    for number, plan in zip(numbers, plans, strict=True):
-        result, where = plan.result, f"{plan.scenario.gpus:,} x {plan.scenario.topology.name}: " * clusters
+    marks, caveats = footnotes(plan.result.caveats for plan in plans)
+    for number, plan, mark in zip(numbers, plans, marks, strict=True):
+        result = plan.result
+        where = f"{plan.scenario.gpus:,} x {plan.scenario.topology.name}: " if clusters else ""
         rows.add_row(
             number,
-            where + plan.summary + "".join(f" ({objection})" for objection in plan.objections[:1]),
+            f"{where}{plan.summary} {mark}".strip(),
             *(units.seconds(result.step_time_s), f"{result.mfu:.1%}", f"{result.peak_memory_gib:.1f}"),
             *(_days(result.days, result.days), _usd(result.cost_usd)),
         )
     console.print(rows)
+    show_footnotes(caveats)
 
 
 def show_search(found: "Search") -> None:
@@ -44,6 +48,8 @@ def show_search(found: "Search") -> None:
         _show_ranking(found)
     else:
         console.print(found.why_nothing_fits(), style="bold")
+        if offered := found.with_more_gpus or found.closest:
+            show_caveats(offered.result.caveats)
     reasons = "; ".join(f"{count:,} {reason}" for reason, count in found.rejected.items() if count)
     console.print(
         f"{found.plans_considered:,} legal plans, {found.plans_simulated:,} simulated. {reasons}".strip(), style="dim"
@@ -69,10 +75,12 @@ def _show_ranking(found: "Search") -> None:
         style="bold",
     )
     _show_plans(
-        found.plans, [f"{at}{'~' * each.too_close_to_call}" for at, each in enumerate(found.plans, 1)], clusters
+        found.plans,
+        [f"{at}~" if each.too_close_to_call else str(at) for at, each in enumerate(found.plans, 1)],
+        clusters,
     )
     low, high = map(units.seconds, best.step_time_interval_s)
-    close = " ~ marks plans too close to it to call." * any(each.too_close_to_call for each in found.plans)
+    close = " ~ marks plans too close to it to call." if any(each.too_close_to_call for each in found.plans) else ""
     console.print(f"\nPlan 1 has a 90% interval of {low} to {high}.{close}")
     listed = [each.scenario for each in found.plans]
     numbers = [str(listed.index(each.scenario) + 1) if each.scenario in listed else "" for each in found.pareto]
@@ -91,6 +99,9 @@ def show_sweep(swept: "Sweep", saved: bool) -> None:
     first = next((row for row in swept.rows if not row["error"]), None)
     names = [name.partition(".")[2] or name for name in swept.fields]
     rows = table(*names, "step", "MFU", "GiB", "days", "cost", "+days", "+cost", left=len(names))
+    simulated = [row for row in shown if not row["error"]]
+    marks, caveats = footnotes(row["caveats"] for row in simulated)
+    mark_of = {row["point"]: mark for row, mark in zip(simulated, marks, strict=True)}
     notes: dict[str, list[str]] = {}
     for row in shown:
         values = [units.setting(row[name]) for name in swept.fields]
@@ -102,16 +113,16 @@ def show_sweep(swept: "Sweep", saved: bool) -> None:
             _days(row["days"] - first["days"], first["days"], "+"),
             _usd(row["cost_usd"] - first["cost_usd"], True),
         )
+        values[-1] = f"{values[-1]} {mark_of[row['point']]}".strip()
         rows.add_row(
             *(*values, units.seconds(row["step_time_s"]), f"{row['mfu']:.1%}"),
-            f"{row['peak_memory_gib']:.1f}{'' if row['fits'] else '!'}",
+            f"{row['peak_memory_gib']:.1f}",
             *(_days(row["days"], first["days"]), _usd(row["cost_usd"]), *(extra if row is not first else ())),
         )
     console.print(rows)
     if len(shown) < len(swept.rows):
-        console.print(f"and {len(swept.rows) - len(shown):,} more rows")
-    if any(row["fits"] is False for row in shown):
-        console.print("! does not fit in memory")
+        console.print(f"and {len(swept.rows) - len(shown):,} more rows, with their caveats, in the file")
+    show_footnotes(caveats)
     for note, points in notes.items():
         where = "All" if len(notes) == 1 else ", ".join(points[:4]) + (", ..." if len(points) > 4 else "")
         console.print(f"{where}: {note}", style="dim")
@@ -121,21 +132,21 @@ def show_what_if(found: "WhatIf") -> None:
     base, job = found.base, found.base.step.job
     console.print(f"{job.model.name} on {job.gpus:,} x {job.topology.name}: {plan_summary(base.plan)}", style="bold")
     rows = table("change", "step", "speed", f"days for {units.count(base.train_tokens)}", "cost", "")
+    (mark, *marks), caveats = footnotes([base.caveats, *(change.caveats for change in found.changes)])
     rows.add_row(
-        *("as it stands", units.seconds(base.step_time_s), "", _days(base.days, base.days), _usd(base.cost_usd)),
-        "" if base.fits else "does not fit",
+        "as it stands", units.seconds(base.step_time_s), "", _days(base.days, base.days), _usd(base.cost_usd), mark
     )
-    for change in found.changes:
+    for change, mark in zip(found.changes, marks, strict=True):
         rows.add_row(
             *(change.name, units.seconds(change.step_time_s), f"{change.speedup - 1:+.1%}"),
-            *(_days(change.extra_days, base.days, "+"), _usd(change.extra_cost_usd, True)),
-            "" if change.fits == base.fits else "fits" if change.fits else "does not fit",
+            *(_days(change.extra_days, base.days, "+"), _usd(change.extra_cost_usd, True), mark),
             style="bold" if change.asked else None,
         )
     console.print(rows)
+    show_footnotes(caveats)
     console.print("The plan and the price of a GPU-hour stay the same; `sweep --open all` plans anew.", style="dim")
     if limit := found.skew_limit:
-        load = f"where the fullest rank gets {limit.rank_imbalance:.2f} times the mean load"
+        load = f"where the most loaded rank gets {limit.rank_imbalance:.2f} times the mean load"
         words = {
             "limited": f"The plan stops fitting above routing.skew = {limit.skew:g}, {load}. A trained router has 1.",
             "always fits": f"The plan still fits at routing.skew = {limit.skew:g}, {load}.",

@@ -2,22 +2,47 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import moesim
+from moesim.base.files import reserve_output
 from moesim.cli import search_reports
-from moesim.cli.common import JsonOption, ScenarioArgument, SetOption, errors, print_json, progress_bar
+from moesim.cli.common import (
+    JsonOption,
+    OverwriteOption,
+    ScenarioArgument,
+    SetOption,
+    errors,
+    print_json,
+    progress_bar,
+    require_unset,
+)
+
+if TYPE_CHECKING:
+    from moesim.scenario.scenario import Scenario
 
 OpenOption = Annotated[
     list[str] | None,
-    typer.Option("--open", metavar="FIELDS", help="Search these although the plan sets them, as in pp,ep; or all."),
+    typer.Option("--open", metavar="FIELDS", help="Search these although the file sets them, as in pp,ep; or all."),
 ]
 
 
 def _listed(options: Iterable[str] | None) -> list[str]:
     return [word.strip() for option in options or () for word in option.split(",") if word.strip()]
+
+
+def _opened(path: Path, overrides: list[str] | None, reopen: list[str] | None) -> "Scenario":
+    """--open frees what the file sets. What --set gives is held."""
+    from moesim.scenario.overrides import dotted_name
+    from moesim.search.plans import reopened
+
+    loaded = moesim.load(path, overrides or ())
+    held = {name: value for name, value in loaded.overrides.items() if name.startswith("plan.") and value is not None}
+    for name in held.keys() & {f"plan.{dotted_name(name).removeprefix('plan.')}" for name in _listed(reopen)}:
+        raise moesim.InputError(f"--set fixes {name}, and --open searches it. Keep one.")
+    return reopened(loaded, _listed(reopen)).override(held)
 
 
 def search(
@@ -39,19 +64,18 @@ def search(
     ] = False,
     max_simulations: Annotated[int, typer.Option(help="Limit for each cluster.")] = 1000,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the best plan as a scenario.")] = None,
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Find the best plans among everything that the scenario leaves open."""
-    from moesim.base.files import check_output
-
-    loaded, topologies = moesim.load(scenario, overrides or ()), _listed(topology)
-    if output:
-        check_output(output, [*loaded.input_files(), *map(Path, topologies)])
+    """Find the best plans among everything that the scenario leaves open. Exits 1 if none fits."""
+    loaded, topologies = _opened(scenario, overrides, reopen), _listed(topology)
+    require_unset(overrides, "--topology", "topology", topologies)
+    require_unset(overrides, "--gpus", "gpus", [int(count) if count.isdecimal() else count for count in _listed(gpus)])
+    reserve_output(output, overwrite, loaded.input_files())
     with progress_bar("Searching") as progress:
         found = moesim.search_plans(
             loaded,
             top=top,
-            reopen=_listed(reopen),
             gpus=_listed(gpus),
             topologies=topologies,
             rank_by=rank_by.strip().lower(),
@@ -67,8 +91,13 @@ def search(
         print_json(found.to_dict())
     else:
         search_reports.show_search(found)
-    if output:
-        errors.print(f"Wrote plan 1 to {output}." if found.plans else f"{output} was not written, as no plan fits.")
+    if output and found.plans:
+        errors.print(f"Wrote plan 1 to {output}.")
+    elif output:
+        older = " The file of that name is not this search's answer." if output.is_file() else ""
+        errors.print(f"{output} was not written, as no plan fits.{older}")
+    if not found.plans:
+        raise typer.Exit(1)
 
 
 def sweep(
@@ -89,21 +118,20 @@ def sweep(
     as_json: JsonOption = False,
 ) -> None:
     """Simulate every combination of values of some scenario fields."""
-    from moesim.search.plans import reopened
     from moesim.search.sweeps import Sweep, SweepInterrupted, parse_axes
 
     def show(swept: Sweep) -> None:
         return print_json(swept.to_dict()) if as_json else search_reports.show_sweep(swept, saved=bool(output))
 
-    if overwrite and not output:
-        raise moesim.InputError("--overwrite needs an output. Give one with -o, or leave it out.")
-    loaded = reopened(moesim.load(scenario, overrides or ()), _listed(reopen))
+    if not output:  # a sweep checks its own, which it may resume
+        reserve_output(None, overwrite)
+    loaded, axes = _opened(scenario, overrides, reopen), parse_axes(vary or ())
+    for name, values in axes.items():
+        require_unset(overrides, "--vary", name, values)
     options: dict[str, Any] = {"output": output, "overwrite": overwrite, "workers": workers, "dask": dask}
     try:
         with progress_bar("Sweeping") as progress:
-            swept = moesim.sweep(
-                loaded, parse_axes(vary or ()), search=search or bool(reopen), progress=progress, **options
-            )
+            swept = moesim.sweep(loaded, axes, search=search or bool(reopen), progress=progress, **options)
     except SweepInterrupted as stop:
         show(stop.finished)
         again = "Finished rows are saved; run the same command without --overwrite to resume."
@@ -125,12 +153,9 @@ def what_if(
     as_json: JsonOption = False,
 ) -> None:
     """Rank what would help a plan most, and find the skew at which it stops fitting."""
-    from moesim.scenario.scenario import parse_assignments
+    from moesim.scenario.overrides import parse_assignments
 
-    try:
-        asked = [parse_assignments([change]) for change in changes or ()]
-    except moesim.InputError as error:
-        raise moesim.InputError(str(error).replace("--set", "--try")) from None
+    asked = [parse_assignments([change], "--try") for change in changes or ()]
     with progress_bar("Trying changes") as progress:
         found = moesim.what_if(moesim.load(scenario, overrides or ()), asked, progress)
     return print_json(found.to_dict()) if as_json else search_reports.show_what_if(found)

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 import moesim
+from moesim.base.files import atomic_output, reserve_output, shipped
 from moesim.cli import reports
-from moesim.cli.common import JsonOption, ScenarioArgument, SetOption, console, errors, print_json
+from moesim.cli.common import JsonOption, OverwriteOption, ScenarioArgument, SetOption, console, errors, print_json
 
 
 def simulate(
@@ -17,10 +18,13 @@ def simulate(
         Path | None, typer.Option(help="Write a kernel-level trace that ui.perfetto.dev opens.")
     ] = None,
     assumptions: Annotated[bool, typer.Option("--assumptions", help="List every assumption.")] = False,
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Simulate one training step: time, all-to-all and memory."""
-    result = moesim.simulate(moesim.load(scenario, overrides or ()))
+    loaded = moesim.load(scenario, overrides or ())
+    reserve_output(timeline, overwrite, loaded.input_files())
+    result = moesim.simulate(loaded)
     if timeline:
         result.write_timeline(timeline)
         errors.print(f"Wrote {timeline}. Open it at ui.perfetto.dev.")
@@ -43,16 +47,15 @@ def model(
 ) -> None:
     """Count a model's parameters and FLOPs. With no name, list the presets."""
     from moesim.model.load import model_presets
-    from moesim.scenario.scenario import apply_changes, parse_assignments
+    from moesim.scenario.overrides import apply_changes, merged, parse_assignments
 
     if not name:
         presets = [moesim.model_sizes(preset, seq_len) for preset in model_presets()]
         return (
             print_json({"models": [each.to_dict() for each in presets]}) if as_json else reports.show_presets(presets)
         )
-    changes = {
-        f"model.{key.removeprefix('model.')}": value for key, value in parse_assignments(overrides or ()).items()
-    }
+    assigned = parse_assignments(overrides or ())
+    changes = merged((f"model.{key.removeprefix('model.')}", value) for key, value in assigned.items())
     sizes = moesim.model_sizes(apply_changes({"model": name}, changes)["model"], seq_len)
     return print_json(sizes.to_dict()) if as_json else reports.show_model(sizes)
 
@@ -85,17 +88,23 @@ def compare(
 
 
 def examples(
-    folder: Annotated[Path, typer.Argument(help="A folder that does not exist yet.")] = Path("examples"),
+    folder: Annotated[Path, typer.Argument(help="It is created if need be.")] = Path("examples"),
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Copy the example scenarios and scripts into a folder."""
-    import shutil
-
-    from moesim.base.files import shipped
-
-    try:
-        shutil.copytree(shipped("examples"), folder, ignore=shutil.ignore_patterns("__pycache__"))
-    except OSError as error:
-        raise moesim.InputError(f"{folder} cannot be created: {error.strerror}. Name a new folder.") from None
+    source = shipped("examples")
+    files = [path for path in sorted(source.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
+    copies = {folder / path.relative_to(source): path for path in files}
+    for copy in copies:
+        if copy.parent.is_dir():
+            reserve_output(copy, overwrite, files)
+    for copy, original in copies.items():
+        try:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise moesim.InputError(f"{copy.parent} cannot be created: {error.strerror}. Name a new folder.") from None
+        with atomic_output(copy) as scratch:
+            scratch.write_bytes(original.read_bytes())
     console.print(f"Wrote {folder}. Try: moesim simulate {folder / 'deepseek-v3.yaml'}")
 
 

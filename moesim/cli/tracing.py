@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import moesim
-from moesim.cli.common import JsonOption, console, print_json, progress_bar, table
+from moesim.base.files import reserve_output
+from moesim.cli.common import JsonOption, OverwriteOption, console, print_json, progress_bar, table
 from moesim.cli.generating import generate
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from moesim.routing.trace import Trace
 
 SHOWN_LAYERS = 5
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt", ".tiktoken", ".jinja")
 _READING = "What some files do not say"
 
 TraceArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A trace, or a folder of per-rank files.")]
@@ -64,13 +66,14 @@ def convert(
     pp: PpOption = None,
     layout: LayoutOption = None,
     slot_map: SlotMapOption = None,
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Save a trace in another format, with MoE layers and logical ids only."""
     from moesim.routing.formats import check_trace_output, trace_files
 
-    config = [Path(model).expanduser(), Path(model).expanduser() / "config.json"] if model else []
-    check_trace_output(output, [file, *trace_files(file), *config, *([slot_map] if slot_map else [])])
+    reserve_output(output, overwrite, [file, *trace_files(file), *([slot_map] if slot_map else [])])
+    check_trace_output(output)
     trace = _read(file, model, experts=experts, pp=pp, layout=layout, slot_map=slot_map, drop_repeats=drop_repeats)
     _save(trace, output, as_json)
 
@@ -83,12 +86,15 @@ def capture(
     max_tokens: Annotated[int | None, typer.Option(help="Stop after this many tokens.")] = None,
     device: Annotated[str | None, typer.Option(help="As cpu or cuda:1; a GPU if there is one.")] = None,
     dtype: Annotated[str, typer.Option(help="auto (the checkpoint's), float32, bfloat16 or float16.")] = "auto",
+    overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run a Hugging Face MoE model over text, and record the experts that it chooses."""
     from moesim.routing.formats import check_trace_output
 
-    check_trace_output(output, [text, *Path(model).expanduser().glob("*.json")])
+    model_files = [path for path in Path(model).expanduser().glob("*") if path.suffix in _MODEL_SUFFIXES]
+    reserve_output(output, overwrite, [text, *model_files])
+    check_trace_output(output)
     with progress_bar("Routing tokens") as progress:
         trace = moesim.capture_trace(
             model, text, seq_len=seq_len, max_tokens=max_tokens, device=device, dtype=dtype, progress=progress
@@ -139,8 +145,8 @@ def _show_info(result: "TraceInfo", every_layer: bool) -> None:
     if result.drift is None:
         summary.add_row("Drift", "-", "needs more than one step")
     else:
-        summary.add_row("Drift", f"{result.drift:.1%}", "of picks move between its two halves")
-    summary.add_row("Switch aux loss", f"{result.aux_loss:.3f}", "from shares of picks; 1 is even")
+        summary.add_row("Drift", f"{result.drift:.1%}", "of routed tokens move between its two halves")
+    summary.add_row("Switch aux loss", f"{result.aux_loss:.3f}", "from shares of routed tokens; 1 is even")
     by_ep = table("EP", *map(str, result.rank_imbalance_by_ep))
     by_ep.add_row("Rank imbalance", *(f"{value:.2f}" for value in result.rank_imbalance_by_ep.values()))
 

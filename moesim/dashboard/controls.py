@@ -80,7 +80,8 @@ def plan_control(visit: Visit, name: str) -> None:
     options = choices_of(visit.scenario).legal_values(visit.plan, name)
 
     def typed(entered: Any) -> None:
-        visit.change(f"plan.{name}", {"plan": visit.plan.given(), f"plan.{name}": entered})
+        plan = {key: value for key, value in (visit.plan.given() | {name: entered}).items() if value is not None}
+        visit.change(f"plan.{name}", {"plan": plan})
 
     _widget(f"plan.{name}", Plan, value, options, typed if options is None else partial(visit.choose, name))
 

@@ -20,7 +20,7 @@ MAX_EXPERTS = 2048
 MAX_TOP_K = 64
 MAX_EP = 512
 MAX_CHUNKS = 2**16
-MAX_ROUTED_PICKS = 2**26
+MAX_ROUTED_TOKENS = 2**26
 MAX_RANK_PAIRS = 2**25
 MAX_SWEEP_POINTS = 200
 MAX_TABLE_ROWS = 5000
@@ -55,8 +55,8 @@ def check_size(scenario: Scenario) -> None:
             "plan.global_batch (micro-batches x stages)", plan.micro_batches(scenario.gpus) * plan.stages, MAX_CHUNKS
         )
     if routing.trace or routing.policy not in ("natural", "balanced"):
-        picks = plan.ep * plan.etp * plan.tokens_per_rank * model.top_k
-        check_limit("plan.seq_len (picks in an EP group's micro-batch)", picks, MAX_ROUTED_PICKS)
+        routed = plan.ep * plan.etp * plan.tokens_per_rank * model.top_k
+        check_limit("plan.seq_len (routed tokens in an EP group's micro-batch)", routed, MAX_ROUTED_TOKENS)
         check_limit("plan.ep (pairs of ranks x layers)", plan.ep**2 * model.layers, MAX_RANK_PAIRS)
 
 

@@ -8,7 +8,8 @@ import yaml
 from moesim.base.documents import parse_yaml
 from moesim.base.schema import field_name
 from moesim.dashboard.limits import check_limit
-from moesim.scenario.scenario import ScenarioFile, apply_changes
+from moesim.scenario.overrides import apply_changes
+from moesim.scenario.scenario import ScenarioFile
 
 MAX_LINK_CHARACTERS = 30_000
 _GIVE_MODEL = {"model", "model.base", "model.vocab"}

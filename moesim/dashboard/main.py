@@ -15,7 +15,7 @@ from moesim.base.files import confined_to, shipped
 from moesim.dashboard import sidebar
 from moesim.dashboard.link import to_link
 from moesim.dashboard.portable import bundle, named_files, served_document
-from moesim.dashboard.text import errors_shown, messages, plain, sentence
+from moesim.dashboard.text import caveats, errors_shown, messages, plain, sentence
 from moesim.dashboard.uploads import folder_of, mark_visit
 from moesim.dashboard.visit import LINK, MAX_PINS, Visit, choices_of
 from moesim.results.result import Result
@@ -91,11 +91,12 @@ def _page(visit: Visit, path: str) -> None:
     with st.container():
         if visit.result:
             _header(visit, visit.result)
+            caveats(visit.result.caveats)
         messages(visit, LINK)
-        if visit.refusal:
-            _refusal(visit, visit.refusal.text)
+        if visit.error:
+            _plan_error(visit, visit.error.text)
     if visit.result:
-        with st.container(key=f"{'stale' if visit.refusal else 'page'}-{path}"), errors_shown():
+        with st.container(key=f"{'stale' if visit.error else 'page'}-{path}"), errors_shown():
             import_module(f"moesim.dashboard.views.{path}").show(visit, visit.result)
 
 
@@ -111,7 +112,7 @@ def _details(result: Result) -> Iterator[str]:
     for entry in (scenario.document["model"], scenario.document["topology"]):
         if isinstance(entry, dict) and "base" in entry:
             for name, value in entry.items():
-                if name not in ("base", "name"):
+                if name not in ("base", "name", "assumptions"):
                     yield (
                         f"{name} changed"
                         if isinstance(value, list | dict)
@@ -125,7 +126,7 @@ def _header(visit: Visit, result: Result) -> None:
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         with st.container(gap=None, key="title"):
             title = plain(f"{scenario.model.name} on {scenario.gpus:,} x {scenario.topology.name}")
-            st.subheader(title + " :red-badge[✕ does not fit]" * (not result.fits), anchor=False)
+            st.subheader(title if result.fits else f"{title} :red-badge[✕ does not fit]", anchor=False)
             st.caption(plain(" · ".join(_details(result))))
         st.button("Undo", icon=":material/undo:", on_click=visit.undo, disabled=not visit.earlier)
         pinned = visit.is_pinned(result)
@@ -141,13 +142,13 @@ def _header(visit: Visit, result: Result) -> None:
             partial(bundle, scenario) if files else scenario.to_yaml(),
             "scenario.zip" if files else "scenario.yaml",
             icon=":material/download:",
-            help=f"{'Unzip it, and ' * bool(files)}`moesim simulate scenario.yaml` gives these numbers.",
+            help=f"{'Unzip it, and ' if files else ''}`moesim simulate scenario.yaml` gives these numbers.",
             on_click="ignore",
         )
 
 
-def _refusal(visit: Visit, reason: str) -> None:
-    shown = " The figures below are of the last plan that could." * bool(visit.result)
+def _plan_error(visit: Visit, reason: str) -> None:
+    shown = " The figures below are of the last plan that could." if visit.result else ""
     with st.container(horizontal=True, vertical_alignment="center"):
         st.warning(f"**This plan cannot run.**{shown}  \n{sentence(reason)}")
         choices = choices_of(visit.scenario)

@@ -15,7 +15,8 @@ from moesim.model.load import load_model, model_presets
 from moesim.routing.formats import trace_files
 from moesim.routing.formats.tensorrt import META_FILE
 from moesim.routing.placement import NAMED_PLACEMENTS
-from moesim.scenario.scenario import Scenario, apply_changes, from_document
+from moesim.scenario.overrides import apply_changes
+from moesim.scenario.scenario import Scenario, from_document
 
 
 def _changes(record: Model | Topology, base: Model | Topology) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def _changes(record: Model | Topology, base: Model | Topology) -> dict[str, Any]
 
 def model_entry(model: Model) -> str | dict[str, Any]:
     if (preset := model.name.removesuffix(" (modified)")) not in model_presets():
-        return model.given()
+        return model.given() | ({"assumptions": list(model.assumptions)} if model.assumptions else {})
     changes = {key: value for key, value in _changes(model, load_model(preset)).items() if key != "name"}
     return changes if len(changes) > 1 else preset
 

@@ -55,7 +55,7 @@ def show(visit: Visit) -> None:
     messages(visit, "topology", "gpus")
     control_rows(visit, "plan", USUAL)
     for title, (section, rows) in FOLDED.items():
-        at_fault = visit.refusal and visit.refusal.control in {f"{section}.{n}" for row in rows for n in row.split()}
+        at_fault = visit.error and visit.error.control in {f"{section}.{n}" for row in rows for n in row.split()}
         if at_fault:
             st.session_state[title] = True
         with (folded := st.expander(title, key=title, on_change="rerun")):
@@ -96,8 +96,6 @@ def _files(visit: Visit) -> None:
         path = visit.folder / name
         model = model_from_config(read_document(path), "uploaded model" if path.stem == "config" else path.stem)
         _set(visit, "model", model_entry(model), "upload-model")
-        for note in model.assumptions:
-            visit.remark("upload-model", f"Assumed: {note}.")
 
     def use_topology(name: str) -> None:
         _set(visit, "topology", topology_entry(load_topology(name, visit.folder)), "upload-topology")
@@ -113,8 +111,8 @@ def _files(visit: Visit) -> None:
     uploader(visit, "topology", "Cluster", "A topology file, such as `moesim calibrate` writes.", use_topology)
     about = "A scenario file. Its model and cluster must be presets or written out in it."
     uploader(visit, "scenario", "Scenario", about, lambda name: visit.adopt(read_document(visit.folder / name)))
-    refused = visit.message and visit.message.control == "yaml"
-    text = visit.kept["draft"] if refused else visit.scenario.to_yaml()
+    rejected = visit.message and visit.message.control == "yaml"
+    text = visit.kept["draft"] if rejected else visit.scenario.to_yaml()
     about = "Every field can be set here, such as `train_tokens` and `topology.slow`."
     st.text_area("Scenario as YAML", height=320, help=about, **bound("yaml", text, use_text))
     messages(visit, "yaml")

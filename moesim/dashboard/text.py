@@ -43,6 +43,12 @@ def bullets(lines: Iterable[str]) -> None:
         st.markdown(text)
 
 
+def caveats(lines: Iterable[str]) -> None:
+    """Under the figures that they qualify."""
+    for line in lines:
+        st.caption(f":orange[:material/warning:] {plain(line)}")
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, bold: Sequence[str] = ()) -> None:
     """The first `left` columns hold text, and the rest figures. `bold` names rows by their first cell."""
 
@@ -61,7 +67,7 @@ def chart(figure: go.Figure, key: str, on_select: Callable[[], None] | None = No
 
 def messages(visit: Visit, *controls: str) -> None:
     """What there is to say beside these controls."""
-    for message in (visit.message, visit.refusal):
+    for message in (visit.message, visit.error):
         if message and message.control in controls:
             (st.error if message.is_error else st.info)(sentence(message.text))
 

@@ -14,7 +14,8 @@ from moesim.dashboard.portable import portable_document
 from moesim.results.result import Result
 from moesim.results.simulate import simulate
 from moesim.routing.placement import count_slots
-from moesim.scenario.scenario import Scenario, apply_changes, from_document
+from moesim.scenario.overrides import apply_changes
+from moesim.scenario.scenario import Scenario, from_document
 from moesim.train.plan.choices import Choices, fields_named
 from moesim.train.plan.fields import Plan
 
@@ -38,7 +39,7 @@ class Visit:
     scenario: Scenario = field(init=False)
     result: Result | None = None
     """Of the last scenario that could be simulated."""
-    refusal: Message | None = None
+    error: Message | None = None
     """Why the present one cannot."""
     message: Message | None = None
     """About the last change."""
@@ -142,9 +143,9 @@ class Visit:
 
     @property
     def plan(self) -> Plan:
-        """With the degrees that were left open held where they settled, so that a control changes one thing."""
+        """With the degrees that were left open held where they were resolved, so that a control changes one thing."""
         plan = self.scenario.plan
-        if self.result and not self.refusal and not plan.names_a_degree:
+        if self.result and not self.error and not plan.names_a_degree:
             return plan.replace(tp=self.result.plan["tp"], pp=self.result.plan["pp"])
         return plan
 
@@ -153,10 +154,10 @@ class Visit:
             return
         try:
             with self.work():
-                self.result, self.refusal, self._derived = simulate(self.scenario), None, {}
+                self.result, self.error, self._derived = simulate(self.scenario), None, {}
         except InputError as error:
             named = fields_named(str(error)) if str(error).startswith("plan.") else []
-            self.refusal = Message(f"plan.{named[0]}" if named else "", str(error))
+            self.error = Message(f"plan.{named[0]}" if named else "", str(error))
         self._tried = self.scenario
 
     def derived(self, name: str, compute: Callable[[], T]) -> T:

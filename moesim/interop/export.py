@@ -5,11 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from math import ceil
 from typing import Any
 
+from moesim.base.documents import to_comments
 from moesim.base.errors import InputError, suggest_name
 from moesim.interop.launch.flags import Flags, as_words
 from moesim.interop.launch.megatron import megatron_environment, megatron_flags, megatron_script
 from moesim.interop.launch.torchtitan import torchtitan_overrides, torchtitan_recipe
 from moesim.model.layout import format_layout
+from moesim.results.caveats import caveats_of
 from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
 from moesim.train.step import Step, prepare
@@ -24,6 +26,8 @@ class ExportedLaunch:
     text: str
     """A bash script for Megatron; a Python module for torchtitan."""
     notes: list[str]
+    caveats: list[str]
+    """Of the simulated plan. `text` ends with them and the notes, as comments."""
     arguments: list[str] = field(default_factory=list)
     """Megatron's, word by word."""
     environment: dict[str, str] = field(default_factory=dict)
@@ -34,8 +38,11 @@ class ExportedLaunch:
         return asdict(self)
 
 
-def export_launch(scenario: Scenario, framework: str | None = None) -> ExportedLaunch:
-    """The launch of the plan that `simulate` prices under `framework`: by default the plan's own, or else Megatron."""
+def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: bool = False) -> ExportedLaunch:
+    """The launch of the plan that `simulate` prices under `framework`: by default the plan's own, or else Megatron.
+
+    A plan that does not fit in memory is an error, unless `allow_oom` is set.
+    """
     own = scenario.plan.framework
     framework = framework.strip().lower() if framework else own if own in EXPORT_FRAMEWORKS else "megatron"
     if framework not in EXPORT_FRAMEWORKS:
@@ -43,23 +50,32 @@ def export_launch(scenario: Scenario, framework: str | None = None) -> ExportedL
     if framework != own:
         scenario = scenario.with_plan(scenario.plan.replace(framework=framework, release=None))
     step = prepare(scenario)
-    settled = replace(scenario, plan=step.job.plan.model_copy(update={"layout": format_layout(step.job.layout)}))
-    if objections := list(_objections(settled)):
+    resolved = replace(scenario, plan=step.job.plan.model_copy(update={"layout": format_layout(step.job.layout)}))
+    if reasons := list(_unsupported(resolved)):
         raise InputError(
             f"{framework} cannot run this plan:\n"
-            + "".join(f"  - {objection}\n" for objection in objections)
+            + "".join(f"  - {reason}\n" for reason in reasons)
             + f"Change those fields with --set, or run `moesim search` with --set plan.framework={framework}."
         )
-    notes = list(_notes(step, own))
+    if not step.fits and not allow_oom:
+        raise InputError(
+            f"this plan does not fit in memory: it needs {step.peak_memory_gib:,.1f} of {step.memory_limit_gib:.1f} "
+            "GiB. Find one that does with `moesim search --open all`, or export it as it is with --allow-oom."
+        )
+    notes, caveats = list(_notes(step, own)), caveats_of(step)
+    comments = to_comments([*(f"Caveat: {caveat}" for caveat in caveats), *(f"Note: {note}" for note in notes)])
+    ending = comments and f"\n{comments}"
     if framework == "torchtitan":
-        return ExportedLaunch(framework, torchtitan_recipe(settled), notes, overrides=torchtitan_overrides(settled))
-    flags, environment = megatron_flags(settled) | _static_shape_flags(step.job), megatron_environment(settled)
+        recipe = torchtitan_recipe(resolved) + ending
+        return ExportedLaunch(framework, recipe, notes, caveats, overrides=torchtitan_overrides(resolved))
+    flags, environment = megatron_flags(resolved) | _static_shape_flags(step.job), megatron_environment(resolved)
     arguments = [word for name, value in flags.items() for word in as_words(name, value)]
-    return ExportedLaunch(framework, megatron_script(settled, flags, environment), notes, arguments, environment)
+    script = megatron_script(resolved, flags, environment) + ending
+    return ExportedLaunch(framework, script, notes, caveats, arguments, environment)
 
 
-def _objections(scenario: Scenario) -> Iterator[str]:
-    """The framework's, in the release that exports are written for, and what no launch can express."""
+def _unsupported(scenario: Scenario) -> Iterator[str]:
+    """What the framework lacks in the release that exports are written for, and what no launch can express."""
     plan = scenario.plan.model_copy(update={"release": "latest"})
     yield from scenario.objections_to(plan)
     if scenario.placement != "contiguous":
@@ -77,8 +93,6 @@ def _static_shape_flags(job: Job) -> Flags:
 
 def _notes(step: Step, own_framework: str) -> Iterator[str]:
     plan, model = step.job.plan, step.job.model
-    if not step.fits:
-        yield f"the plan does not fit: it needs {step.peak_memory_gib:.1f} of {step.memory_limit_gib:.1f} GiB"
     if plan.framework != own_framework:
         yield f"the scenario names {own_framework}; simulate with --set plan.framework={plan.framework} for this launch"
     if model.experts and step.job.routing.policy == "balanced":

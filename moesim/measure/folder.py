@@ -3,14 +3,14 @@
 import csv
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from moesim.base.documents import read_document
 from moesim.base.errors import InputError
-from moesim.base.files import write_text
+from moesim.base.files import check_output, write_text
 from moesim.base.spreadsheets import read_table
 from moesim.measure.hardware import differences
 
@@ -45,6 +45,10 @@ class Folder:
         write_text(self.path / ENVIRONMENT, json.dumps({"version": VERSION, **environment}, indent=2) + "\n")
         write_text(self.path / TOPOLOGY, topology)
 
+    def check_writable(self, tables: Iterable[str]) -> None:
+        for table in tables:
+            check_output(self.path / f"{table}.csv")
+
     def _read(self, table: str) -> list[dict[str, Any]]:
         if not (path := self.path / f"{table}.csv").exists():
             return []
@@ -56,7 +60,12 @@ class Folder:
         """The whole table is replaced at once, so that an interruption never leaves half a row."""
         for name, text in files.items():
             write_text(self.path / name, text)
-        (rows := self.rows(table)).append(row)
+        rows = self.rows(table)
+        if earlier := next((each for each in rows if each["id"] == row["id"]), None):
+            # Columns that the user added stay. A note or a spread belongs to the earlier timing.
+            earlier.update(dict.fromkeys(earlier.keys() & _LAST_COLUMNS, "") | row)
+        else:
+            rows.append(row)
         columns = sorted(dict.fromkeys(name for each in rows for name in each), key=_LAST_COLUMNS.__contains__)
         writer = csv.DictWriter(buffer := io.StringIO(), columns, lineterminator="\n")
         writer.writeheader()

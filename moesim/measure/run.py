@@ -53,8 +53,12 @@ def measure(
     fuse: bool | None = None,
     timeout_s: float = 300,
     progress: Progress | None = None,
+    overwrite: bool = False,
 ) -> Measurement:
-    """Call it alone, or in every process under torchrun. `fuse` is on for GPUs. `timeout_s` limits each row."""
+    """Call it alone, or in every process under torchrun. `fuse` is on for GPUs. `timeout_s` limits each row.
+
+    Rows that the folder holds are kept, or with `overwrite` timed again.
+    """
     names = [field_name(name) for name in only] or list(SUITES)
     for name in set(names) - set(SUITES):
         raise InputError(f"there is no suite {name!r}. {suggest_name(name, SUITES)}")
@@ -71,8 +75,9 @@ def measure(
             given = None if topology is None else ranks.on_first(lambda: load_topology(topology))
             environment = describe(ranks, fuse)
             _prepare(bench, folder, environment, given)
+            ranks.on_first(lambda: folder.check_writable(tables))
             notes = ranks.on_first(lambda: {row["id"]: row.get("note") for each in tables for row in folder.rows(each)})
-            waiting = [case for case in cases.values() if case.id not in notes]
+            waiting = [case for case in cases.values() if overwrite or case.id not in notes]
             for _ in range(HEAT_ROUNDS if waiting and bench.on_gpu else 0):  # a cold GPU holds a higher clock
                 time_gemm(bench, "bf16", "nt", 8192, 8192, 8192)
         for done, case in enumerate(waiting, len(cases) - len(waiting)):

@@ -7,13 +7,11 @@ from moesim.routing.pool import trace_of
 from moesim.train.job import Job
 from moesim.train.step import Step
 
-DOES_NOT_FIT = "does not fit in memory"
-
 
 def caveats_of(step: Step) -> list[str]:
     """The gravest first. Plans that share a caveat share its wording, so that a table can state it once."""
     job = step.job
-    caveats = [] if step.fits else [DOES_NOT_FIT]
+    caveats = [] if step.fits else ["does not fit in memory"]
     if unsupported := job.scenario.objections_to(job.plan):
         caveats.append(f"{job.plan.framework} cannot run this plan: {'; '.join(unsupported)}")
     if job.model.experts:

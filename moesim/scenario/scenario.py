@@ -1,7 +1,6 @@
 """A scenario: one model, one cluster, one plan, one routing."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,15 +8,17 @@ from typing import Any, Literal
 from pydantic import Field
 from yaml.representer import RepresenterError
 
-from moesim.base.documents import parse_yaml, read_document, to_yaml
-from moesim.base.errors import InputError
-from moesim.base.files import is_confined, locate, noting_reads
-from moesim.base.schema import Count, Positive, Record, field_name, parse, tidy_keys
+from moesim.base.documents import read_document, to_yaml
+from moesim.base.errors import InputError, suggest_name
+from moesim.base.files import locate, noting_reads
+from moesim.base.schema import Count, Positive, Record, parse, tidy_keys
+from moesim.hardware.constants import declared
 from moesim.hardware.topology import MAX_GPUS, Topology, load_topology
 from moesim.model.architecture import Model
-from moesim.model.load import load_model
+from moesim.model.load import Derivation, load_model
 from moesim.routing.placement import NAMED_PLACEMENTS, Placement
-from moesim.routing.spec import Routing, load_routing, routed_model, routing_fields
+from moesim.routing.spec import Routing, load_routing, routed_model
+from moesim.scenario.overrides import Overrides, apply_changes, changes_of, layered, parts_of
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.frameworks import framework_objections
 
@@ -32,6 +33,14 @@ class ScenarioFile(Record):
     routing: Any = Field("natural", description="A policy, a trace file, or routing fields.")
     placement: Any = Field("contiguous", description="`contiguous`, `round-robin` or a placement file.")
     train_tokens: Positive = Field(1e12, description="The token budget behind GPU-hours, days and cost.")
+
+
+SECTION_FIELDS = {
+    "plan": [*Plan.model_fields],
+    "topology": ["base", *Topology.model_fields],
+    "model": ["base", *Model.model_fields, *Derivation.model_fields],
+    "routing": [*Routing.model_fields],
+}
 
 
 @dataclass(frozen=True)
@@ -51,15 +60,26 @@ class Scenario:
     path: Path | None = field(default=None, repr=False, compare=False)
     named_files: tuple[Path, ...] = field(default=(), repr=False, compare=False)
     """Those that the model and the topology were read from."""
+    overrides: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """Those in `document`, by dotted field."""
 
     def override(self, changes: Mapping[str, Any]) -> "Scenario":
-        """A copy with dotted fields changed, as `--set` does: `{"plan.ep": 32}`. None removes a field."""
-        changed = from_document(apply_changes(self.document, changes), self.folder, self.path)
+        """A copy with dotted fields changed, as `--set` does: `{"plan.ep": 32}`. None removes a field.
+
+        An earlier override of `topology.nic_gbps` outlasts a later one of `topology`, as it would in one mapping.
+        """
+        changes = changes_of(changes)
+        applied = layered(self.overrides, changes)
+        changed = from_document(apply_changes(self.document, applied), self.folder, self.path)
         made_in_memory = isinstance(self.placement, Placement) and "placement" not in changes
-        return replace(changed, placement=self.placement) if made_in_memory else changed
+        placement = self.placement if made_in_memory else changed.placement
+        replaced = tuple(f"{name}." for name in changes)
+        untouched = {name: value for name, value in self.overrides.items() if not name.startswith(replaced)}
+        return replace(changed, placement=placement, overrides=untouched | applied)
 
     def with_plan(self, plan: Plan) -> "Scenario":
-        return replace(self, plan=plan, document={**self.document, "plan": plan.given()})
+        others = {name: value for name, value in self.overrides.items() if name.partition(".")[0] != "plan"}
+        return replace(self, plan=plan, document={**self.document, "plan": plan.given()}, overrides=others)
 
     def objections_to(self, plan: Plan) -> list[str]:
         """Why its framework cannot run the completed `plan` with this model, cluster and routing."""
@@ -84,13 +104,15 @@ class Scenario:
         return files
 
 
-def load(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | Iterable[str] = ()) -> Scenario:
-    """Read a scenario from a YAML or JSON file, or from a mapping. `overrides` are as for `--set`."""
-    changes = overrides if isinstance(overrides, Mapping) else parse_assignments(overrides)
+def load(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Scenario:
+    """Read a scenario from a YAML or JSON file, or from a mapping. `overrides` are as for `--set`, in any order."""
+    changes = changes_of(overrides)
     if isinstance(source, Mapping):
-        return from_document(apply_changes(source, changes), Path.cwd())
-    path = Path(source).absolute()
-    return from_document(apply_changes(read_document(Path(source)), changes), path.parent, path)
+        scenario = from_document(apply_changes(source, changes), Path.cwd())
+    else:
+        path = Path(source).absolute()
+        scenario = from_document(apply_changes(read_document(Path(source)), changes), path.parent, path)
+    return replace(scenario, overrides=changes)
 
 
 def from_document(document: Mapping[str, Any], folder: Path, path: Path | None = None) -> Scenario:
@@ -120,56 +142,21 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
     )
 
 
+def require_field(name: str) -> None:
+    """Raise unless some scenario has this dotted field. Its value is not looked at."""
+    section, *inside = parts_of(name)
+    if section not in ScenarioFile.model_fields:
+        known = [*ScenarioFile.model_fields, *(f"plan.{field}" for field in Plan.model_fields)]
+        raise InputError(f"unknown key {section!r}. {suggest_name(section, known)}")
+    if inside and inside[0] not in (known := SECTION_FIELDS.get(section, [])):
+        advice = suggest_name(inside[0], known) if known else f"Give {section} alone."
+        raise InputError(f"{section}: unknown key {inside[0]!r}. {advice}")
+    if inside[:1] == ["constants"] and inside[1:] and inside[1].rpartition(".")[2] not in declared():
+        raise InputError(f"unknown constant {inside[1]!r}. {suggest_name(inside[1], declared())}")
+
+
 def _placement_source(source: Any, folder: Path) -> str:
     if not isinstance(source, str | Path):
         raise InputError(f"placement should be {', '.join(NAMED_PLACEMENTS)} or a file's path.")
     name = str(source).strip().lower().replace("_", "-")
     return name if name in NAMED_PLACEMENTS else str(locate(str(source).strip(), folder).absolute())
-
-
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    changes = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals or not key.strip() or not value.strip():
-            raise InputError(f"--set {assignment!r} needs a field and a value, as in --set plan.ep=32.")
-        changes[key] = parse_yaml(value, f"--set {key}")
-    return changes
-
-
-def _long_form(document: Mapping[str, Any], key: str) -> dict[str, Any]:
-    value = document.get(key)
-    if key == "routing":
-        value = routing_fields(value)
-    if isinstance(value, Mapping):
-        return tidy_keys(value)
-    return {"base": value} if key in ("model", "topology") and value is not None else {}
-
-
-_PATH_FIELDS = {"model", "topology", "routing", "placement", "base", "trace"}
-
-
-def apply_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    changed = tidy_keys(document)  # sections are copied as they are changed
-    for dotted, value in changes.items():
-        # A constant's own name may hold a dot.
-        *parents, leaf = dotted.split(".", 2) if ".constants." in dotted else dotted.split(".")
-        section = changed
-        for key in map(field_name, parents):
-            section[key] = dict(section.get(key) or {}) if key == "constants" else _long_form(section, key)
-            section = section[key]
-        leaf = leaf if "constants" in parents else field_name(leaf)
-        if value is None:
-            section.pop(leaf, None)
-        elif leaf in _PATH_FIELDS and isinstance(value, str | Path) and _is_path_from_here(str(value)):
-            section[leaf] = os.path.abspath(value)
-        else:
-            section[leaf] = value
-    return changed
-
-
-def _is_path_from_here(text: str) -> bool:
-    """An override is typed in the working directory, so a path that exists there wins over the scenario's folder."""
-    if is_confined():
-        return False
-    return os.path.exists(text) and (os.path.isfile(text) or os.sep in text or os.path.isfile(f"{text}/config.json"))

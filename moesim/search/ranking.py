@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moesim.base.documents import to_comments
 from moesim.base.errors import InputError
 from moesim.base.files import write_text
 from moesim.hardware.topology import topology_presets
@@ -51,7 +52,7 @@ class RankedPlan:
             "summary": self.summary,
             "gpus": self.scenario.gpus,
             "topology": self.scenario.topology.name,
-            **{name: getattr(self.result, name) for name in (*FIGURES, "step_time_interval_s", "layout")},
+            **{name: getattr(self.result, name) for name in (*FIGURES, "step_time_interval_s", "layout", "caveats")},
             "too_close_to_call": self.too_close_to_call,
             "objections": list(self.objections),
             "plan": self.plan,
@@ -64,7 +65,7 @@ class RankedPlan:
         if target.suffix.lower() == ".json":
             text = json.dumps({"version": 1, **moved.document}, indent=2) + "\n"
         else:
-            text = moved.to_yaml()
+            text = to_comments(f"Caveat: {caveat}" for caveat in self.result.caveats) + moved.to_yaml()
         write_text(target, text, self.scenario.input_files())
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
@@ -15,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 from moesim.base import units
 from moesim.base.documents import parse_yaml
 from moesim.base.errors import InputError
-from moesim.base.files import check_output
-from moesim.base.schema import field_name
+from moesim.base.files import is_confined
 from moesim.results.simulate import ScenarioSource, as_scenario, simulate
 from moesim.routing.placement import Placement
-from moesim.scenario.scenario import Scenario
+from moesim.scenario.overrides import dotted_name
+from moesim.scenario.scenario import Scenario, require_field
 from moesim.search.plans import best_result
-from moesim.search.sweep_file import FIGURES, TEXTS, Row, is_parquet, read_outcomes, write_rows
+from moesim.search.sweep_file import FIGURES, TEXTS, Row, SweepFile, flat
 from moesim.search.wording import describe_plan
 from moesim.search.workers import run_locally, run_on_dask
 
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MAX_POINTS = 100_000
 SAVE_EVERY_S = 5.0
+SHARE_SPENT_SAVING = 0.05
+_WITHOUT_FORMULAS = ("_data", "accuracy", "cli", "dashboard", "interop", "measure", "placement")
 
 Progress = Callable[[int, int], None]
 """Called with the work done and the work in all."""
@@ -49,7 +52,7 @@ class Sweep:
         import pandas as pd
 
         kinds = dict.fromkeys(FIGURES, "float64") | {"fits": "boolean"}
-        return pd.DataFrame(self.rows, columns=_columns(self.fields)).astype(kinds)
+        return pd.DataFrame(map(flat, self.rows), columns=["point", *self.fields, *FIGURES, *TEXTS]).astype(kinds)
 
     def to_dict(self) -> dict[str, Any]:
         return {"fields": self.fields, "rows": self.rows, "resumed": self.resumed}
@@ -59,10 +62,6 @@ class SweepInterrupted(KeyboardInterrupt):
     def __init__(self, finished: Sweep) -> None:
         super().__init__(f"{len(finished.rows):,} rows are in this exception's `finished`")
         self.finished = finished
-
-
-def _columns(fields: Iterable[str]) -> list[str]:
-    return ["point", *fields, *FIGURES, *TEXTS]
 
 
 def parse_axes(assignments: Iterable[str]) -> Axes:
@@ -102,48 +101,38 @@ def sweep(
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     inputs = _input_files(base, axes)
     identify = partial(_identity, base, axes, search, inputs)
-    path, sweep_id = (Path(output), identify()) if output else (None, "")
-    outcomes: dict[int, Row] = {}
-    if path:
-        is_parquet(path)
-        check_output(path, inputs)
-        if path.exists() and not overwrite:
-            outcomes = read_outcomes(path, sweep_id, len(points))
+    file = SweepFile(Path(output), identify(), len(points), inputs, overwrite) if output else None
+    outcomes = file.outcomes() if file else {}
     resumed, shown = len(outcomes), {name: _shown(values) for name, values in axes.items()}
     labels = [dict(zip(axes, values, strict=True)) for values in product(*shown.values())]
 
     def rows() -> list[Row]:
         return [{"point": at, **labels[at], **outcomes[at]} for at in sorted(outcomes)]
 
-    def save() -> float:
-        """Returns when to do so again, late enough that saving stays a small part of the work."""
-        start_s = time.monotonic()
-        if path and len(outcomes) > resumed:
-            write_rows(path, _columns(axes), rows(), sweep_id, inputs)
-        return start_s + max(SAVE_EVERY_S, 20 * (time.monotonic() - start_s))
-
     run, jobs = partial(_run_point, base, search), [each for each in enumerate(points) if each[0] not in outcomes]
     results = run_locally(run, jobs, workers) if dask is None else run_on_dask(run, jobs, dask, identify)
-    save_at_s = save()
+    save_at_s = time.monotonic() + SAVE_EVERY_S
     try:
         with closing(results):
             for at, outcome in results:
                 outcomes[at] = outcome
-                if time.monotonic() > save_at_s:
-                    save_at_s = save()
+                if file and not file.is_stream and (start_s := time.monotonic()) > save_at_s:
+                    file.save(rows())
+                    save_at_s = start_s + max(SAVE_EVERY_S, (time.monotonic() - start_s) / SHARE_SPENT_SAVING)
                 if progress:
                     progress(len(outcomes), len(points))
     except KeyboardInterrupt:
         raise SweepInterrupted(Sweep(list(axes), rows(), resumed)) from None
     finally:
-        save()
+        if file:
+            file.save(rows())
     return Sweep(list(axes), rows(), resumed)
 
 
 def _checked_axes(vary: Mapping[str, Iterable[Any]]) -> Axes:
     axes: Axes = {}
     for written, values in vary.items():
-        name = ".".join(map(field_name, written.split("."))) if ".constants." not in written else written
+        require_field(name := dotted_name(written))
         if name in axes:
             raise InputError(f"{name} is varied twice. List its values once.")
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
@@ -170,15 +159,16 @@ def _shown(values: list[Any]) -> list[Any]:
 
 
 def _input_files(base: Scenario, axes: Axes) -> list[Path]:
-    """Those of the scenario and those that swept values name. A misspelt field is refused here, before any work."""
+    """Those of the scenario and those that swept values name."""
     files = base.input_files()
     for name, values in axes.items():
-        for value in [values[0], *(value for value in values[1:] if isinstance(value, str | Mapping))]:
-            try:
-                files += base.override({name: value}).input_files()
-            except InputError as error:
-                if "unknown " in str(error) and not isinstance(value, Mapping):
-                    raise
+        for value in values:
+            if isinstance(value, str | Mapping):
+                # Alone, a value may clash with the rest of the scenario though some points take it.
+                if isinstance(value, str) and not is_confined() and os.path.isfile(value):
+                    files.append(Path(value).absolute())
+                with suppress(InputError):
+                    files += base.override({name: value}).input_files()
     return list(dict.fromkeys(files))
 
 
@@ -186,16 +176,18 @@ def _input_files(base: Scenario, axes: Axes) -> list[Path]:
 def _program_digest() -> bytes:
     """Of moesim's formulas and constants, so that rows from two versions are never mixed."""
     package = Path(__file__).parents[1]
-    parts = ("model", "hardware", "plan", "routing", "cost", "engine")
-    files = [path for part in parts for path in sorted((package / part).rglob("*")) if path.suffix in (".py", ".yaml")]
+    sources = [path for path in sorted(package.rglob("*")) if path.suffix in (".py", ".yaml")]
+    files = [path for path in sources if path.relative_to(package).parts[0] not in _WITHOUT_FORMULAS]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 
 def _identity(base: Scenario, axes: Axes, search: bool, inputs: list[Path]) -> str:
     digest = hashlib.sha256(_program_digest())
-    settled = [base.model.model_dump(), base.topology.model_dump(), base.plan.given(), base.routing.model_dump()]
+    resolved = [base.model.model_dump(), base.topology.model_dump(), base.plan.given(), base.routing.model_dump()]
     placement = base.placement.slots.tolist() if isinstance(base.placement, Placement) else base.placement
-    digest.update(json.dumps([settled, base.gpus, placement, base.train_tokens, axes, search], default=str).encode())
+    outlasting = sorted(item for item in base.overrides.items() if item[0].partition(".")[0] in axes)
+    job = [resolved, outlasting, base.gpus, placement, base.train_tokens, axes, search]
+    digest.update(json.dumps(job, default=str).encode())
     for path in inputs:
         if path != base.path:
             with suppress(OSError), path.open("rb") as file:
@@ -209,7 +201,7 @@ def _run_point(base: Scenario, search: bool, job: tuple[int, dict[str, Any]]) ->
         scenario = base.override(changes)
         result = best_result(scenario) if search else simulate(scenario)
     except InputError as error:
-        return at, dict.fromkeys(FIGURES) | {"simulated_plan": "", "error": " ".join(str(error).split())}
+        return at, dict.fromkeys(FIGURES) | {"simulated_plan": "", "error": " ".join(str(error).split()), "caveats": []}
     figures = vars(result) | dict(zip(FIGURES[1:3], result.step_time_interval_s, strict=True))
     row: Row = {name: bool(figures[name]) if name == "fits" else float(figures[name]) for name in FIGURES}
-    return at, row | {"simulated_plan": describe_plan(result.plan), "error": ""}
+    return at, row | {"simulated_plan": describe_plan(result.plan), "error": "", "caveats": result.caveats}

@@ -1,6 +1,8 @@
-"""A plan in a few words."""
+"""Plans in a few words, and the footnotes of a table of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import count, product
+from string import ascii_lowercase
 from typing import Any
 
 from moesim.base import units
@@ -14,7 +16,7 @@ def degrees_and_schedule(plan: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def describe_plan(plan: Mapping[str, Any]) -> str:
-    """What a search chooses, from a plan with every field settled."""
+    """What a search chooses, from a plan with every field resolved."""
     degrees, schedule = degrees_and_schedule(plan)
     words = {
         degrees: True,
@@ -30,3 +32,16 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         f"recompute {units.setting(plan['recompute'])}": plan["recompute"],
     }
     return ", ".join(word for word, applies in words.items() if applies)
+
+
+def footnotes(caveats_by_row: Iterable[list[str]]) -> tuple[list[str], list[str]]:
+    """Each row's marks, such as `[a,b]`, and the lines that explain them. A caveat of every row needs no mark."""
+    rows = list(caveats_by_row)
+    distinct = dict.fromkeys(caveat for row in rows for caveat in row)
+    common = [caveat for caveat in distinct if all(caveat in row for row in rows)]
+    letters = ("".join(word) for length in count(1) for word in product(ascii_lowercase, repeat=length))
+    letter_of = {caveat: next(letters) for caveat in distinct if caveat not in common}
+    marks = [",".join(letter_of[caveat] for caveat in row if caveat in letter_of) for row in rows]
+    lines = [f"[{letter}] {caveat}" for caveat, letter in letter_of.items()]
+    lines += [f"{'Caveat for all' if len(rows) > 1 else 'Caveat'}: {caveat}" for caveat in common]
+    return [mark and f"[{mark}]" for mark in marks], lines

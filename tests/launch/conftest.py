@@ -37,7 +37,7 @@ def exports():
                     if framework_objections(complete, model, 32, drops_tokens=framework == "megatron"):
                         continue
                     scenario = moesim.load(document | {"routing": rng.choice(routings)})
-                    launch = moesim.export_launch(scenario)
+                    launch = moesim.export_launch(scenario, allow_oom=True)
                 except moesim.InputError:
                     continue
                 yield scenario, launch

@@ -26,7 +26,7 @@ def test_random_plans_survive_export_and_import(exports):
 @pytest.mark.parametrize("model", model_presets())
 def test_presets_survive_export_and_import(small, model):
     scenario = small(model=model, plan__ep=None, plan__pp=2, routing="balanced", topology__nic_gbps=100)
-    assert_round_trip(scenario, moesim.export_launch(scenario))
+    assert_round_trip(scenario, moesim.export_launch(scenario, allow_oom=True))
 
 
 def test_bash_passes_the_exported_arguments_unchanged(small):

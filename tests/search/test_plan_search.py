@@ -181,7 +181,7 @@ def test_the_bound_sees_gradients_that_cross_a_slow_nic(overlap):
 def test_every_plan_offered_can_be_exported(changes):
     space = Space(scenario(gpus=8, plan__tp=1, plan__recompute="none", **changes))
     for group, at in random.Random(0).sample(places(space), 20):
-        assert moesim.export_launch(space.scenario.with_plan(space.plan(space.fields(group, at)))).text
+        assert moesim.export_launch(space.scenario.with_plan(space.plan(space.fields(group, at))), allow_oom=True).text
 
 
 def test_graphed_experts_need_padding():

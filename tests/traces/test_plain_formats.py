@@ -82,7 +82,10 @@ def test_convert_keeps_the_routing(tmp_path, cli, name, ids, counts):
     ids[5, 2, 1] = -1
     for source, array in (("ids.npy", ids), ("counts.npy", counts)):
         np.save(tmp_path / source, array)
-        assert cli("trace", "convert", tmp_path / source, "-o", tmp_path / name, "--json").json["layers"] == 7
+        assert (
+            cli("trace", "convert", tmp_path / source, "-o", tmp_path / name, "--overwrite", "--json").json["layers"]
+            == 7
+        )
         before, after = read_trace(tmp_path / source), read_trace(tmp_path / name)
         assert np.array_equal(before.counts.sum(0), after.counts.sum(0))
         assert name == "t.json" or np.array_equal(before.ids, after.ids)

@@ -11,7 +11,7 @@ from moesim.search.ranking import RankedPlan, Search
 
 FIGURES = {
     "step_time_s": "Step time (s)",
-    "tokens_per_s_per_gpu": "Tokens/s a GPU",
+    "tokens_per_s_per_gpu": "Tokens/s per GPU",
     "mfu": "MFU (share of BF16 peak)",
     "peak_memory_gib": "Peak memory (GiB)",
     "all_to_all_s": "All-to-all (s)",
@@ -30,7 +30,7 @@ def pareto(found: Search, current: Result) -> go.Figure:
             y=[each.step_time_s for each in plans],
             name=name,
             customdata=[[first + at] for at in range(len(plans))],
-            hovertext=[escape(each.summary) for each in plans],
+            hovertext=["<br>".join(map(escape, [each.summary, *each.result.caveats])) for each in plans],
             hovertemplate="%{hovertext}<br>%{y:.4g} s, %{x:.1f} GiB<extra></extra>",
             unselected={"marker": {"opacity": 1}},
             **look,

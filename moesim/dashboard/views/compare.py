@@ -8,10 +8,11 @@ import streamlit as st
 
 from moesim.base import units
 from moesim.dashboard.charts import step
-from moesim.dashboard.text import chart, messages, table
+from moesim.dashboard.text import caveats, chart, messages, table
 from moesim.dashboard.visit import Visit
 from moesim.results.result import Result
 from moesim.results.simulate import compare
+from moesim.search.wording import footnotes
 
 
 def show(visit: Visit, result: Result) -> None:
@@ -23,10 +24,10 @@ def show(visit: Visit, result: Result) -> None:
     first = visit.pins[0]
     figures: dict[str, Callable[[Result], str]] = {
         "Step time": lambda each: units.seconds(each.step_time_s),
-        "Tokens/s a GPU": lambda each: f"{each.tokens_per_s_per_gpu:,.0f}",
+        "Tokens/s per GPU": lambda each: f"{each.tokens_per_s_per_gpu:,.0f}",
         "Against A": lambda each: f"{each.tokens_per_s_per_gpu / first.tokens_per_s_per_gpu - 1:+.1%}",
         "MFU": lambda each: f"{each.mfu:.1%}",
-        "Peak memory": lambda each: f"{each.peak_memory_gib:,.1f} GiB" + " (does not fit)" * (not each.fits),
+        "Peak memory": lambda each: f"{each.peak_memory_gib:,.1f} GiB",
         "Days": lambda each: f"{each.days:,.1f}",
         "Cost": lambda each: f"${units.count(each.cost_usd)}",
     }
@@ -34,7 +35,10 @@ def show(visit: Visit, result: Result) -> None:
     differences = compare(shown.values()).differences()
     rows = [(name, *map(cell, shown.values())) for name, cell in figures.items()]
     rows += [(name, *map(units.setting, values)) for name, values in differences.items()]
-    table(("Results, and the settings that differ", *shown), rows, bold=["Step time"])
+    marks, lines = footnotes(each.caveats for each in shown.values())
+    names = [f"{name} {mark}".strip() for name, mark in zip(shown, marks, strict=True)]
+    table(("Results, and the settings that differ", *names), rows, bold=["Step time"])
+    caveats(lines)
 
     def reopen(pin: Result) -> None:
         with visit.attempt("pins"):

@@ -1,9 +1,11 @@
 """The open plan as a framework's launch."""
 
+from functools import partial
+
 import streamlit as st
 
 from moesim.base.errors import InputError
-from moesim.dashboard.text import bullets, plain, running
+from moesim.dashboard.text import bullets, caveats, plain, running
 from moesim.dashboard.visit import Visit
 from moesim.interop.export import EXPORT_FRAMEWORKS, export_launch
 from moesim.results.result import Result
@@ -17,8 +19,10 @@ def show(visit: Visit, result: Result) -> None:
     default = own if own in EXPORT_FRAMEWORKS else EXPORT_FRAMEWORKS[0]
     row = st.container(horizontal=True, vertical_alignment="bottom")
     framework = row.segmented_control("Launch with", EXPORT_FRAMEWORKS, default=default, required=True)
+    allow_oom = row.toggle("Even if it does not fit")
     try:
-        launch = visit.derived(f"launch {framework}", lambda: export_launch(result.step.job.scenario, framework))
+        export = partial(export_launch, result.step.job.scenario, framework, allow_oom)
+        launch = visit.derived(f"launch {framework} {allow_oom}", export)
     except InputError as error:
         cause, *rest = str(error).splitlines()
         reasons = "".join(f"\n- {plain(line.removeprefix('  - '))}" for line in rest[:-1])
@@ -28,6 +32,7 @@ def show(visit: Visit, result: Result) -> None:
         return
     name, language = _FILES[framework]
     row.download_button(name, launch.text, name, icon=":material/download:", on_click="ignore")
+    caveats(caveat for caveat in launch.caveats if caveat not in result.caveats)
     bullets(launch.notes)
     st.code(launch.text, language, height=460)
 

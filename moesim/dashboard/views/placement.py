@@ -9,7 +9,7 @@ from moesim.base import units
 from moesim.dashboard.charts.style import heat_map
 from moesim.dashboard.controls import bound, uploader
 from moesim.dashboard.portable import named_files, written
-from moesim.dashboard.text import chart, heading, messages, plain, running, table
+from moesim.dashboard.text import caveats, chart, heading, messages, plain, running, table
 from moesim.dashboard.uploads import save
 from moesim.dashboard.visit import Visit
 from moesim.placement.place import place
@@ -17,7 +17,8 @@ from moesim.placement.result import PlacementResult
 from moesim.results.loads import Loads, loads_of
 from moesim.results.result import Result
 from moesim.routing.placement import NAMED_PLACEMENTS, resolve_placement
-from moesim.scenario.scenario import Scenario, apply_changes, from_document
+from moesim.scenario.overrides import apply_changes
+from moesim.scenario.scenario import Scenario, from_document
 from moesim.train.step import prepare
 
 FILES = {"moesim": "placement.yaml", "sglang": "placement.json", "trtllm": "placement-trtllm.yaml"}
@@ -80,11 +81,18 @@ def _outcome(visit: Visit, placed: Optimised) -> None:
     rows = [
         (
             *(score.placement, units.seconds(score.step_time_s), units.seconds(score.layer_time_s)),
-            *(f"{score.rank_imbalance:.2f}x", units.size(score.cross_node_bytes), f"{score.peak_memory_gib:,.1f} GiB"),
+            *(
+                f"{score.rank_imbalance:.2f}x",
+                units.size(score.cross_node_bytes),
+            ),
+            f"{score.peak_memory_gib:,.1f} GiB{'' if score.fits else ' (does not fit)'}",
         )
         for score in found.scores
     ]
-    table(("Placement", "Step", "MoE layer", "Fullest rank", "Cross-node", "Memory"), rows, bold=["optimised"])
+    table(
+        ("Placement", "Step", "MoE layer", "Most loaded rank", "Cross-node", "Memory"), rows, bold=[found.recommended]
+    )
+    caveats(found.caveats)
     scored = f"scored on {found.scored_on}" if found.unseen else "scored on the same"
     st.caption(plain(" ".join([f"Fitted on {found.fitted_on}; {scored}.", *found.notes])))
     most = max(placed.before.by_rank.max(), placed.after.by_rank.max(), 1.1)

@@ -27,7 +27,7 @@ def show(visit: Visit, result: Result) -> None:
         ),
         "MFU": (
             f"{result.mfu:.1%}",
-            f"{result.tokens_per_s_per_gpu:,.0f} tokens/s a GPU",
+            f"{result.tokens_per_s_per_gpu:,.0f} tokens/s per GPU",
             "Model FLOPs (causal attention, no recomputation) over the data sheet's dense BF16 rate.",
         ),
         f"Cost of {units.count(result.train_tokens)} tokens": (
@@ -38,7 +38,7 @@ def show(visit: Visit, result: Result) -> None:
         "Peak memory": (
             f"{result.peak_memory_gib:,.1f} GiB",
             fit,
-            "Allocated on the fullest GPU. The limit is the device's memory less the CUDA context and NCCL's buffers.",
+            "Allocated on the most loaded GPU. The limit is its memory less the CUDA context and NCCL's buffers.",
         ),
     }
     for column, (label, rest) in zip(st.columns(len(headlines)), headlines.items(), strict=True):
@@ -53,7 +53,5 @@ def show(visit: Visit, result: Result) -> None:
     with memory:
         heading("Memory by pipeline rank", "At each rank's own peak during the step.")
         chart(step.memory(result, CHART_HEIGHT), "memory")
-    if result.uncalibrated:
-        st.caption(plain(f"The interval is wider than usual: {'; '.join(result.uncalibrated)}."))
     with st.expander(f"{len(result.assumptions)} assumptions"):
         bullets(result.assumptions)

@@ -18,7 +18,8 @@ from moesim.routing.formats import SUFFIXES
 from moesim.routing.info import trace_info
 from moesim.routing.pool import trace_of
 from moesim.routing.spec import APPLIES_TO, POLICIES, Routing
-from moesim.scenario.scenario import apply_changes, from_document
+from moesim.scenario.overrides import apply_changes
+from moesim.scenario.scenario import from_document
 
 SPANS = ("One micro-batch", "Whole step")
 
@@ -43,7 +44,7 @@ def _controls(visit: Visit) -> None:
     current = f"trace {trace.name}" if trace else routing.policy
     picked = bound("routing", current, lambda policy: visit.change("routing", {"routing": policy}))
     about = "How tokens choose experts. `natural` is a trained router, and `balanced` is perfectly even."
-    st.selectbox("Routing", list(dict.fromkeys([current] * bool(trace) + list(POLICIES))), help=about, **picked)
+    st.selectbox("Routing", [current, *POLICIES] if trace else POLICIES, help=about, **picked)
     messages(visit, "routing")
     about = f"A recording of real routing: {', '.join(SUFFIXES)}. Choose the files of all ranks together."
     uploader(visit, "trace", "Or upload a trace", about, partial(_use_trace, visit), several=True)
@@ -71,7 +72,7 @@ def _use_trace(visit: Visit, name: str) -> None:
 def _cost(result: Result) -> None:
     skew = result.imbalance
     dropped = f"; {skew.dropped_share:.1%} dropped" if skew.dropped_share else ""
-    balanced, routed, fullest = st.columns(3)
+    balanced, routed, most_loaded = st.columns(3)
     with balanced:
         headline(
             "Balanced step",
@@ -85,11 +86,13 @@ def _cost(result: Result) -> None:
             "With this routing",
             units.seconds(result.step_time_s),
             change,
-            "Every rank waits for the fullest, in each layer.",
+            "Every rank waits for the most loaded, in each layer.",
         )
-    with fullest:
+    with most_loaded:
         about = "The most load over the mean load, in each layer and micro-batch, averaged over them."
-        headline("Fullest rank", f"{skew.rank_imbalance:.2f}x", f"fullest expert {skew.expert_imbalance:.2f}x", about)
+        headline(
+            "Most loaded rank", f"{skew.rank_imbalance:.2f}x", f"busiest expert {skew.expert_imbalance:.2f}x", about
+        )
 
 
 def _loads(visit: Visit, result: Result) -> None:

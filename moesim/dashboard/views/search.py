@@ -6,13 +6,14 @@ import streamlit as st
 
 from moesim.base import units
 from moesim.dashboard.charts import plans
-from moesim.dashboard.text import chart, messages, plain, running
+from moesim.dashboard.text import caveats, chart, messages, plain, running
 from moesim.dashboard.views import compare, launch, sweep
 from moesim.dashboard.visit import MAX_PINS, Visit
 from moesim.results.result import Result
 from moesim.search.plans import search_plans
 from moesim.search.ranking import RankedPlan, Search
 from moesim.search.space import SEARCHED
+from moesim.search.wording import footnotes
 
 _WIDTHS = (0.35, 5.4, 1.1, 0.9, 1.1, 1.7)
 
@@ -62,7 +63,7 @@ def _search(visit: Visit, result: Result) -> None:
     if not found.plans:
         st.warning(plain(found.why_nothing_fits()))
         return
-    unfinished = " The search met its limit, so a faster plan may exist." * (found.unexplored_s is not None)
+    unfinished = " The search met its limit, so a faster plan may exist." if found.unexplored_s is not None else ""
     st.caption(
         plain(
             f"{start.model.name} on {start.gpus:,} x {start.topology.name}: {found.plans_considered:,} legal plans, "
@@ -87,17 +88,20 @@ def _open(visit: Visit, plan: RankedPlan) -> None:
 
 
 def _ranking(visit: Visit, found: Search, current: Result) -> None:
+    marks, lines = footnotes(each.result.caveats for each in found.plans)
     with st.container(gap="xsmall", key="ranking"):
         for column, title in zip(st.columns(_WIDTHS), ("", "Plan", "Step", "MFU", "Memory", ""), strict=True):
             column.markdown(title and f"**{title}**")
         for at, each in enumerate(found.plans, 1):
             *cells, buttons = st.columns(_WIDTHS, vertical_alignment="center")
-            step = "≈ " * each.too_close_to_call + units.seconds(each.step_time_s)
-            texts = (str(at), each.summary, step, f"{each.result.mfu:.1%}", f"{each.result.peak_memory_gib:.1f} GiB")
-            for place, (cell, text) in enumerate(zip(cells, texts, strict=True)):
-                cell.text(text, help=plain("; ".join(each.objections)) if each.objections and place == 1 else None)
+            step = f"{'≈ ' if each.too_close_to_call else ''}{units.seconds(each.step_time_s)}"
+            summary = f"{each.summary} {marks[at - 1]}".strip()
+            texts = (str(at), summary, step, f"{each.result.mfu:.1%}", f"{each.result.peak_memory_gib:.1f} GiB")
+            for cell, text in zip(cells, texts, strict=True):
+                cell.text(text)
             with buttons.container(horizontal=True, gap="xsmall", wrap=False):
                 is_open = each.scenario == current.step.job.scenario
                 st.button("Open", key=f"open-{at}", on_click=partial(_open, visit, each), disabled=is_open)
                 full = visit.is_pinned(each.result) or len(visit.pins) >= MAX_PINS
                 st.button("Pin", key=f"pin-{at}", on_click=partial(visit.pin, each.result), disabled=full)
+    caveats(lines)

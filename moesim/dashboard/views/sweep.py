@@ -6,7 +6,7 @@ from moesim.base import units
 from moesim.base.schema import Record
 from moesim.dashboard.charts import plans
 from moesim.dashboard.limits import check_sweep
-from moesim.dashboard.text import bullets, chart, plain, running, table
+from moesim.dashboard.text import bullets, caveats, chart, plain, running, table
 from moesim.dashboard.visit import Visit, choices_of
 from moesim.hardware.topology import Topology, topology_presets
 from moesim.model.architecture import Model
@@ -14,6 +14,7 @@ from moesim.results.result import Result
 from moesim.routing.spec import Routing
 from moesim.search.sweeps import Sweep, parse_axes, sweep
 from moesim.search.what_if import what_if
+from moesim.search.wording import footnotes
 from moesim.train.plan.fields import Plan
 
 _SECTIONS: dict[str, type[Record]] = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
@@ -55,7 +56,8 @@ def show(visit: Visit, result: Result) -> None:
                 disabled=not field,
                 persist_state="session",
             )
-            assignments += [f"{field}={typed}"] * bool(field)
+            if field:
+                assignments.append(f"{field}={typed}")
     with st.container(horizontal=True, vertical_alignment="bottom"):
         name = st.selectbox("Show", list(plans.FIGURES), format_func=plans.FIGURES.__getitem__, width=260)
         asked = st.button("Run sweep", type="primary")
@@ -79,6 +81,13 @@ def _swept(swept: Sweep, name: str) -> None:
     else:
         chart(plans.grid(points, swept.fields[0], swept.fields[1], name), "swept")
         st.caption("✕ does not fit in memory. An empty cell cannot run.")
+    simulated = [row for row in swept.rows if not row["error"]]
+    marks, lines = footnotes(row["caveats"] for row in simulated)
+    if any(marks):
+        cells = [[*(units.setting(row[field]) for field in swept.fields), f"{row[name]:,.2f}"] for row in simulated]
+        marked = [(*row, mark) for row, mark in zip(cells, marks, strict=True) if mark]
+        table((*swept.fields, plans.FIGURES[name], "Caveats"), marked, left=len(swept.fields))
+    caveats(lines)
     if failed := [row for row in swept.rows if row["error"]]:
         with st.expander(f"{len(failed)} of {len(swept.rows)} points cannot run", len(failed) == len(swept.rows)):
             bullets(f"{', '.join(str(row[field]) for field in swept.fields)}: {row['error']}" for row in failed)
@@ -87,23 +96,25 @@ def _swept(swept: Sweep, name: str) -> None:
 def what_would_help(visit: Visit, result: Result) -> None:
     with st.spinner("Trying each change"):
         found = visit.derived("what_if", lambda: what_if(result.step.job.scenario))
+    (own_mark, *marks), lines = footnotes([result.caveats, *(each.caveats for each in found.changes)])
     rows = [
         (
-            each.name,
+            f"{each.name} {mark}".strip(),
             units.seconds(each.step_time_s),
             f"{each.speedup - 1:+.1%}",
             f"{each.days:,.1f}",
             f"${units.count(each.cost_usd)}",
         )
-        for each in found.changes
+        for each, mark in zip(found.changes, marks, strict=True)
     ]
     now = (
-        "as it stands",
+        f"as it stands {own_mark}".strip(),
         units.seconds(result.step_time_s),
         "",
         f"{result.days:,.1f}",
         f"${units.count(result.cost_usd)}",
     )
     table(("The same plan with", "Step", "Throughput", "Days", "Cost"), [*rows, now], bold=now[:1])
+    caveats(lines)
     if (limit := found.skew_limit) and limit.verdict == "limited":
         st.caption(plain(f"It fits in memory until routing is {limit.skew:g} times as skewed as a trained router's."))

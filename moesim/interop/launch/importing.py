@@ -21,7 +21,8 @@ from moesim.interop.launch.plan_flags import companion_flags, read_plan
 from moesim.interop.launch.spelling import megatron_flag_names
 from moesim.model.architecture import Model
 from moesim.model.load import load_model
-from moesim.scenario.scenario import Scenario, apply_changes, load, parse_assignments
+from moesim.scenario.overrides import apply_changes, parse_assignments
+from moesim.scenario.scenario import Scenario, load
 from moesim.train.plan.defaults import complete_plan
 
 MAX_SCRIPT_BYTES = 2**18

@@ -88,12 +88,15 @@ class Plan(Record):
     dp_overlap: bool = Field(True, description="Gradient and parameter traffic runs beneath compute.")
 
     framework: Annotated[Framework, AnyCase] = Field("megatron", description="Sets software costs and defaults.")
-    release: str = Field("latest", description="The framework's date, as `2025` or `2025-09`.")
+    release: str = Field("latest", description="The framework's date, as `2025`, `2025-09` or `2025.09`.")
 
     @field_validator("release", mode="before")
     @classmethod
     def _date(cls, value: Any) -> str:
-        text = str(value).strip().lower()
+        text = str(value).strip().lower().replace(".", "-")
+        if isinstance(value, float) and text.endswith("-1"):
+            raise InputError(f"the number {value} may be January or October. Write {value:.0f}-01 or {value:.0f}-10.")
+        text = re.sub(r"(?<=^\d{4}-)(?=\d$)", "0", text)
         if not (date := re.fullmatch(r"(latest|20\d\d(-(0[1-9]|1[0-2]))?)(-\d\d)?", text)):
             raise InputError(f"{text[:40]!r} is not a date. Write a year, a year and month (2025-09), or latest.")
         return date[1]
