@@ -29,7 +29,9 @@ LayoutOption = Annotated[str | None, typer.Option(help="Its layout string.", ric
 SlotMapOption = Annotated[
     Path | None, typer.Option(help="The placement file under which slots were counted.", rich_help_panel=_READING)
 ]
-RepeatsOption = Annotated[bool, typer.Option("--drop-repeats", help="Leave out runs of identical (warm-up) tokens.")]
+RepeatsOption = Annotated[
+    bool, typer.Option("--drop-repeats/--keep-repeats", help="Leave out runs of identical (warm-up) tokens.")
+]
 
 
 def _read(path: Path, model: Any, **options: Any) -> "Trace":
@@ -43,7 +45,7 @@ def info(
     ep: Annotated[int | None, typer.Option(help="Expert-parallel ranks; 8 by default.")] = None,
     gpus_per_node: Annotated[int, typer.Option(help="Ranks in a node.")] = 8,
     every_layer: Annotated[bool, typer.Option("--layers", help="List every layer, not only the worst.")] = False,
-    drop_repeats: RepeatsOption = False,
+    drop_repeats: RepeatsOption = True,
     experts: ExpertsOption = None,
     pp: PpOption = None,
     layout: LayoutOption = None,
@@ -61,7 +63,7 @@ def convert(
     file: TraceArgument,
     output: OutputOption,
     model: ModelOption = None,
-    drop_repeats: RepeatsOption = False,
+    drop_repeats: RepeatsOption = True,
     experts: ExpertsOption = None,
     pp: PpOption = None,
     layout: LayoutOption = None,

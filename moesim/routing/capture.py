@@ -145,7 +145,7 @@ class RoutingRecorder:
             seq_lens=np.array(self._seq_lens) if sum(self._seq_lens) == len(layers[0]) else None,
             decoder_layers=getattr(getattr(self._model, "config", None), "num_hidden_layers", None),
         )
-        return clean(name, recording)
+        return clean(name, recording, model=None, drop_repeats=False)
 
 
 def _in_backward() -> bool:

@@ -9,8 +9,7 @@ from moesim.model.architecture import Model
 from moesim.routing.trace import Trace
 
 ADAPT_ADVICE = "Use a trace of this model, or set routing.adapt=true to apply its skew to this one."
-# With this many picks for each expert, a run of unused ids at the top is no accident.
-CONCLUSIVE_PICKS = 20
+LEAST_CHANCE = 1e-6
 
 
 def fit_to_model(trace: Trace, model: Model) -> Trace:
@@ -19,7 +18,7 @@ def fit_to_model(trace: Trace, model: Model) -> Trace:
         raise InputError(f"{model.name} has no experts, so the trace {trace.name} cannot be of it. Name an MoE model.")
     layer_ids = _layers_of(trace, model)
     clashes = []
-    if not _experts_agree(trace, model):
+    if not (experts_agree := _experts_agree(trace, model)):
         held = f"{trace.experts} experts" if trace.experts_stated else f"expert ids up to {trace.experts - 1}"
         clashes.append(f"{held} against {model.experts} experts")
     if trace.top_k not in (None, model.top_k):
@@ -29,10 +28,16 @@ def fit_to_model(trace: Trace, model: Model) -> Trace:
         named = f" ({trace.layer_ids[0]} to {trace.layer_ids[-1]})" if trace.layer_ids else ""
         clashes.append(f"{trace.layers} MoE layers{named} against {len(moe)} ({moe[0]} to {moe[-1]})")
     if clashes:
-        replicas = len(clashes) == 1 and model.experts < trace.experts
+        advice = ADAPT_ADVICE
+        if len(clashes) == 1 and not experts_agree:
+            advice += _experts_advice(trace, model)
+        raise InputError(f"{trace.name} is not a trace of {model.name}: it has {', and '.join(clashes)}. {advice}")
+    whole = layer_ids == model.moe_layer_ids
+    if not whole and (empty := sorted(set(trace.dense_layers) & set(model.moe_layer_ids))):
         raise InputError(
-            f"{trace.name} is not a trace of {model.name}: it has {', and '.join(clashes)}. {ADAPT_ADVICE}"
-            + (" If its ids are physical slots, translate them with `trace convert --slot-map`." if replicas else "")
+            f"{trace.name} holds no routing in {len(empty)} of the {len(model.moe_layer_ids)} MoE layers of "
+            f"{model.name}, from layer {empty[0]}. Record every pipeline stage, or set routing.adapt=true to spread "
+            "the other layers over the model."
         )
     notes = trace.notes
     if trace.layer_ids not in (None, layer_ids):
@@ -45,7 +50,8 @@ def fit_to_model(trace: Trace, model: Model) -> Trace:
         layer_ids=layer_ids,
         top_k=model.top_k,
         experts_stated=True,
-        decoder_layers=model.layers,
+        decoder_layers=model.layers if whole else trace.decoder_layers,
+        dense_layers=(),
         notes=notes,
     )
 
@@ -53,8 +59,17 @@ def fit_to_model(trace: Trace, model: Model) -> Trace:
 def _experts_agree(trace: Trace, model: Model) -> bool:
     if trace.experts_stated or trace.experts >= model.experts:
         return trace.experts == model.experts
-    # Fewer layers and fewer experts together mean a smaller model, and not a collapsed router.
-    return trace.layers >= len(model.moe_layer_ids) or trace.counts.sum() < CONCLUSIVE_PICKS * model.experts
+    # Ids are arbitrary, so even a collapsed router uses high ones in some layer. This is the chance that all the
+    # experts in use have low ids.
+    return (trace.experts / model.experts) ** int(trace.counts.any(0).sum()) > LEAST_CHANCE
+
+
+def _experts_advice(trace: Trace, model: Model) -> str:
+    if trace.experts > model.experts:
+        return " If its ids are physical slots, translate them with `trace convert --slot-map`."
+    if not trace.experts_stated:
+        return f" If the other experts really got no token, say so with `trace convert --experts {model.experts}`."
+    return ""
 
 
 def _layers_of(trace: Trace, model: Model) -> tuple[int, ...] | None:

@@ -40,16 +40,16 @@ def trace_of(routing: Routing, model: Model) -> Trace:
 
     files = [path.stat() for path in trace_files(routing.trace)]
     stamps = tuple((file.st_ino, file.st_mtime_ns, file.st_size) for file in files)
-    return _read(routing.trace, model, routing.adapt, stamps)
+    return _read(routing.trace, model, routing.adapt, routing.drop_repeats, stamps)
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, model: Model, adapt: bool, stamps: object) -> Trace:
+def _read(path: Path, model: Model, adapt: bool, drop_repeats: bool, stamps: object) -> Trace:
     from moesim.routing.formats import read_trace
 
     try:
-        return read_trace(path, model)
+        return read_trace(path, model, drop_repeats=drop_repeats)
     except InputError:
         if not adapt:
             raise
-    return read_trace(path)  # another model's trace
+    return read_trace(path, drop_repeats=drop_repeats)  # another model's trace

@@ -25,6 +25,7 @@ SCORED = ("softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", *_GROUPE
 _CAN_OVERFLOW = ("a trace", *(name for name in POLICIES if name not in ("base", "expert-choice")))
 APPLIES_TO = {
     "adapt": ("a trace",),
+    "drop_repeats": ("a trace",),
     "skew": ("natural", *SCORED),
     "lasting_skew": SCORED,
     "noise": ("noisy",),
@@ -66,7 +67,8 @@ class Routing(Record):
     )
     trace: TraceSource | None = Field(None, description="A trace file to replay.")
     adapt: bool = Field(False, description="Apply the trace's skew to a model of another shape.")
-    seed: CountOrZero = Field(0, description="Seeds every random draw.")
+    drop_repeats: bool = Field(True, description="Leave out the trace's long runs of identical (warm-up) tokens.")
+    seed: CountOrZero = Field(0, description="Seeds every random choice.")
     skew: Strength = Field(
         1, description="Scales how strongly each sequence favours some experts; 1 is a trained router."
     )

@@ -34,6 +34,8 @@ class Trace:
     """False if the number of experts is only the highest id plus one."""
     decoder_layers: int | None = None
     """Of the recorded model, dense ones included, where the source tells."""
+    dense_layers: tuple[int, ...] = ()
+    """The layers for which the source holds a row without routing, as it does for dense ones."""
     whole: tuple[int, Blocks] | None = None
     """The number of tokens and all their ids, where `ids` is a sample."""
 

@@ -83,14 +83,16 @@ def megatron_trace(folder, ids, pp, vpp, recompute=False):
             | {"top_indices": batches[batch, rank % 2, :, layer - 1].tolist()}
             for group in range(0, 4, pp)
             for chunk in range(vpp)
-            for batch in range(group, group + pp)
+            for batch in range(group, min(group + pp, 4))
             for local in range(size)
             if (layer := (chunk * pp + rank // 2) * size + local)
         ]
         lines(folder / f"router_trace_rank{rank}.jsonl", records * (1 + recompute))
 
 
-@pytest.mark.parametrize(("pp", "vpp", "recompute"), [(1, 1, False), (2, 1, True), (4, 1, False), (2, 2, True)])
+@pytest.mark.parametrize(
+    ("pp", "vpp", "recompute"), [(1, 1, False), (2, 1, True), (4, 1, False), (8, 1, False), (2, 2, True)]
+)
 def test_megatron_layers_are_recovered(tmp_path, ids, model, pp, vpp, recompute):
     megatron_trace(tmp_path, ids, pp, vpp, recompute)
     options = {}
@@ -99,6 +101,27 @@ def test_megatron_layers_are_recovered(tmp_path, ids, model, pp, vpp, recompute)
             read_trace(tmp_path, model)
         options = {"pp": 2, "layout": "Ett|tt|tt|ttL"}
     assert np.array_equal(read_trace(tmp_path / "router_trace_rank1.jsonl", model, **options).ids, ids)
+
+
+@pytest.mark.parametrize("stages", [[[], range(1, 8)], [[], range(1, 5), range(5, 8)], [[], range(1, 8), []]])
+def test_megatron_stages_without_moe_layers_leave_empty_files(tmp_path, counts, model, stages):
+    for rank, layers in enumerate(stages):
+        records = [{"iter": 1, "layer": at, "tpe": [counts[layer - 1].tolist()]} for at, layer in enumerate(layers)]
+        lines(tmp_path / f"rank{rank}.jsonl", records)
+    for trace in (read_trace(tmp_path / "rank0.jsonl", model), read_trace(tmp_path, pp=len(stages))):
+        assert np.array_equal(trace.counts[0], counts)
+
+
+def test_an_empty_file_of_a_rank_that_routes_is_an_error(tmp_path, ids, model):
+    megatron_trace(tmp_path, ids, pp=4, vpp=1)
+    for rank in (2, 3):
+        (tmp_path / f"router_trace_rank{rank}.jsonl").write_text("")
+        with pytest.raises(InputError, match="none on rank 2"):
+            read_trace(tmp_path, model)
+    np.save(tmp_path / "t_rank0.npy", ids)
+    (tmp_path / "t_rank1.npy").touch()
+    with pytest.raises(InputError, match=r"t_rank1\.npy is empty"):
+        read_trace(tmp_path / "t_rank0.npy")
 
 
 def test_megatron_tokens_per_expert_are_gathered_from_the_ranks(tmp_path, counts, model):

@@ -63,12 +63,62 @@ def test_info_agrees_with_figures_worked_by_hand(tmp_path, cli):
     assert moesim.trace_info(Trace("t", np.array([[[3.0, 1]], [[1, 3]]]))).drift == 0.5
 
 
-def test_warm_up_rows_are_flagged_and_can_be_dropped(tmp_path, ids):
-    np.save(tmp_path / "t.npy", ids)
-    assert not moesim.trace_info(tmp_path / "t.npy").suspect
-    np.save(tmp_path / "t.npy", np.concatenate([ids[[9] * 500], ids]))
-    assert moesim.trace_info(tmp_path / "t.npy").suspect[0].startswith("500 of the 756 tokens")
-    assert np.array_equal(moesim.read_trace(tmp_path / "t.npy", drop_repeats=True).ids, ids)
+def test_warm_up_rows_are_left_out_unless_kept(tmp_path, cli, small, ids):
+    np.save(clean := tmp_path / "clean.npy", ids)
+    np.save(warm := tmp_path / "warm.npy", np.concatenate([ids[[9] * 500], ids, np.zeros_like(ids[:3])]))
+    dropped, kept = (cli("trace", "info", warm, *more, "--json").json for more in ((), ("--keep-repeats",)))
+    assert (dropped["tokens"], dropped["suspect"], kept["tokens"]) == (256, [], 756)
+    assert dropped["notes"][0].startswith("500 of the 756 tokens")
+    assert dropped["notes"][1].startswith("3 padding")
+    assert kept["suspect"][0].startswith("500 of the 756 tokens")
+
+    def step_time_s(**routing):
+        return moesim.simulate(small(model__experts=16, model__top_k=2, routing=routing)).step_time_s
+
+    assert step_time_s(trace=str(clean)) == step_time_s(trace=str(warm))
+    assert step_time_s(trace=str(warm)) < step_time_s(trace=str(warm), drop_repeats=False)
+
+
+def test_warm_up_alone_is_an_error_and_a_collapsed_router_is_not_warm_up(tmp_path, ids):
+    np.save(tmp_path / "t.npy", ids[[9] * 500])
+    with pytest.raises(moesim.InputError, match=r"500 of the 500 tokens.*--keep-repeats"):
+        moesim.read_trace(tmp_path / "t.npy")
+    np.savez(tmp_path / "t.npz", topk_ids=np.random.default_rng(0).choice([3, 5], (4096, 1, 1), p=[0.98, 0.02]))
+    assert moesim.read_trace(tmp_path / "t.npz").tokens == 4096
+
+
+@pytest.mark.parametrize("tokens", [4, 256])
+def test_ids_of_a_model_with_fewer_experts_are_an_error_unless_adapted(tmp_path, small, ids, tokens):
+    np.save(path := tmp_path / "t.npy", ids[:tokens])
+    scenario = small(model__experts=32, model__top_k=2, routing=str(path))
+    with pytest.raises(moesim.InputError, match=r"ids up to 15 against 32 experts.*adapt.*--experts 32"):
+        moesim.simulate(scenario)
+    assert "was adapted" in str(moesim.simulate(scenario.override({"routing.adapt": True})).to_dict()["assumptions"])
+    assert moesim.read_trace(path, scenario.model, experts=32).experts == 32
+
+
+def test_a_few_tokens_need_not_reach_the_last_expert(tmp_path, ids, model):
+    np.savez(tmp_path / "t.npz", topk_ids=ids[(ids < 15).all((1, 2))][:2])
+    assert moesim.read_trace(tmp_path / "t.npz", model).experts == 16
+
+
+@pytest.mark.parametrize("converted", [None, "t.npz", "t.json"])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_zeroed_moe_layers_are_an_error_unless_adapted(tmp_path, small, ids, counts, per_token, converted):
+    first_stage = ((0, 0), (1, 4), (0, 0))
+    np.save(path := tmp_path / "t.npy", np.pad(ids[:, :3] if per_token else counts[None, :3], first_stage))
+    if converted:
+        moesim.write_trace(moesim.read_trace(path), path := tmp_path / converted)
+    scenario = small(model__experts=16, model__top_k=2, routing=str(path))
+    with pytest.raises(moesim.InputError, match=r"no routing in 4 of the 7 MoE layers.*from layer 4.*adapt"):
+        moesim.simulate(scenario)
+    assert "was adapted" in str(moesim.simulate(scenario.override({"routing.adapt": True})).to_dict()["assumptions"])
+
+
+def test_a_trace_that_names_some_layers_stays_readable_when_converted(tmp_path, counts, model):
+    np.savez(tmp_path / "t.npz", logical_count=counts[[0, 6]], layer_ids=[1, 7])
+    moesim.write_trace(moesim.read_trace(tmp_path / "t.npz", model), tmp_path / "t.json")
+    assert moesim.read_trace(tmp_path / "t.json", model).layer_ids == (1, 7)
 
 
 def test_the_example_trace_costs_time(cli):

@@ -37,11 +37,12 @@ class Reader(NamedTuple):
     """It is given the files of all ranks at once, and not one by one."""
 
 
+MEGATRON = Reader("megatron.read_megatron", (".jsonl",), (b'"pre_dispatch"', b'"tpe"'), takes_set=True)
 READERS = (
     Reader("numpy_files.read_npz", (".npz",)),
     Reader("numpy_files.read_npy", (".npy",)),
     Reader("json_files.read_json", (".json",)),
-    Reader("megatron.read_megatron", (".jsonl",), (b'"pre_dispatch"', b'"tpe"'), takes_set=True),
+    MEGATRON,
     Reader("json_files.read_json_lines", (".jsonl", ".ndjson")),
     Reader("torch_files.read_torch", (".pt", ".pth"), takes_set=True),
     Reader("tensorrt.read_safetensors", (".safetensors",), takes_set=True),
@@ -70,12 +71,13 @@ def _function(name: str) -> Callable[..., Any]:
     return getattr(import_module(f"{__name__}.{module}"), function)
 
 
-def _reader_of(path: Path) -> Reader:
+def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        head = file.read(4096)
-    if not head.strip():
-        raise InputError("it is empty. Record or copy it again.")
-    suffix = path.suffix.lower()
+        return file.read(4096)
+
+
+def _reader_of(path: Path) -> Reader:
+    head, suffix = _head(path), path.suffix.lower()
     if suffix not in SUFFIXES:
         suffix = next((known for magic, known in _SUFFIX_BY_MAGIC.items() if head.startswith(magic)), suffix)
     for reader in READERS:
@@ -92,9 +94,13 @@ def trace_files(path: str | Path) -> list[Path]:
 
 
 def _recording(files: Sequence[Path], hints: Hints) -> Recording:
-    reader = _reader_of(files[0])
+    empty = [file for file in files if not _head(file).strip()]
+    reader = next((_reader_of(file) for file in files if file not in empty), None)
+    # A Megatron rank whose stage has no MoE layer logs nothing.
+    if reader is None or (empty and reader is not MEGATRON):
+        raise InputError(f"{empty[0].name if len(files) > 1 else 'it'} is empty. Record or copy it again.")
     read = _function(reader.function)
-    if (hints.pp or hints.layout) and not reader.function.startswith("megatron."):
+    if (hints.pp or hints.layout) and reader is not MEGATRON:
         raise InputError("pp and layout apply only to Megatron's logs. Leave them out.")
     if reader.takes_set:
         recording = read(files, hints)
@@ -116,14 +122,14 @@ def read_trace(
     pp: int | None = None,
     layout: str | Sequence[str] | None = None,
     slot_map: str | Path | None = None,
-    drop_repeats: bool = False,
+    drop_repeats: bool = True,
     progress: Progress | None = None,
 ) -> Trace:
     """Read a file, a folder of per-rank files, or the set that one such file belongs to.
 
-    With a `model`, a trace of another one is refused. `experts` is their number, for files that hold only ids. `pp` and
+    With a `model`, another model's trace is an error. `experts` is their number, for files that hold only ids. `pp` and
     `layout` describe the run that wrote a Megatron log. `slot_map` is the placement under which slots were counted.
-    `drop_repeats` leaves out long runs of identical tokens, which warm-up passes leave.
+    Long runs of identical tokens, which warm-up passes leave, are left out unless `drop_repeats` is False.
     """
     path, known = Path(path).expanduser(), None if model is None else load_model(model)
     if experts is not None and not 1 <= experts <= MAX_EXPERTS:

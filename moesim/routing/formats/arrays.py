@@ -56,10 +56,11 @@ def from_named(arrays: Mapping[Any, Any], hints: Hints) -> Recording:
     return replace(
         recording,
         layer_ids=None if layer_ids is None else tuple(layer_ids),
-        experts=size(*EXPERTS_KEYS, *["experts"] * counts_experts),
+        experts=size(*EXPERTS_KEYS, "experts") if counts_experts else size(*EXPERTS_KEYS),
         top_k=size("top_k", "topk", "num_experts_per_tok"),
         seq_lens=None if seq_lens is None else np.array(seq_lens, np.int64),
         decoder_layers=size("decoder_layers"),
+        dense_layers=tuple(stated("dense_layers") or ()),
         slots=whole_numbers(arrays[keys["physical_to_logical_map"]], "the slot map") if physical else None,
     )
 

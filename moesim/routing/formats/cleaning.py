@@ -23,16 +23,14 @@ LEAST_STEP_TOKENS = 256
 MAX_PICKS_PER_TOKEN = 2**16
 MAX_TOKENS = 2**27
 WARM_UP_TOKENS = 32
+CHANCE_RUNS = 0.01
+KEEP_ADVICE = "If they are real, set routing.drop_repeats=false, or give --keep-repeats to `moesim trace`."
 
 Mask = NDArray[np.bool_]
 
 
 def clean(
-    name: str,
-    recording: Recording,
-    model: Model | None = None,
-    drop_repeats: bool = False,
-    progress: Progress | None = None,
+    name: str, recording: Recording, model: Model | None, drop_repeats: bool, progress: Progress | None = None
 ) -> Trace:
     rows = recording.rows
     stated, slots = recording.layer_ids, recording.slots
@@ -45,19 +43,20 @@ def clean(
     ids_below = recording.experts or (model.experts if model else None)
     recording = replace(recording, pads_with_255=slots is None and (ids_below or 256) < 256)
     if not recording.ids:
-        if drop_repeats:
-            raise InputError("it holds counts alone, so repeated tokens cannot be found. Leave drop-repeats out.")
         return _moe_rows(_from_counts(name, recording), model)
     trace, repeated = _from_ids(name, recording, progress)
-    if repeated.any() and drop_repeats:
-        del trace
-        trace, _ = _from_ids(name, recording, progress, skip=repeated)
-    elif repeated.any():
-        warning = (
-            f"{repeated.sum():,} of the {trace.tokens:,} tokens of {name} repeat one selection in long runs, as "
-            "warm-up passes do. If they are not real, remove them with `trace convert --drop-repeats`."
-        )
-        trace = replace(trace, suspect=(warning,))
+    if not repeated.any():
+        return _moe_rows(trace, model)
+    finding = (
+        f"{repeated.sum():,} of the {trace.tokens:,} tokens of {name} repeat one selection in long runs, as warm-up "
+        "passes do."
+    )
+    if not drop_repeats:
+        return _moe_rows(replace(trace, suspect=(finding,)), model)
+    if repeated.sum() == trace.tokens:
+        raise InputError(f"{finding} Record real requests or steps. {KEEP_ADVICE}")
+    del trace
+    trace, _ = _from_ids(name, recording.noting(f"{finding} They were left out. {KEEP_ADVICE}"), progress, repeated)
     return _moe_rows(trace, model)
 
 
@@ -82,7 +81,13 @@ def _from_counts(name: str, recording: Recording) -> Trace:
     if not 1 <= (recording.top_k or 1) <= max(counts.shape[2], 1):
         raise InputError(f"top_k = {recording.top_k} of {counts.shape[2]} experts. Correct it.")
     return Trace(
-        name, counts, recording.layer_ids, recording.top_k, notes=notes, decoder_layers=recording.decoder_layers
+        name,
+        counts,
+        recording.layer_ids,
+        recording.top_k,
+        notes=notes,
+        decoder_layers=recording.decoder_layers,
+        dense_layers=recording.dense_layers,
     )
 
 
@@ -170,8 +175,8 @@ def _from_ids(
         tokens, kept = tokens + len(block), kept + int(keep.sum())
 
     notes = recording.notes
-    if tokens < total:
-        notes += (f"{total - tokens:,} {'padding' if skip is None else 'repeated'} or unused rows were left out.",)
+    if padding := total - tokens - (0 if skip is None else int(skip.sum())):
+        notes += (f"{padding:,} padding or unused rows were left out.",)
     if kept < tokens:
         notes += (
             f"Loads count all {tokens:,} tokens of {name}. What needs single tokens uses {kept:,} of them, in runs of "
@@ -192,6 +197,7 @@ def _from_ids(
         notes,
         experts_stated=experts is not None,
         decoder_layers=recording.decoder_layers,
+        dense_layers=recording.dense_layers,
         whole=(tokens, lambda: (block[..., picked] for block, _ in _real_tokens(recording, skip)))
         if kept < tokens
         else None,
@@ -202,7 +208,12 @@ def _from_ids(
 def _in_long_runs(echoes: Mask) -> Mask:
     """`echoes` marks the tokens that equal the one before, and has a spare False at its end."""
     starts, stops = np.flatnonzero(np.diff(echoes)).reshape(-1, 2).T
-    long, marked = stops - starts + 1 >= WARM_UP_TOKENS, np.zeros(len(echoes) - 1, bool)
+    lengths, marked = stops - starts + 1, np.zeros(len(echoes) - 1, bool)
+    # A nearly collapsed router makes long runs by chance. Outside the longest run, neighbours are equal at least as
+    # often as the commonest selection's share, squared.
+    longest = lengths.max(initial=1)
+    commonest = np.sqrt((echoes.sum() - longest + 1) / max(len(marked) - longest, 1))
+    long = (lengths >= WARM_UP_TOKENS) & (len(marked) * commonest ** (lengths - 1) < CHANCE_RUNS)
     for start, stop in zip(starts[long], stops[long], strict=True):
         marked[start : stop + 1] = True
     return marked
@@ -250,6 +261,7 @@ def _moe_rows(trace: Trace, model: Model | None) -> Trace:
         layer_ids=tuple(layer_ids[rows].tolist()),
         ids=None if trace.ids is None else _with_rows(trace.ids, rows),
         decoder_layers=trace.decoder_layers or (trace.layers if trace.layer_ids is None else None),
+        dense_layers=tuple(sorted({*trace.dense_layers, *layer_ids[dense].tolist()})),
         whole=whole and (whole[0], lambda: (block[:, rows] for block in whole[1]())),
         notes=notes,
     )

@@ -101,6 +101,7 @@ def description(trace: Trace) -> dict[str, Any]:
         "top_k": trace.top_k,
         "layer_ids": trace.layer_ids,
         "decoder_layers": trace.decoder_layers,
+        "dense_layers": trace.dense_layers or None,
     }
     return {key: value for key, value in fields.items() if value is not None}
 

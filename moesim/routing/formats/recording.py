@@ -65,6 +65,7 @@ class Recording:
     top_k: int | None = None
     seq_lens: NDArray[np.int64] | None = None
     decoder_layers: int | None = None
+    dense_layers: tuple[int, ...] = ()
     slots: Ids | None = None
     """[rows, slots]: the logical expert in each, where ids and counts are of physical slots."""
     pads_with_255: bool = False
