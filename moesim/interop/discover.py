@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from math import prod
+from math import isclose, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from moesim.base.files import read_text
 from moesim.hardware.topology import Topology, load_topology, topology_presets
 
 _LINK_GB_PER_S = {"ampere": 25, "hopper": 25, "blackwell": 50}  # one NVLink, each direction
+_VARIANTS_WITHOUT_PRESET = {"pcie", "nvl", "3e"}  # cards with other links, and the H20 with more memory
 _COLOUR = re.compile(r"\x1b?\[[0-9;]{1,12}m")
 _MATRIX_HEADER = re.compile(r"^[ \t]*GPU0[ \t]+GPU1\b.*", re.MULTILINE)
 _CELL = re.compile(r"X|NV[1-9][0-9]?|PIX|PXB|PHB|NODE|SYS|SOC")
@@ -51,12 +52,19 @@ class TopologyDraft:
         return {"topology": self.document, "notes": list(self.notes)}
 
 
-def preset_of_gpu(name: str) -> str | None:
-    """The preset for a product name such as `NVIDIA H100 80GB HBM3`. PCIe cards have none."""
-    words = re.findall(r"[a-z0-9]+", name.lower())
-    presets = {preset.partition("-")[0]: preset for preset in topology_presets()}
-    named = {presets[word] for word in words if word in presets}
-    return named.pop() if len(named) == 1 and not {"pcie", "nvl"}.intersection(words) else None
+def preset_of_gpu(name: str, sms: int | None = None, memory_gib: float | None = None) -> str | None:
+    """The preset for a product name such as `NVIDIA H100 80GB HBM3`, if all that is known of the GPU agrees with it."""
+    words = set(re.findall(r"[a-z0-9]+", name.lower()))
+    family = [preset for preset in topology_presets() if preset.partition("-")[0] in words]
+    if len({preset.partition("-")[0] for preset in family}) > 1 or words & _VARIANTS_WITHOUT_PRESET:
+        return None
+    sizes = [int(size[1]) for word in words if (size := re.fullmatch(r"([0-9]{1,4})gb?", word))]
+    if memory_gib:
+        sizes = [round(memory_gib)]
+    for preset in map(load_topology, family):
+        if sms in (None, preset.sms) and all(isclose(size, preset.memory_gib, rel_tol=0.1) for size in sizes):
+            return preset.preset
+    return None
 
 
 def _plain(text: str) -> str:
@@ -142,7 +150,7 @@ def draft_topology(
     paths: Iterable[str | Path], base: str | None = None, overrides: Mapping[str, Any] | None = None
 ) -> TopologyDraft:
     """`base` is the preset or file that supplies the GPU, and whatever else the dumps do not tell."""
-    nodes, groups, named = set(), [], None
+    nodes, groups, products = set(), [], []
     for path in paths:
         text = read_text(Path(path))
         try:
@@ -153,12 +161,15 @@ def draft_topology(
             raise InputError(f"{path}: {error}") from None
         nodes |= {node} if node else set()
         groups += [group] if group else []
-        named = named or preset_of_gpu(" ".join(re.findall(r"NVIDIA [\w -]{1,30}", text)))
+        products += re.findall(r"NVIDIA [A-Z]+[0-9]+(?:[ -]\w+){0,3}", text)
     if len(nodes) > 1 or len(groups) > 1:
         raise InputError("the files describe different clusters. Give one GPU matrix and one topology.conf.")
     node = nodes.pop() if nodes else None
     notes: list[str] = []
-    base = base or named or _preset_with_links(node, notes)
+    base = base or preset_of_gpu(" ".join(products))
+    if products and not base:
+        raise InputError(f"no preset has the {products[0]}. Put its data-sheet rates in a file, and give --topology.")
+    base = base or _preset_with_links(node, notes)
     preset = load_topology(base)
     document: dict[str, Any] = {"version": 1, "base": base.lower() if base.lower() in topology_presets() else None}
     document["base"] = document["base"] or str(Path(base).absolute())
@@ -181,10 +192,10 @@ def _links(topology: Topology) -> float | None:
 
 def _preset_with_links(node: Node | None, notes: list[str]) -> str:
     fitting = [name for name in topology_presets() if node and _links(load_topology(name)) == node.links]
-    if not node or len(fitting) != 1:
+    if not node or len({name.partition("-")[0] for name in fitting}) != 1:
         choices = ", ".join(fitting or topology_presets())
         raise InputError(f"the files do not name the GPU. Give --topology with one of {choices}.")
-    notes.append(f"{fitting[0]} is the one preset with {node.links} NVLinks; give --topology if the GPU is another")
+    notes.append(f"{node.links} NVLinks suit {' or '.join(fitting)}; give --topology if the GPU is not {fitting[0]}")
     return fitting[0]
 
 

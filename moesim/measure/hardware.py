@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from moesim.base.documents import to_yaml
 from moesim.base.errors import InputError
 from moesim.base.units import GIB
 from moesim.hardware.topology import Topology, load_topology, topology_presets
+from moesim.interop.discover import preset_of_gpu
 from moesim.measure.bench import Bench
 from moesim.measure.ranks import Ranks
 from moesim.measure.suites import kernels, network
@@ -45,22 +45,19 @@ def differences(one: dict[str, Any], other: dict[str, Any]) -> str:
     return ", ".join(f"{name} is {one.get(name)} and {other[name]}" for name in names if one.get(name) != other[name])
 
 
-def preset_of(device: str, sms: int) -> Topology:
-    """The number of SMs tells an SXM part from the PCIe one of the same name."""
-    words = re.findall("[a-z0-9]+", device.lower())
-    for name in topology_presets():
-        if name.partition("-")[0] in words and (preset := load_topology(name)).sms == sms:
-            return preset
+def _preset(found: dict[str, Any]) -> Topology:
+    if preset := preset_of_gpu(found["device"], found["sms"], found["memory_gib"]):
+        return load_topology(preset)
     raise InputError(
-        f"{device} with {sms} SMs is none of the presets ({', '.join(topology_presets())}). Put its data-sheet rates "
-        "in a topology file, and give that as --topology."
+        f"{found['device']} with {found['sms']} SMs and {found['memory_gib']:g} GiB is none of the presets "
+        f"({', '.join(topology_presets())}). Put its data-sheet rates in a topology file, and give that as --topology."
     )
 
 
 def draft_topology(bench: Bench, found: dict[str, Any], given: Topology | None) -> str:
     if given or bench.on_gpu:
         return "# Drafted by moesim measure. Check the NICs and switches, which it cannot see.\n" + to_yaml(
-            _resized(given or preset_of(found["device"], found["sms"]), found, bench.on_gpu)
+            _resized(given or _preset(found), found, bench.on_gpu)
         )
     return (
         "# Drafted by moesim measure for CPU processes and gloo: it says nothing about any GPU.\n"

@@ -40,6 +40,16 @@ def test_dumps_draft_a_topology(tmp_path):
         draft_topology([path])
 
 
+def test_a_dump_names_its_gpu_or_is_asked_for_one(tmp_path):
+    (path := tmp_path / "dumps.txt").write_text(matrix := MATRIX.replace("NV18", "NV12"))
+    assert draft_topology([path]).document["base"] == "a100"
+    path.write_text(f"GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-0)\n{matrix}")
+    assert draft_topology([path]).topology.memory_gib < 40
+    path.write_text(f"GPU 0: NVIDIA H100 NVL (UUID: GPU-0)\n{matrix}")
+    with pytest.raises(InputError, match="no preset has the NVIDIA H100 NVL"):
+        draft_topology([path])
+
+
 @pytest.mark.parametrize(
     ("parse", "text"),
     [

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,7 @@ import moesim
 from moesim.base.errors import InputError
 from moesim.base.files import shipped
 from moesim.cli.measuring import SUITES_HELP
-from moesim.measure.hardware import preset_of
+from moesim.measure.hardware import draft_topology
 from moesim.measure.run import measure
 from moesim.measure.suites import SUITES
 
@@ -127,20 +128,35 @@ def test_a_lost_rank_ends_the_job_with_a_message(start_ranks, tmp_path, fate, ca
 
 
 @pytest.mark.parametrize(
-    ("device", "sms", "preset"),
+    ("device", "sms", "memory_gib", "preset"),
     [
-        ("NVIDIA H100 80GB HBM3", 132, "h100"),
-        ("NVIDIA A100-SXM4-40GB", 108, "a100"),
-        ("NVIDIA H20", 78, "h20"),
-        ("NVIDIA H200", 132, "h200"),
-        ("NVIDIA GB200", 152, "gb200-nvl72"),
-        ("NVIDIA B200", 148, "b200"),
+        ("NVIDIA H100 80GB HBM3", 132, 79.2, "h100"),
+        ("NVIDIA A100-SXM4-80GB", 108, 79.3, "a100"),
+        ("NVIDIA A100-SXM4-40GB", 108, 39.4, "a100-40gb"),
+        ("NVIDIA A100-PG509-200", 108, 39.4, "a100-40gb"),
+        ("NVIDIA H20", 78, 95.0, "h20"),
+        ("NVIDIA H200", 132, 139.8, "h200"),
+        ("NVIDIA GB200", 152, 184.0, "gb200-nvl72"),
+        ("NVIDIA B200", 148, 178.4, "b200"),
+        ("AMD Instinct MI300X", 304, 192.0, "mi300x"),
+        ("NVIDIA H100 NVL", 132, 93.1, None),
+        ("NVIDIA H200 NVL", 132, 139.8, None),
+        ("NVIDIA H100 PCIe", 114, 79.2, None),
+        ("NVIDIA H100", 132, 93.1, None),
+        ("NVIDIA A100 80GB PCIe", 108, 79.3, None),
+        ("NVIDIA A100-PCIE-40GB", 108, 39.4, None),
+        ("NVIDIA H20-3e", 78, 139.8, None),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 60, 39.4, None),
     ],
 )
-def test_gpus_are_recognised(device, sms, preset):
-    assert preset_of(device, sms).preset == preset
-    with pytest.raises(InputError, match="--topology"):
-        preset_of(device, sms - 18)
+def test_a_gpu_gets_its_own_preset_or_none(device, sms, memory_gib, preset):
+    found = {"device": device, "sms": sms, "memory_gib": memory_gib, "ranks_per_node": 4}
+    bench = SimpleNamespace(on_gpu=True)
+    if preset:
+        assert f"base: {preset}\n" in draft_topology(bench, found, None)
+    else:
+        with pytest.raises(InputError, match="--topology"):
+            draft_topology(bench, found, None)
 
 
 def test_the_help_lists_every_suite():
