@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import asdict, dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ _TYPE_BYTES = {
 }
 MAX_LINE_LENGTH = 2000
 LARGEST_NODE = 8
-PRINTED_STEP = 0.005  # rates are printed to two decimals
+RATE_TOLERANCE = 1.02
 
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,9})?(?:e[-+]?[0-9]{1,2})?"
 _TIMING = rf"({_NUMBER}) ({_NUMBER}) ({_NUMBER})(?: (n/a|{_NUMBER}))?"
@@ -31,9 +32,9 @@ _ROW_START = re.compile(
     r"(?:^|[ :\]])([0-9]{1,15}) ([0-9]{1,15}) "
     rf"({'|'.join(_TYPE_BYTES)})\b"
     r"(?: (none|sum|prod|max|min|avg|mulsum)\b)?"
-    r"(?: (-1|[0-9]{1,6})(?= [0-9.e+]+ [0-9]+\.[0-9]{2} [0-9]+\.[0-9]{2} |$))?"
 )
-_ROW_END = re.compile(rf" {_TIMING} {_TIMING}(?: |$)")
+_ROW_END = re.compile(rf"() {_TIMING} {_TIMING}(?: |$)")
+_ROW_END_WITH_ROOT = re.compile(rf" (-1|[0-9]{{1,6}}) {_TIMING} {_TIMING}(?: |$)")
 _HEADER = re.compile(r"\bsize\s+count\s+type\b.{0,60}\balgbw\s+busbw", re.IGNORECASE)
 _DEVICE = re.compile(r"\brank (\d{1,6}) (?:group \d+ )?pid \d+ on (\S+) device (\d{1,4}) \[[^\]]*\] (.+)")
 _PROGRAM = re.compile(rf"(?:\b({'|'.join(OPS + _OTHER_OPS)})_perf|nccl test ({'|'.join(OPS + _OTHER_OPS)})\b)")
@@ -62,15 +63,26 @@ class NcclLog:
         return asdict(self) | {"rows": [row._asdict() for row in self.rows], "notes": list(self.notes)}
 
 
+class _Printed(NamedTuple):
+    """nccl-tests prints fewer decimals as a figure grows, and last an exponent."""
+
+    value: float
+    rounding: float
+
+
+def _printed(text: str) -> _Printed:
+    return _Printed(float(text), 0.501 * 10.0 ** int(Decimal(text).as_tuple().exponent))
+
+
 class _Timing(NamedTuple):
     size_bytes: int
     shares: float
     """`size` over the bytes in `count`: the number of ranks, or 1."""
     reduction: str | None
-    root: str | None
-    time_us: float
-    algbw: float
-    busbw: float
+    root: str
+    time_us: _Printed
+    algbw: _Printed
+    busbw: _Printed
 
 
 def is_nccl_log(text: str) -> bool:
@@ -80,7 +92,7 @@ def is_nccl_log(text: str) -> bool:
 def read_nccl_log(
     path: str | Path, op: str | None = None, gpus: int | None = None, gpus_per_node: int | None = None
 ) -> NcclLog:
-    """`op`, `gpus` and `gpus_per_node` supply what the log does not tell. One that contradicts it is refused."""
+    """`op`, `gpus` and `gpus_per_node` supply what the log does not tell. One that contradicts it is an error."""
     text = read_text(Path(path), MAX_TABLE_BYTES)
     try:
         return parse_nccl_log(text, op, gpus, gpus_per_node)
@@ -102,17 +114,16 @@ def parse_nccl_log(
         timings = _timings(run, notes)
         if not timings:
             raise InputError("a run holds no timing with a size above zero. Check that the test ran.")
+        for timing in timings:
+            _check_time(timing)
         run_text = "\n".join(run)
         hosts = {int(rank): host for rank, host, _, _ in _DEVICE.findall(run_text)}
         run_op, run_gpus = _identify(run_text, timings, hosts, op, gpus)
         per_node = _gpus_per_node(run_text, hosts, run_gpus, gpus_per_node)
-        rows += [CollectiveRow(run_op, run_gpus, per_node, each.size_bytes, each.time_us) for each in timings]
+        rows += [CollectiveRow(run_op, run_gpus, per_node, each.size_bytes, each.time_us.value) for each in timings]
     device = _DEVICE.search("\n".join(lines))
     name = device[4].upper() if device else None
-    preset = preset_of_gpu(name or "")
-    if name and preset == "a100" and "40GB" in name:
-        notes.append("the GPU is the 40 GB A100; the a100 preset has the memory and HBM rate of the 80 GB one")
-    return NcclLog(tuple(rows), name, preset, tuple(dict.fromkeys(notes)))
+    return NcclLog(tuple(rows), name, preset_of_gpu(name or ""), tuple(dict.fromkeys(notes)))
 
 
 def _runs(lines: list[str]) -> list[list[str]]:
@@ -139,6 +150,10 @@ def _runs(lines: list[str]) -> list[list[str]]:
 
 def _timings(run: list[str], notes: list[str]) -> list[_Timing]:
     timings = []
+    header = next(filter(_HEADER.search, run))
+    if "cputime" in header:
+        raise InputError("its `cputime` column times the host's launch, not the collective. Run the test without -C 1.")
+    row_end = _ROW_END_WITH_ROOT if " root " in header else _ROW_END
     in_table = False
     for line in run:
         in_table = (in_table or bool(_HEADER.search(line))) and "avg bus bandwidth" not in line
@@ -151,17 +166,28 @@ def _timings(run: list[str], notes: list[str]) -> list[_Timing]:
         if "truncated" in line or line.strip("# ") in ("...", "…"):
             notes.append("the log is truncated: rows were cut from its table")
         start = _ROW_START.search(line)
-        end = _ROW_END.match(line, start.end()) if start else None
+        end = row_end.match(line, start.end()) if start else None
         if start and end:
             size, count = int(start[1]), int(start[2])
-            if size and count and float(end[1]):
+            if size and count and float(end[2]):
                 shares = size / (count * _TYPE_BYTES[start[3]])
-                timings.append(_Timing(size, shares, start[4], start[5], *map(float, end.groups()[:3])))
+                timings.append(_Timing(size, shares, start[4], end[1], *map(_printed, end.group(2, 3, 4))))
         elif start and int(start[1]):
             if "nccl " not in line:
                 raise InputError(f"the row `{line[:70]}` is cut short or not understood. Give the log as printed.")
-            notes.append(f"the row of {start[1]} bytes is left out: NCCL's own messages split it")
+            notes.append(f"the row of {start[1]} bytes is skipped: NCCL's own messages split it")
     return timings
+
+
+def _check_time(timing: _Timing) -> None:
+    """algbw is the size over the collective's time, so each is a witness of the other."""
+    time_us, algbw = timing.time_us, timing.algbw
+    slowest, fastest = (timing.size_bytes / 1e3 / (time_us.value + sign * time_us.rounding) for sign in (1, -1))
+    if not slowest / RATE_TOLERANCE - algbw.rounding <= algbw.value <= fastest * RATE_TOLERANCE + algbw.rounding:
+        raise InputError(
+            f"{timing.size_bytes} bytes in {time_us.value:g} us is not the {algbw.value:g} GB/s printed beside it. "
+            "Give the log as printed, from a run without -C 1."
+        )
 
 
 def _bus_factor(op: str, gpus: int) -> float:
@@ -174,9 +200,10 @@ def _agrees(op: str, gpus: int, timing: _Timing) -> bool:
     if op != "sendrecv" and (timing.reduction not in (None, "none")) != ("reduce" in op):
         return False
     return (
-        timing.root in (None, "-1")
+        timing.root in ("", "-1")
         and timing.shares == (gpus if op in _SPLIT_BY_RANK else 1)
-        and abs(timing.busbw - factor * timing.algbw) <= PRINTED_STEP * (1.001 + factor)
+        and abs(timing.busbw.value - factor * timing.algbw.value)
+        <= timing.busbw.rounding + factor * timing.algbw.rounding
     )
 
 
@@ -231,8 +258,8 @@ def _world_sizes(text: str, hosts: dict[int, str], timing: _Timing) -> set[int]:
 
 def _sizes_from_rates(timing: _Timing) -> list[int]:
     """An all-reduce's busbw is algbw x 2(n-1)/n. That tells n only if no neighbour of n prints the same."""
-    gap = 2 * timing.algbw - timing.busbw
-    nearest = round(2 * timing.algbw / gap) if gap > 0 else 2
+    gap = 2 * timing.algbw.value - timing.busbw.value
+    nearest = round(2 * timing.algbw.value / gap) if gap > 0 else 2
     return [size for size in (nearest - 1, nearest, nearest + 1) if size > 1]
 
 
