@@ -1,10 +1,12 @@
 """`calibrate`: fits a topology's constants to a user's own measurements, from the bottom up."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from moesim.accuracy.fit import Free, Problem, fitted_columns, scopes_of, with_constants
 from moesim.accuracy.rows import LogHints, Row, read_rows, step_row
@@ -22,12 +24,14 @@ from moesim.results.simulate import ScenarioSource, as_scenario
 BENCHMARK_SPREAD = 0.4
 RUN_SPREAD = 0.25
 CPU_SPREAD = 3.0
-# A slow step may also come from the GPUs or the fabric, unless a benchmark has settled them.
+# A slow step may also come from the GPUs or the fabric, unless a benchmark has fixed them.
 HARDWARE_BEHIND_RUNS = {"gemm_bf16_sustained": 0.12, "gemm_fp8_sustained": 0.12, "nic_efficiency": 0.25}
 # Traffic that crosses NICs cannot tell these from the fabric, which is far more often the slow part.
 INSIDE_A_DOMAIN = ("nvlink_efficiency", "nccl_copy_gb_per_s", "switch_reduce_efficiency", "nccl_ll_gb_per_s")
 SMALLEST_CHANGE = 0.002
 POOR_FIT = 0.2
+FAILED_FIT = 2  # the mean factor between a file's measurements and their predictions after the fit
+FAILED_CPU_FIT = 20  # the kernel model is a GPU's, and only roughly suits a CPU
 PLAUSIBLE_RATIO = (0.4, 6)  # of a measured step to its prediction
 FEW_RUNS = 3
 
@@ -97,14 +101,14 @@ def calibrate(
     if others := Counter(row.hardware for row in every_row if row.topology not in (base, None)):
         counts = ", ".join(f"{count} on {name}" for name, count in others.items())
         notes.append(
-            f"a file describes one cluster, here {base.name}; rows left out: {counts}. --topology picks another"
+            f"a file describes one cluster, here {base.name}; rows skipped: {counts}. --topology chooses another"
         )
     before = score([report_row(row, details=False) for row in rows])
-    notes += [f"{row.id} was left out: {row.error}" for row in every_row if row.error]
+    notes += [f"{row.id} was skipped: {row.error}" for row in every_row if row.error]
     if not any(map(fitted_columns, rows)):
         raise InputError(f"no row can be fitted. {_why_not(rows)}")
 
-    _refuse_implausible_steps(rows)
+    _check_step_times(rows)
     notes += _cautions(rows, base)
 
     changes: dict[str, tuple[float, float]] = {}
@@ -120,7 +124,9 @@ def calibrate(
         if progress:
             progress(done, len(KINDS))
     calibrated = with_constants(base, {key: new for key, (_, new) in changes.items()})
-    after = score([report_row(row, calibrated, details=False) for row in rows])
+    reports = [report_row(row, calibrated, details=False) for row in rows]
+    _check_fit(rows, reports, FAILED_CPU_FIT if base.generation == "cpu" else FAILED_FIT)
+    after = score(reports)
     notes += [
         f"{each.name} is still {each.mean_error:.0%} off: check for noisy rows, or the wrong topology"
         for each in after
@@ -136,13 +142,33 @@ def _timed_runs(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.kind.name == "runs" and fitted_columns(row)]
 
 
-def _refuse_implausible_steps(rows: Sequence[Row]) -> None:
+def _check_step_times(rows: Sequence[Row]) -> None:
     for row in _timed_runs(rows):
         measured_s, predicted_s = row.measured["step_time_s"], row.predict()["step_time_s"]
         if not PLAUSIBLE_RATIO[0] < measured_s / predicted_s < PLAUSIBLE_RATIO[1]:
             raise InputError(
                 f"{row.id}: a step of {measured_s:g} s is too far from the predicted {predicted_s:.3g} s to be "
                 "explained. Give seconds (Megatron logs milliseconds), and check the batch, GPUs and topology."
+            )
+
+
+def _check_fit(rows: Sequence[Row], reports: Sequence[dict[str, Any]], limit: float) -> None:
+    """Each file and section stands alone, so that many good rows cannot hide a bad log."""
+    groups = defaultdict(list)
+    for row, report in zip(rows, reports, strict=True):
+        for column in filter(report["predicted"].get, fitted_columns(row)):
+            groups[row.path, row.section].append((report["predicted"][column] / row.measured[column], row, column))
+    for (path, section), cells in groups.items():
+        ratios = np.array([ratio for ratio, _, _ in cells])
+        misses = np.abs(np.log(ratios))
+        # Noise makes a few rows slow, which the first mean forgives. Nothing makes one far too fast.
+        if (factor := max(np.exp(misses.mean()), ratios.mean())) > limit:
+            ratio, row, column = cells[misses.argmax()]
+            raise InputError(
+                f"{path}: after the fit its rows{f' ({section})' if section else ''} are still off by a factor of "
+                f"{factor:,.1f} on average, so nothing was written. The worst is {row.id}, whose {column} is "
+                f"{row.measured[column]:g} against a predicted {ratio * row.measured[column]:.4g}. Check the units and "
+                "the topology, and remove any rows that were disturbed."
             )
 
 

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from moesim.accuracy.columns import known_columns, missing_columns, rows_by_field
 from moesim.accuracy.nccl_log import is_nccl_log, read_nccl_log
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.tables.kind import Predictor, TableKind
@@ -23,8 +23,6 @@ from moesim.scenario.scenario import Scenario
 
 MAX_ROWS = 100_000
 MAX_RUNS = 2_000
-_DESCRIBING = ("id", "topology", "gpu", "source", "note", "basis", "quality")
-_SYNONYMS = {"mbs": "micro_batch", "micro_batch_size": "micro_batch", "sequence_length": "seq_len", "vpp": "vp"}
 _NO_HARDWARE = "nothing says what hardware it ran on. Give --topology, such as --topology h100."
 _NUMBER = TypeAdapter(NonNegative)
 
@@ -113,41 +111,26 @@ def step_row(scenario: Scenario, step_time_s: float | str, topology: Topology) -
 
 def _kind_of(header: list[str]) -> TableKind | None:
     """The kind whose required columns are all there, and that explains the most of them."""
-    present = set(header)
-    fitting = [kind for kind in KINDS.values() if not _missing(kind, present)]
-    return max(fitting, key=lambda kind: len(present & {*kind.inputs.model_fields, *kind.measured}), default=None)
-
-
-def _missing(kind: TableKind, present: set[str]) -> list[str]:
-    return [name for name, each in kind.inputs.model_fields.items() if each.is_required() and name not in present]
+    fitting = [kind for kind in KINDS.values() if not missing_columns(kind, header)]
+    return max(fitting, key=lambda kind: len(known_columns(kind, header)), default=None)
 
 
 def _read_file(path: Path, hints: LogHints, notes: list[str], skip_unknown: bool) -> list[Row]:
     if (table := read_table(path, lambda header: _kind_of(header) is not None)) and (kind := _kind_of(table.columns)):
-        _check_columns(path, kind, table.columns)
-        return [_row(path, kind, cells, line) for cells, line in zip(table.rows, table.lines, strict=True)]
+        return [
+            _row(path, kind, cells, line)
+            for cells, line in zip(rows_by_field(path, kind, table), table.lines, strict=True)
+        ]
     if is_nccl_log(read_text(path, MAX_TABLE_BYTES)):
         return _log_rows(path, hints, notes)
     if skip_unknown:
         notes.append(f"{path.name} is no kind of table that moesim predicts, and was passed over")
         return []
-    known = {name for kind in KINDS.values() for name in (*kind.inputs.model_fields, *kind.measured)}
     advice = f"The kinds are {', '.join(KINDS)}; docs/calibration.md lists their columns."
-    if near := read_table(path, lambda header: len(known.intersection(header)) > 1):
-        kind = max(KINDS.values(), key=lambda kind: len({*kind.inputs.model_fields, *kind.measured} & {*near.columns}))
-        advice = f"As a table of {kind.name} it lacks the column(s) {', '.join(_missing(kind, set(near.columns)))}."
+    if near := read_table(path, lambda header: any(len(known_columns(kind, header)) > 1 for kind in KINDS.values())):
+        kind = max(KINDS.values(), key=lambda kind: len(known_columns(kind, near.columns)))
+        advice = f"As a table of {kind.name} it lacks the column(s) {', '.join(missing_columns(kind, near.columns))}."
     raise InputError(f"{path} is neither a measured table nor an nccl-tests log. {advice}")
-
-
-def _check_columns(path: Path, kind: TableKind, columns: list[str]) -> None:
-    """Other columns are welcome, but not a misspelt one, whose default would stand in for it unseen."""
-    absent = [name for name in (*kind.inputs.model_fields, *kind.measured) if name not in columns]
-    for column in set(columns) - {*kind.inputs.model_fields, *kind.measured, *_DESCRIBING}:
-        meant = [name for name in absent if name == _SYNONYMS.get(column)] or get_close_matches(column, absent, 1, 0.8)
-        if meant:
-            raise InputError(
-                f"{path}: the column {column} is not known. Rename it {meant[0]}, or to something unlike it."
-            )
 
 
 def _log_rows(path: Path, hints: LogHints, notes: list[str]) -> list[Row]:

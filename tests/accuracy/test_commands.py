@@ -67,11 +67,11 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
         ("a,b\n1,2\n", "neither"),
         ("gpu\tm\tn\tk\ttime_us\nh100\t8\t8\t8\t1,154\n", "fraction or a thousand"),
         ("gpu;m;n;k;time_us\nh100;8;8;8;20,5\nh100;8;8;8;1.154\n", "line 3"),
-        ("model,topology,gpus,global_batch,seq_length\nllama3-8b,h100,8,8,8192\n", "Rename it seq_len"),
+        ("model,topology,gpus,global_batch,seq_lne\nllama3-8b,h100,8,8,8192\n", "Rename it seq_len"),
         ("m,n,k,time_us\n8,8,8,4\n", "--topology"),
     ],
 )
-def test_a_bad_table_is_refused_with_its_cause(cli, tmp_path, text, cause):
+def test_a_bad_table_is_an_error_that_names_its_cause(cli, tmp_path, text, cause):
     (tmp_path / "bad.csv").write_text(text)
     code, _, err = cli("validate", tmp_path / "bad.csv")
     assert code == 2
@@ -145,7 +145,24 @@ def test_empty_cells_get_a_plan_that_fits_and_that_the_framework_runs(run, cells
     assert not [note for note in row["assumptions"] if "cannot run" in note]
 
 
-def test_a_step_time_in_milliseconds_is_refused(cli, tmp_path):
+def test_a_step_time_in_milliseconds_is_an_error(cli, tmp_path):
     code, _, err = cli("calibrate", "--step", f"{EXAMPLES / 'deepseek-v3.yaml'}=19926", "-o", tmp_path / "mine.yaml")
     assert (code, list(tmp_path.iterdir())) == (2, [])
     assert "milliseconds" in err
+
+
+@pytest.mark.parametrize(("scale", "spoilt"), [(1e-3, slice(None)), (1e3, slice(None)), (1e-3, slice(1))])
+def test_a_fit_that_fails_writes_nothing(cli, tmp_path, scale, spoilt):
+    rows = rows_of("attention")[:8]
+    good = write(tmp_path / "good.csv", rows)
+    for row in rows[spoilt]:
+        row |= {name: float(row[name]) * scale for name in ("fwd_us", "bwd_us")}
+    code, _, err = cli("calibrate", good, write(tmp_path / "bad.csv", rows), "-o", tmp_path / "mine.yaml")
+    assert (code, (tmp_path / "mine.yaml").exists()) == (2, False)
+    assert "nothing was written" in " ".join(err.split())
+
+
+def test_one_disturbed_row_does_not_stop_a_fit(tmp_path):
+    rows = rows_of("attention")[:8]
+    rows[0]["fwd_us"] = float(rows[0]["fwd_us"]) * 30
+    assert moesim.calibrate(write(tmp_path / "t.csv", rows)).after[1].mean_error < 0.1
