@@ -34,14 +34,15 @@ def markdown(headers: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(cells) + " |" for cells in [headers, ["---"] * len(headers), *rows])
 
 
-def _scores(left_out: list[dict], validation: Validation) -> str:
+def _scores(cross_validated: list[dict], validation: Validation) -> str:
     shipped = {each.name: each for each in validation.scores}
     rows = []
-    for each in score(left_out):
+    for each in score(cross_validated):
         if each.table != "dualpipe_profile":
             figures = (each.mean_error, each.p90_error, shipped[each.name].mean_error)
             rows.append([each.name, str(each.rows), *(f"{figure:.1%}" for figure in figures)])
-    return markdown(["Table and column", "Rows", "Left out: mean", "Left out: 90th percentile", "Shipped: mean"], rows)
+    headers = ["Table and column", "Rows", "Cross-validated: mean", "Cross-validated: 90th percentile", "Shipped: mean"]
+    return markdown(headers, rows)
 
 
 def _coverage(runs: list[dict]) -> float:
@@ -61,7 +62,7 @@ def _plot(runs: list[dict]) -> None:
         own = [(run["measured"]["step_time_s"], run["error"]["step_time_s"]) for run in runs if run["topology"] == name]
         measured, error = np.array(own).T
         axes.loglog(measured, measured * (1 + error), "osD^v"[at % 5], color=COLOURS[at % 6], ms=4, label=name)
-    axes.set(xlabel="Measured step time (s)", ylabel="Predicted with its group left out (s)", xlim=ends, ylim=ends)
+    axes.set(xlabel="Measured step time (s)", ylabel="Cross-validated prediction (s)", xlim=ends, ylim=ends)
     axes.legend(frameon=False)
     figure.savefig(ROOT / "docs/accuracy.png", dpi=110)
 
@@ -103,8 +104,8 @@ def _constants() -> str:
     return markdown(["Constant", "Meaning", "Range", "Values and origin"], rows)
 
 
-def write_page(left_out: list[dict], validation: Validation) -> None:
-    runs = [row for row in left_out if row["table"] == "runs"]
+def write_page(cross_validated: list[dict], validation: Validation) -> None:
+    runs = [row for row in cross_validated if row["table"] == "runs"]
     pairs = ordered_pairs([run for run in runs if run["id"] != OUTLIER])
     diagnoses = read_document(ROOT / "validation/diagnoses.yaml")
     step, phases = _deepseek(validation)
@@ -114,7 +115,7 @@ def write_page(left_out: list[dict], validation: Validation) -> None:
         .with_name("accuracy_page.md")
         .read_text()
         .format(
-            scores=_scores(left_out, validation),
+            scores=_scores(cross_validated, validation),
             fitting=len(runs) - len(validation.summary["runs"]["predicted_not_to_fit"]),
             runs=len(runs),
             in_order=f"{sum(pairs)} of {len(pairs)} ({np.mean(pairs):.0%})",

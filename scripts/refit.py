@@ -20,7 +20,7 @@ from moesim.hardware import constants
 from moesim.results import confidence
 
 VALIDATION = Path(__file__).parents[1] / "validation"
-LEFT_OUT_FILE = VALIDATION / "cross-validation.json"
+CROSS_VALIDATION_FILE = VALIDATION / "cross-validation.json"
 GENERATED = "# Written by scripts/refit.py.\n"
 
 
@@ -30,7 +30,7 @@ def refit_everything() -> None:
     for cached in (constants.fitted, constants.resolve_constants):
         cached.cache_clear()
 
-    runs = [row for row in result.left_out if row["table"] == "runs"]
+    runs = [row for row in result.cross_validated if row["table"] == "runs"]
     half_width = np.quantile([abs(np.log1p(row["error"]["step_time_s"])) for row in runs], 0.9)
     rows, _ = read_rows([VALIDATION / "runs.csv"])
     jobs = [tuned_step(written_scenario(row.inputs, row.topology, VALIDATION), {}).job for row in rows]
@@ -46,9 +46,9 @@ def refit_everything() -> None:
             {key: _rounded(row[key]) for key in kept if key in row}
             | ({"plan": {"seq_len": row["plan"]["seq_len"]}} if "plan" in row else {})
         )
-        for row in result.left_out
+        for row in result.cross_validated
     ]
-    LEFT_OUT_FILE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    CROSS_VALIDATION_FILE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
 def _rounded(value: object) -> object:
@@ -60,4 +60,4 @@ def _rounded(value: object) -> object:
 if __name__ == "__main__":
     if "--page-only" not in sys.argv:
         refit_everything()
-    write_page(json.loads(LEFT_OUT_FILE.read_text()), validate())
+    write_page(json.loads(CROSS_VALIDATION_FILE.read_text()), validate())

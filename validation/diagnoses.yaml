@@ -10,9 +10,9 @@ runs:
     Predicted to wait on the host. With a capacity, this release may have padded its experts and never read token counts.
   gpt-oss-120b-b200-*: Half of the step is all-to-all over NICs, and this cluster's may be faster than 400 Gb/s.
   gpt-oss-120b-gb200-*: >-
-    Unfused biases and clamps take a third of the step. With these rows left out, their cost is learned on other GPUs.
+    Unfused biases and clamps take a third of the step. In cross-validation, their cost is learned on other GPUs.
   qwen3-235b-a22b-h100-[23]: >-
-    Bound by the NICs even with overlap. With these rows left out, nothing else says how much compute slows such a transfer.
+    Bound by the NICs even with overlap. In cross-validation, nothing else says how much compute slows such a transfer.
   qwen3-235b-a22b-h100-5: FSDP's gathers hide almost wholly here; the SMs that they take are assumed, not measured.
   qwen3-235b-a22b-h100-1[01]: Ring attention at 65,536 tokens, where no attention kernel was measured.
   qwen3-30b-a3b-gb200-3: Slower than the same plan on the B200 with more graphed, so Grace's launches probably cost more here.

@@ -46,13 +46,13 @@ def with_constants(topology: Topology, values: Mapping[str, float]) -> Topology:
 
 
 class Problem:
-    """`settled` holds other constants. With `beneath`, a topology's own constants win over all of them."""
+    """`fixed` holds other constants. With `as_defaults`, a topology's own constants win over all of them."""
 
     def __init__(
-        self, rows: Sequence[Row], free: Sequence[Free], settled: Mapping[str, float], beneath: bool = False
+        self, rows: Sequence[Row], free: Sequence[Free], fixed: Mapping[str, float], as_defaults: bool = False
     ) -> None:
         self.rows = [row for row in rows if fitted_columns(row) and row.predict()]
-        self.free, self.settled, self.beneath = free, settled, beneath
+        self.free, self.fixed, self.as_defaults = free, fixed, as_defaults
         self.prior = np.log([each.prior for each in free])
         self.spread = np.array([each.spread for each in free])
         self.low, self.high = np.log([declared()[each.key.rpartition(".")[2]].range for each in free]).reshape(-1, 2).T
@@ -63,8 +63,8 @@ class Problem:
         return {each.key: float(value) for each, value in zip(self.free, np.exp(point), strict=True)}
 
     def topology(self, row: Row, point: Floats) -> Topology:
-        values = {**self.settled, **self.values(point)}
-        if self.beneath:
+        values = {**self.fixed, **self.values(point)}
+        if self.as_defaults:
             own = dict(row.topology.constants)
             values = {key: value for key, value in values.items() if key.rpartition(".")[2] not in own}
         return with_constants(row.topology, values)

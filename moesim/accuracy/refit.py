@@ -18,7 +18,7 @@ NEVER_FITTED = ("deepseek-v3-h800-1", "qwen3-235b-a22b-h100-4")
 
 class Refit(NamedTuple):
     constants: dict[str, float]
-    left_out: list[dict[str, Any]]
+    cross_validated: list[dict[str, Any]]
     """Each row as predicted by a fit that did not see its group."""
 
 
@@ -46,13 +46,13 @@ def _group(row: Row) -> object:
 def refit(tables: Iterable[str] = KINDS, say: Callable[[str], None] = print, cross_validate: bool = True) -> Refit:
     """Constants of other tables keep their shipped values."""
     every_row, _ = read_rows(shipped_tables())
-    constants, left_out = priors() | fitted(), []
+    constants, cross_validated = priors() | fitted(), []
     for table in tables:
         rows, free = [row for row in every_row if row.kind.name == table], shipped_free(table)
         if not rows:
             continue
         say(f"{table}: {len(rows)} rows, {len(free)} constants")
-        problem = Problem([row for row in rows if row.id not in NEVER_FITTED], free, dict(constants), beneath=True)
+        problem = Problem([row for row in rows if row.id not in NEVER_FITTED], free, dict(constants), as_defaults=True)
         point = problem.solve() if free else problem.prior
         constants |= {key: float(f"{value:.4g}") for key, value in problem.values(point).items()}
         folds = dict.fromkeys(map(_group, rows), point)
@@ -62,6 +62,6 @@ def refit(tables: Iterable[str] = KINDS, say: Callable[[str], None] = print, cro
             groups = list(map(_group, problem.rows))
             for group in dict.fromkeys(groups):
                 folds[group] = problem.solve(start, np.array([each != group for each in groups]), slopes)
-        left_out += [report_row(row, problem.topology(row, folds[_group(row)])) for row in rows]
+        cross_validated += [report_row(row, problem.topology(row, folds[_group(row)])) for row in rows]
     keys = [each.key for table in KINDS for each in shipped_free(table)]
-    return Refit({key: constants[key] for key in keys if key in constants}, left_out)
+    return Refit({key: constants[key] for key in keys if key in constants}, cross_validated)

@@ -32,7 +32,7 @@ def random_ids(ranks, experts, seed=0):
 
 
 def naive(whole, tokens, ids, capacity):
-    """Token by token and pick by pick, with nothing of the layer but its weights."""
+    """Token by token and expert by expert, with nothing of the layer but its weights."""
 
     def mlp(token, up, down):
         switch, value = (up @ token).chunk(2)
@@ -43,11 +43,11 @@ def naive(whole, tokens, ids, capacity):
         ids = top_k_experts(logits.detach().numpy(), model.top_k, model.score, None, model.groups, model.top_groups)
     kept = drop_overflow(ids, model.experts, capacity or len(tokens))
     outputs = []
-    for token, own_logits, picks, admitted in zip(tokens, logits, ids, kept, strict=True):
+    for token, own_logits, selected, admitted in zip(tokens, logits, ids, kept, strict=True):
         scores = own_logits.softmax(0) if model.score == "softmax" else own_logits.sigmoid()
         output = mlp(token, whole.shared.up, whole.shared.down)
         for expert in admitted[admitted >= 0].tolist():
-            gate = scores[expert] / sum(scores[each] for each in picks[picks >= 0].tolist())
+            gate = scores[expert] / sum(scores[each] for each in selected[selected >= 0].tolist())
             output = output + gate * mlp(token, whole.up[expert], whole.down[expert])
         outputs.append(output)
     return torch.stack(outputs)

@@ -156,7 +156,7 @@ def test_the_trainer_steps_as_pytorchs_adam_does(checks):
         torch.testing.assert_close(trainer.step([text])[0].language, wanted.detach(), rtol=1e-3, atol=0)
 
 
-def test_refusals(checks):
+def test_unsupported_settings_are_errors(checks):
     layer = MoeLayer(checks.MODEL, FP32)
     for attempt, cause in (
         (lambda: MoeLayer(checks.MODEL.replace(expert_width=12)), "multiples of 8"),

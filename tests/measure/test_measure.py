@@ -64,8 +64,8 @@ def test_it_never_mixes_set_ups_or_replaces_other_files(cli, tmp_path):
     (tmp_path / "gemm.csv").write_text("mine")
     assert "was not written by" in cli(*ON_CPU, "-o", tmp_path).err
     (tmp_path / "environment.json").write_text((FIXTURE / "environment.json").read_text())
-    refusal = cli(*ON_CPU, "-o", tmp_path)
-    assert refusal.code == 2 and "ranks is 2 and 1" in refusal.err
+    failed = cli(*ON_CPU, "-o", tmp_path)
+    assert failed.code == 2 and "ranks is 2 and 1" in failed.err
     assert (tmp_path / "gemm.csv").read_text() == "mine"
 
 
@@ -80,8 +80,8 @@ def test_it_never_mixes_set_ups_or_replaces_other_files(cli, tmp_path):
     ],
 )
 def test_bad_options(cli, tmp_path, options, cause):
-    refusal = cli(*ON_CPU, "-o", tmp_path / "out", *options)
-    assert refusal.code == 2 and cause in refusal.err
+    failed = cli(*ON_CPU, "-o", tmp_path / "out", *options)
+    assert failed.code == 2 and cause in failed.err
     assert not (tmp_path / "out").exists()
 
 

@@ -25,7 +25,7 @@ class TableKind(NamedTuple):
     predictor: Callable[[Any, Topology, Path], Predictor]
     """From the inputs, the hardware and the table's folder."""
     group: Callable[[Any], Hashable] = lambda row: None
-    """Rows that cross-validation leaves out together."""
+    """Rows that form one fold of cross-validation."""
     section: Callable[[Any], str] = lambda row: ""
     """Rows that are scored together."""
     fitted: Callable[[Any], tuple[str, ...] | None] = lambda row: None
