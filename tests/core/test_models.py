@@ -48,7 +48,7 @@ def test_presets_have_their_published_size(name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parameters_match_pytorch(family, tmp_path):
-    import torch
+    torch = pytest.importorskip("torch")
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(family, **TINY | FAMILIES[family], pad_token_id=0, eos_token_id=1, bos_token_id=2)
@@ -60,7 +60,7 @@ def test_parameters_match_pytorch(family, tmp_path):
 
 
 def test_flops_match_pytorch(tmp_path):
-    import torch
+    torch = pytest.importorskip("torch")
     from torch.utils.flop_counter import FlopCounterMode
     from transformers import AutoConfig, AutoModelForCausalLM
 

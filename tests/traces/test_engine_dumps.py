@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import save_file
 
 from moesim import InputError, read_trace
@@ -18,6 +17,7 @@ def lines(path, records):
 
 
 def test_sglang_stat_loses_its_dense_rows_and_unused_steps(tmp_path, counts, model):
+    torch = pytest.importorskip("torch")
     buffer = torch.zeros(50, 8, 16, dtype=torch.int32)
     buffer[:2, 1:] = torch.tensor(counts)
     dump = {"rank": 0, "logical_count": buffer, "average_utilization_rate_over_window": None}
@@ -27,6 +27,7 @@ def test_sglang_stat_loses_its_dense_rows_and_unused_steps(tmp_path, counts, mod
 
 @pytest.mark.parametrize("per_token", [False, True])
 def test_sglang_ranks_are_joined_and_slots_translated(tmp_path, per_token, ids, counts):
+    torch = pytest.importorskip("torch")
     physical = np.full((8, 256, 8), -1)
     for layer in range(1, 8):
         physical[layer, :, :2] = (ids[:, layer - 1, :, None] == SLOTS[layer]).argmax(-1)

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from moesim import InputError, read_trace, write_trace
 from moesim.routing.formats import cleaning
@@ -26,11 +25,16 @@ def wide(ids):
     )
 
 
+def save_pt(path, data):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.tensor(data) if isinstance(data, np.ndarray) else data, path)
+
+
 ID_FILES = {
     "plain.npy": np.save,
     "fortran.npy": lambda path, ids: np.save(path, np.asfortranarray(ids)),
     "packed.npz": lambda path, ids: np.savez_compressed(path, topk_ids=ids.astype(np.uint8)),
-    "tensor.pt": lambda path, ids: torch.save(torch.tensor(ids), path),
+    "tensor.pt": save_pt,
     "rows.jsonl": lambda path, ids: lines(path, [{"type": "meta", "top_k": 2}, *rows(ids)]),
     "tokens.jsonl": lambda path, ids: lines(path, [{"topk_ids": token} for token in ids.tolist()]),
     "rows.parquet": lambda path, ids: pd.DataFrame(rows(ids)).to_parquet(path),
@@ -44,7 +48,7 @@ ID_FILES = {
 }
 COUNT_FILES = {
     "loads.npy": np.save,
-    "eplb.pt": lambda path, counts: torch.save(torch.tensor(counts).float(), path),
+    "eplb.pt": lambda path, counts: save_pt(path, counts.astype(np.float32)),
     "matrix.json": lambda path, counts: path.write_text(json.dumps(counts.tolist())),
     "matrix.csv": lambda path, counts: np.savetxt(path, counts, delimiter=","),
     "pandas.csv": lambda path, counts: pd.DataFrame(counts).to_csv(path),
@@ -107,7 +111,7 @@ def test_a_pickle_is_never_run(tmp_path, name):
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
-    savers = {"a.pt": lambda path, x: torch.save(x, path), "a.npy": np.save, "a.npz": np.savez}
+    savers = {"a.pt": save_pt, "a.npy": np.save, "a.npz": np.savez}
     savers.get(name, lambda path, x: path.write_bytes(pickle.dumps(x)))(tmp_path / name, Marker())
     with pytest.raises(InputError, match="pickle"):
         read_trace(tmp_path / name)
