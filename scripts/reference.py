@@ -124,7 +124,8 @@ def pages() -> dict[Path, str]:
     ).split("\n---\n\n")
     preface = (
         "With `--json` a command prints one JSON object and nothing else on standard output. Bad input exits 2. A plan "
-        "that does not fit in memory is a result, not an error."
+        "that does not fit in memory is a result, not an error. [Output files and caveats](outputs.md) says what a "
+        "command may replace."
     )
     commands = "\n\n".join(["# Commands", NOTICE, preface, *_commands(get_command(app), "moesim")]) + "\n"
     schemas = (json.dumps(schema, indent=1) + "\n" for schema in _schemas())

@@ -1,5 +1,6 @@
 """simulate, model, layer and compare."""
 
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -104,7 +105,7 @@ def examples(
         except OSError as error:
             raise moesim.InputError(f"{copy.parent} cannot be created: {error.strerror}. Name a new folder.") from None
         with atomic_output(copy) as scratch:
-            scratch.write_bytes(original.read_bytes())
+            shutil.copy(original, scratch)
     console.print(f"Wrote {folder}. Try: moesim simulate {folder / 'deepseek-v3.yaml'}")
 
 

@@ -110,8 +110,8 @@ def place(
     rivals = {"contiguous": in_order} | ({} if np.array_equal(current, in_order) else {"current": current})
     scores = {name: scored.score(name, each, origin) for name, each in (rivals | baselines).items()}
     before, after = scores.get("current", scores["contiguous"]), scored.score("optimised", best, origin)
-    verdict = verdict_of(before, after, best is current, lasting, job)
-    if is_worse(before, after):
+    verdict = verdict_of(before, after, best is current, lasting, job, options.objective)
+    if options.objective == "time" and is_worse(before, after):
         best = current
     saved_s, moves = before.step_time_s - after.step_time_s, int(origin.moves(best).sum())
     moved_bytes, move_time_s = moving_cost(scored.step(best), best, origin)

@@ -34,7 +34,7 @@ class PlacementResult:
     break_even_steps: int | None
     verdict: str
     recommended: str
-    """The name in `scores` of the placement to run: the optimised one, or the scenario's own if that is no worse."""
+    """The name in `scores` of the placement to run: the optimised one, or the scenario's own if that is better."""
     caveats: list[str]
     notes: list[str]
     placement: Placement = field(repr=False)

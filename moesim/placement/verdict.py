@@ -16,7 +16,7 @@ def is_worse(before: Score, after: Score) -> bool:
     return after.step_time_s >= (1 + LEAST_GAIN) * before.step_time_s or (before.fits and not after.fits)
 
 
-def verdict_of(before: Score, after: Score, unchanged: bool, lasting: bool, job: Job) -> str:
+def verdict_of(before: Score, after: Score, unchanged: bool, lasting: bool, job: Job, objective: str) -> str:
     gain = 1 - after.step_time_s / before.step_time_s
     if unchanged:
         if lasting:
@@ -30,6 +30,8 @@ def verdict_of(before: Score, after: Score, unchanged: bool, lasting: bool, job:
         return f"There is nothing to gain, so the {before.placement} placement is kept: {why}"
     if is_worse(before, after):
         why = "does not fit in memory" if before.fits and not after.fits else f"makes a step {-gain:.1%} longer"
+        if objective != "time":
+            return f"This is the most even placement, as asked, but it {why}. The time objective seeks the fastest."
         return f"Keep the {before.placement} placement: on this routing the new one {why}."
     if gain < LEAST_GAIN:
         return "The step does not get shorter: something other than the placement sets its pace."

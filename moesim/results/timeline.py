@@ -96,13 +96,13 @@ def write_timeline(step: Step, path: Path, caveats: list[str]) -> None:
         names = []
         for rank, first in enumerate(run.pipeline.first_ranks):
             gpu = first + step.memory[rank].ep_rank * step.job.plan.etp
-            labels = [("process_name", 0, f"pipeline rank {rank} (GPU {gpu})")]
+            labels = [
+                ("process_name", 0, f"pipeline rank {rank} (GPU {gpu})" + "".join(f"; {each}" for each in caveats))
+            ]
             labels += [("thread_name", tid, thread) for tid, thread in enumerate(THREADS)]
             names += [
                 {"ph": "M", "name": what, "pid": rank, "tid": tid, "args": {"name": name}} for what, tid, name in labels
             ]
-        if caveats:  # a viewer shows a process's labels beside its name
-            names.append({"ph": "M", "name": "process_labels", "pid": 0, "args": {"labels": "; ".join(caveats)}})
         head = {"displayTimeUnit": "ms", "otherData": {"caveats": caveats}, "traceEvents": names}
         file.write(json.dumps(head).removesuffix("]}"))
         for rank, (program, spans) in enumerate(zip(step.program.ranks, run.spans, strict=True)):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from moesim.base.documents import to_comments
 from moesim.base.errors import InputError
-from moesim.base.files import write_text
+from moesim.base.files import is_stream, write_text
 from moesim.hardware.topology import topology_presets
 from moesim.model.load import model_presets
 from moesim.results.result import Result
@@ -61,7 +61,8 @@ class RankedPlan:
     def write(self, path: str | Path) -> None:
         """As a scenario file, whose paths lead from its own folder."""
         target = Path(path)
-        moved = replace(self.scenario, document=_moved(self.scenario, target.absolute().parent.resolve()))
+        folder = Path.cwd() if is_stream(target) else target.absolute().parent.resolve()
+        moved = replace(self.scenario, document=_moved(self.scenario, folder))
         if target.suffix.lower() == ".json":
             text = json.dumps({"version": 1, **moved.document}, indent=2) + "\n"
         else:

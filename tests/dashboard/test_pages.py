@@ -5,7 +5,10 @@ import sys
 import pytest
 from streamlit.testing.v1 import AppTest
 
+from moesim.dashboard.link import to_link
+from moesim.dashboard.portable import model_entry
 from moesim.dashboard.visit import Visit
+from moesim.model.config import model_from_config
 
 SMALL = {"base": "deepseek-v2-lite", "layers": 6}
 SCENARIOS = {
@@ -63,3 +66,37 @@ def test_every_view_draws(tmp_path, monkeypatch, name):
     assert not page.exception
     assert len(page.get("plotly_chart")) == {"dense": 5, "one GPU": 7}.get(name, 10)
     assert all(error.value.startswith("Memory limits") for error in page.error)
+    assert any("tokens are dropped" in caption.value for caption in page.caption) == (name == "slow NIC")
+
+
+def sweep_view():
+    import streamlit as st
+
+    from moesim.dashboard.views import sweep
+
+    sweep.show(st.session_state.visit, st.session_state.visit.result)
+
+
+def test_a_sweep_keeps_a_field_named_before_its_section_and_shows_caveats(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    plan = {"global_batch": 32, "seq_len": 1024, "ep": 16}
+    visit = Visit(tmp_path, {"model": SMALL, "topology": "h100", "gpus": 16, "plan": plan})
+    visit.refresh()
+    page = AppTest.from_function(sweep_view, default_timeout=120)
+    page.session_state.visit = visit
+    page.run().selectbox("sweep-Vary").select("routing.capacity_factor")
+    page.selectbox("sweep-And").select("routing").run()
+    page.text_input[0].input("1")
+    page.text_input[1].input("natural, zipf")
+    page.button[0].click().run()
+    assert sum("tokens are dropped" in caption.value for caption in page.caption) == 2
+
+
+def test_a_guessed_architecture_stays_a_caveat_in_the_page_and_its_link(tmp_path):
+    config = {"num_hidden_layers": 2, "hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 512}
+    model = model_from_config(config | {"vocab_size": 1024, "model_type": "unheard_of"}, "mine")
+    document = {"model": model_entry(model), "topology": "h100", "gpus": 8, "plan": {"global_batch": 8}}
+    visit = Visit(tmp_path, document | {"model": "llama3-8b"})
+    visit.follow(to_link(document))
+    visit.refresh()
+    assert any("unheard_of is not known" in caveat for caveat in visit.result.caveats)

@@ -58,6 +58,10 @@ def test_it_resumes_and_measures_only_what_is_missing(cli, tmp_path):
     table.write_text("\ufeff" + "\r\n".join(table.read_text().replace(",", ";").splitlines()[:3]), encoding="utf-8")
     assert cli(*arguments, "--json").json["resumed"] == 2
     assert rows_of(table)[:2] == kept and len(rows_of(table)) == 3
+    assert cli(*arguments, "--overwrite", "--json").json["resumed"] == 0
+    assert rows_of(table)[:2] != kept and len(rows_of(table)) == 3
+    table.chmod(0o444)
+    assert "read-only" in cli(*arguments, "--overwrite").err
 
 
 def test_it_never_mixes_set_ups_or_replaces_other_files(cli, tmp_path):

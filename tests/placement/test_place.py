@@ -185,3 +185,23 @@ def test_bad_options_exit_with_their_cause(cli, run, monkeypatch, options, cause
     monkeypatch.chdir(run.parent)
     output = cli("place", run, *options.split())
     assert output.code == 2 and any(words in output.err for words in cause.split("|"))
+
+
+def test_a_placement_that_loses_on_unseen_routing_is_not_the_one_written(cli, tmp_path):
+    loads = count_trace().counts
+    fitted = moesim.place(scenario(count_trace())).placement.slots
+    hostile = np.ones_like(loads)  # the experts that share the first GPU are the busy ones
+    np.put_along_axis(hostile[0], fitted[:, :4], 3, axis=1)
+    for name, counts in {"fit.npz": loads, "test.npz": 1e5 * hostile}.items():
+        moesim.write_trace(Trace(name, counts, (1, 2, 3), TOP_K), tmp_path / name)
+    (run := tmp_path / "run.yaml").write_text(yaml.safe_dump(DOCUMENT | {"routing": "fit.npz"}))
+    found = cli("place", run, "--test", tmp_path / "test.npz", "-o", tmp_path / "out.yaml", "--json").json
+    assert found["verdict"].startswith("Keep the contiguous")
+    assert (found["recommended"], found["moves"], found["step_time_s"]) == (
+        "contiguous",
+        0,
+        found["contiguous_step_time_s"],
+    )
+    assert (
+        list(yaml.safe_load((tmp_path / "out.yaml").read_text())["layers"].values()) == [list(range(EXPERTS))] * LAYERS
+    )

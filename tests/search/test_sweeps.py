@@ -92,3 +92,51 @@ def test_commands(cli, even, tmp_path):
     assert "illegal" in cli("sweep", tmp_path / "run.yaml", "--vary", "plan.ep=8,12").out
     assert len(cli("sweep", tmp_path / "run.yaml", "--vary", "plan.recompute=none,full", "--json").json["rows"]) == 2
     assert "2x FLOPS" in cli("what-if", tmp_path / "run.yaml", "--try", "topology.nic_gbps=200").out
+
+
+def interrupted(scenario, path, after=3):
+    def stop(done, total):
+        if done == after:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        moesim.sweep(scenario, GRID, output=path, progress=stop, workers=1)
+
+
+@pytest.mark.parametrize("style", [{}, {"sep": ";", "decimal": ","}, {"sep": "\t"}], ids=["comma", "semicolon", "tab"])
+def test_resuming_leaves_the_users_text_as_it_was(even, tmp_path, style):
+    interrupted(even, path := tmp_path / "rows.csv")
+    edited = pd.read_csv(path).drop(index=1)
+    edited.insert(0, "My Notes", ["=A1*2", 'Größe, "two"\nlines'])
+    edited["Cost €"] = ["007", "1,154"] if not style else ["007", "x"]
+    path.write_text("Runs for May\n" + edited.to_csv(index=False, **style) + "# checked", encoding="utf-8-sig")
+    before = path.read_bytes().splitlines()
+    fresh = moesim.sweep(even, GRID).table()
+    assert moesim.sweep(even, GRID, output=path).resumed == 2
+    assert [line for line in path.read_bytes().splitlines() if line in before] == before
+    after = pd.read_csv(path, skiprows=1, comment="#", **style)
+    assert (list(after.columns), list(after.point)) == (list(edited.columns), list(range(6)))
+    assert list(after.step_time_s) == pytest.approx(list(fresh.step_time_s), nan_ok=True)
+    assert moesim.sweep(even, GRID, output=path).resumed == 6
+
+
+def test_resuming_keeps_the_users_parquet_columns(even, tmp_path):
+    interrupted(even, path := tmp_path / "rows.parquet")
+    pd.read_parquet(path).assign(Measured=[1.5, 2.5, 3.5]).to_parquet(path)
+    moesim.sweep(even, GRID, output=path)
+    assert list(pd.read_parquet(path).Measured.fillna(0)) == [1.5, 2.5, 3.5, 0, 0, 0]
+
+
+@pytest.mark.parametrize("text", ["", "a,b\n1,2\n", "sweep_id,notes\n", "sweep_id,point\nmine,0\n"])
+def test_a_foreign_file_is_not_taken_for_a_sweeps_own(even, tmp_path, text):
+    (path := tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(InputError, match="--overwrite"):
+        moesim.sweep(even, GRID, output=path)
+    assert path.read_text() == text
+
+
+def test_an_override_that_outlasts_a_swept_section_makes_another_sweep(small, tmp_path):
+    grid, path = {"topology": ["a100"]}, tmp_path / "rows.csv"
+    moesim.sweep(small(routing="balanced"), grid, output=path)
+    with pytest.raises(InputError, match="not from this sweep"):
+        moesim.sweep(small(routing="balanced", topology__nic_gbps=400), grid, output=path)

@@ -58,6 +58,8 @@ def show(visit: Visit, result: Result) -> None:
             )
             if field:
                 assignments.append(f"{field}={typed}")
+        if field in ("model", "topology") and isinstance(visit.scenario.document[field], dict):
+            column.caption(f"Each value replaces the open {field} and its changes. To keep one, vary that field too.")
     with st.container(horizontal=True, vertical_alignment="bottom"):
         name = st.selectbox("Show", list(plans.FIGURES), format_func=plans.FIGURES.__getitem__, width=260)
         asked = st.button("Run sweep", type="primary")
