@@ -3,7 +3,7 @@
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -65,6 +65,15 @@ def running_command() -> Iterator[None]:
             _COMMAND.reset(token)
 
 
+def note_reads(paths: Sequence[Path]) -> None:
+    """`require_file` and `read_text` call it. A reader that uses neither must call it itself."""
+    for read in _READS.get():
+        read += map(Path.absolute, paths)
+    if command := _COMMAND.get():
+        for output in command.may_overwrite:
+            _require_distinct(output, paths)
+
+
 def is_confined() -> bool:
     return _CONFINED_TO.get() is not None
 
@@ -87,11 +96,7 @@ def require_file(path: Path, limit_bytes: int) -> None:
             f"{path}: {size / 2**20:,.1f} MiB is over the limit of {limit_bytes / 2**20:,.0f} MiB for this kind of "
             "file. Check that it is the right file."
         )
-    for read in _READS.get():
-        read.append(path.absolute())
-    if command := _COMMAND.get():
-        for output in command.may_overwrite:
-            _require_distinct(output, [path])
+    note_reads([path])
 
 
 def read_text(path: Path, limit_bytes: int = MAX_DOCUMENT_BYTES) -> str:

@@ -34,7 +34,7 @@ def validate(
     """Predict every row of measured tables and score the result. With no table, score the shipped ones."""
     from moesim.accuracy.rows import LogHints
 
-    reserve_output(report, overwrite, tables or ())
+    reserve_output(report, overwrite, _table_files(tables))
     with progress_bar("Predicting") as progress:
         validation = moesim.validate(tables or (), topology, LogHints(op, gpus, gpus_per_node), progress)
     if report:
@@ -61,7 +61,7 @@ def calibrate(
     """Fit a topology file to your own measurements."""
     from moesim.accuracy.rows import LogHints
 
-    reserve_output(output, overwrite, tables or ())
+    reserve_output(output, overwrite, _table_files(tables))
     timed = [step.rpartition("=")[::2] for step in steps or ()]
     if not all(scenario for scenario, _ in timed):
         raise moesim.InputError("--step needs a scenario and its step time, as in --step run.yaml=12.5.")
@@ -72,6 +72,10 @@ def calibrate(
         return print_json({"output": str(output), **calibration.to_dict()})
     _show_calibration(calibration)
     return console.print(f"Wrote {output}. Use it with --set topology={output}.", style="bold")
+
+
+def _table_files(tables: list[Path] | None) -> list[Path]:
+    return [file for path in tables or () for file in (path, *path.glob("*.csv"))]
 
 
 def _show_validation(validation: "Validation") -> None:

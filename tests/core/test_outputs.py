@@ -83,6 +83,16 @@ def test_an_input_is_never_replaced_under_any_name(cli, name):
     assert "is an input" in done.err
 
 
+@pytest.mark.parametrize("command", ["validate tables --topology h100 --report", "calibrate tables --topology h100 -o"])
+def test_a_trace_that_a_tables_row_names_is_an_input_too(cli, command):
+    moesim.write_trace(moesim.generate_trace("olmoe-1b-7b", "zipf", 64, 64), trace := Path("tables/trace.npz"))
+    Path("tables/runs.csv").write_text(Path("tables/runs.csv").read_text().replace("balanced", trace.name))
+    before = trace.read_bytes()
+    done = cli(*command.split(), trace, "--overwrite")
+    assert (done.code, trace.read_bytes()) == (2, before)
+    assert "is an input" in done.err
+
+
 @pytest.mark.parametrize("name", ["export", "sweep", "convert"])
 def test_a_pipe_gets_what_a_file_would_once(cli, monkeypatch, name):
     monkeypatch.setattr("moesim.search.sweeps.SAVE_EVERY_S", 0)

@@ -9,6 +9,7 @@ from moesim.dashboard.link import to_link
 from moesim.dashboard.portable import model_entry
 from moesim.dashboard.visit import Visit
 from moesim.model.config import model_from_config
+from moesim.results.simulate import simulate
 
 SMALL = {"base": "deepseek-v2-lite", "layers": 6}
 SCENARIOS = {
@@ -80,16 +81,18 @@ def sweep_view():
 def test_a_sweep_keeps_a_field_named_before_its_section_and_shows_caveats(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     plan = {"global_batch": 32, "seq_len": 1024, "ep": 16}
-    visit = Visit(tmp_path, {"model": SMALL, "topology": "h100", "gpus": 16, "plan": plan})
+    visit = Visit(tmp_path, {"model": SMALL, "topology": "h100", "gpus": 16, "plan": plan, "routing": "capacity-0.5"})
     visit.refresh()
     page = AppTest.from_function(sweep_view, default_timeout=120)
     page.session_state.visit = visit
-    page.run().selectbox("sweep-Vary").select("routing.capacity_factor")
-    page.selectbox("sweep-And").select("routing").run()
-    page.text_input[0].input("1")
-    page.text_input[1].input("natural, zipf")
+    page.run().selectbox("sweep-Vary").select("topology.nic_gbps")
+    page.selectbox("sweep-And").select("topology").run()
+    page.text_input[0].input("50")
+    page.text_input[1].input("h100, h200")
     page.button[0].click().run()
-    assert sum("tokens are dropped" in caption.value for caption in page.caption) == 2
+    _, swept = visit.kept["sweep"]
+    assert swept.rows[0]["step_time_s"] == simulate(visit.scenario.override({"topology.nic_gbps": 50})).step_time_s
+    assert any("tokens are dropped" in caption.value for caption in page.caption)
 
 
 def test_a_guessed_architecture_stays_a_caveat_in_the_page_and_its_link(tmp_path):

@@ -14,7 +14,7 @@ from tokenize import TokenError
 from typing import Any, NamedTuple
 
 from moesim.base.errors import InputError
-from moesim.base.files import atomic_output, check_output
+from moesim.base.files import atomic_output, check_output, note_reads
 from moesim.model.architecture import MAX_EXPERTS
 from moesim.model.layout import check_layout, parse_layout
 from moesim.model.load import ModelSource, load_model
@@ -90,7 +90,9 @@ def _reader_of(path: Path) -> Reader:
 
 def trace_files(path: str | Path) -> list[Path]:
     """The files that `read_trace` reads for this path."""
-    return files_of(Path(path).expanduser(), SUFFIXES)
+    files = files_of(Path(path).expanduser(), SUFFIXES)
+    note_reads(files)
+    return files
 
 
 def _recording(files: Sequence[Path], hints: Hints) -> Recording:
