@@ -18,6 +18,8 @@ from baseline import baseline_s, cpu_s
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXAMPLE = EXAMPLES / "deepseek-v3.yaml"
 TRACE_TOKENS = 262_144
+TRACES = ("trace.npy", "trace.csv")
+CSV_CASES = {f"read a per-token CSV, {layout}": layout for layout in ("expert_0", "topk_ids", "expert")}
 ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 Work = Callable[[], object]
 
@@ -39,6 +41,27 @@ def write_trace(folder: Path) -> None:
     random = np.random.default_rng(0)
     first, stride = (random.integers(n, size=(TRACE_TOKENS, 58, 1), dtype=np.uint8) for n in (256, 8))
     np.save(folder / "trace.npy", first + (2 * stride + 1) * np.arange(8, dtype=np.uint8))
+
+
+def write_csv(folder: Path, layout: str) -> None:
+    """The same trace as a table whose ids stand under `expert_0`, `topk_ids` or `expert`."""
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.csv
+
+    trace, step = np.load(folder / "trace.npy"), 4096
+    with (folder / "trace.csv").open("wb") as file:
+        for first in range(0, len(trace), step):
+            ids = trace[first : first + step].reshape(-1, 1 if layout == "expert" else 8)
+            token, row = np.indices((step, 58)).reshape(2, -1).repeat(8 // ids.shape[1], axis=1)
+            columns = {"token": token + first, "layer": row + 3}
+            if layout == "topk_ids":
+                listed = pc.binary_join_element_wise(*(pa.array(each).cast("string") for each in ids.T), ", ")
+                columns[layout] = pc.binary_join_element_wise("[", listed, "]", "")
+            else:
+                columns |= {layout.replace("0", str(at)): each for at, each in enumerate(ids.T)}
+            pyarrow.csv.write_csv(pa.table(columns), file, pyarrow.csv.WriteOptions(include_header=not first))
 
 
 def replay(folder: Path) -> Work:
@@ -67,7 +90,7 @@ def call(name: str, *arguments: object) -> Callable[[Path], Work]:
     def prepare(folder: Path) -> Work:
         import moesim
 
-        return lambda: getattr(moesim, name)(*(folder / each if each == "trace.npy" else each for each in arguments))
+        return lambda: getattr(moesim, name)(*(folder / each if each in TRACES else each for each in arguments))
 
     return prepare
 
@@ -98,6 +121,7 @@ CASES = {
     "Kimi K2, EP384, natural": (None, simulation(scenario_of("kimi-k2", 3072, global_batch=12288, pp=8, ep=384))),
     "DeepSeek-V3, one slow NIC": (None, simulation(EXAMPLE, topology__slow={"part": "nic", "rank": 3, "speed": 0.5})),
     "trace info, per-token trace": (None, call("trace_info", "trace.npy")),
+    **dict.fromkeys(CSV_CASES, (None, call("read_trace", "trace.csv"))),
     "place, Granite": (None, call("place", EXAMPLES / "granite-trace.yaml")),
     "validate, all tables": (None, call("validate")),
 }
@@ -126,6 +150,8 @@ def main(words: list[str]) -> None:
         child(__file__, "--trace", folder)
         for name, (target, _) in CASES.items():
             if not words or any(word in name for word in words):
+                if name in CSV_CASES:
+                    child(__file__, "--csv", folder, CSV_CASES[name])
                 warm, cold, peak_mb = json.loads(child(__file__, "--case", folder, name)[0])
                 print(f"| {name} | {warm:.3g} | {cold:.3g} | {peak_mb:.0f} | {target or ''} |", flush=True)
     process_s = min(child("-m", "moesim", "simulate", EXAMPLE)[1] for _ in range(5))
@@ -136,6 +162,8 @@ def main(words: list[str]) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--trace"]:
         write_trace(Path(sys.argv[2]))
+    elif sys.argv[1:2] == ["--csv"]:
+        write_csv(Path(sys.argv[2]), sys.argv[3])
     elif sys.argv[1:2] == ["--case"]:
         run_case(sys.argv[3], Path(sys.argv[2]))
     else:

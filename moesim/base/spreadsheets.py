@@ -4,7 +4,8 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable
-from itertools import product
+from io import StringIO
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,25 +27,31 @@ class Table(NamedTuple):
     """Where each row stands in the file."""
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool], limit_bytes: int = MAX_TABLE_BYTES) -> Table | None:
-    """A CSV file as spreadsheets save it, or None if no line passes `is_header`.
+class Header(NamedTuple):
+    names: list[str]
+    """Spelled as fields are, and empty over a column that is passed over."""
+    separator: str
+    line: int
 
-    The header settles the separator. Titles above it, empty rows and empty columns are passed over.
-    """
-    lines = read_text(path, limit_bytes).splitlines(keepends=True)
-    try:
-        for start, separator in product(range(min(len(lines), MAX_TITLE_LINES)), ",;\t|"):
-            header = [
-                field_name(cell)
-                for cell in next(csv.reader([lines[start]], delimiter=separator, skipinitialspace=True), [])
-            ]
-            if is_header(header):
-                return _table(path, header, lines, start + 1, separator)
-    except csv.Error as error:
-        raise InputError(
-            f"{path} is not whole CSV ({error}). Check its quotes, and that it was saved to the end."
-        ) from None
+
+def read_table(path: Path, is_header: Callable[[list[str]], bool], limit_bytes: int = MAX_TABLE_BYTES) -> Table | None:
+    """A CSV file, or None if no line passes `is_header`. Titles, comments, empty rows and columns are passed over."""
+    text = read_text(path, limit_bytes)
+    header = find_header(text, is_header)
+    return parse_rows(path, header, lines_below(text, header.line), header.line + 1) if header else None
+
+
+def find_header(text: str, is_header: Callable[[list[str]], bool], separators: str = ",;\t|") -> Header | None:
+    """The first line that passes `is_header` under one of the separators."""
+    for (number, line), separator in product(enumerate(islice(StringIO(text), MAX_TITLE_LINES), 1), separators):
+        cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
+        if is_header(names := [field_name(cell) for cell in cells]):
+            return Header(names, separator, number)
     return None
+
+
+def lines_below(text: str, line: int) -> str:
+    return "".join(text.split("\n", line)[line:])
 
 
 def is_comment(text: str) -> bool:
@@ -52,28 +59,34 @@ def is_comment(text: str) -> bool:
     return bool(re.match(r"#(?![A-Z/0-9]+\b)", text))
 
 
-def _table(path: Path, header: list[str], lines: list[str], start: int, separator: str) -> Table:
-    table = Table([name for name in header if name], [], [])
+def parse_rows(path: Path, header: Header, text: str, first_line: int) -> Table:
+    """`text` is whole rows of the file, from `first_line` on."""
+    names, table = header.names, Table([name for name in header.names if name], [], [])
     if repeated := [name for name, times in Counter(table.columns).items() if times > 1]:
         raise InputError(f"{path}: the column {repeated[0]} is given twice. Keep one.")
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    for row in reader:
-        cells, line = [cell.strip() for cell in row], start + reader.line_num
-        if not any(cells) or is_comment(cells[0]) or [field_name(cell) for cell in cells] == header:
-            continue
-        if any(cells[len(header) :]) or any(header[len(cells) :]):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. The file may be cut short, or a "
-                f"cell that holds {separator!r} may need quotes."
-            )
-        table.rows.append({name: cell for name, cell in zip(header, cells, strict=False) if name})
-        table.lines.append(line)
-    if separator != ",":
-        _settle_decimal_marks(path, table, separator)
+    reader = csv.reader(StringIO(text), delimiter=header.separator, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            cells, line = [cell.strip() for cell in row], first_line - 1 + reader.line_num
+            if not any(cells) or is_comment(cells[0]) or [field_name(cell) for cell in cells] == names:
+                continue
+            if any(cells[len(names) :]) or any(names[len(cells) :]):
+                raise InputError(
+                    f"{path}, line {line}: {len(cells)} cells under {len(names)} columns. The file may be cut short, "
+                    f"or a cell that holds {header.separator!r} may need quotes."
+                )
+            table.rows.append({name: cell for name, cell in zip(names, cells, strict=False) if name})
+            table.lines.append(line)
+    except csv.Error as error:
+        raise InputError(
+            f"{path} is not whole CSV ({error}). Check its quotes, and that it was saved to the end."
+        ) from None
+    if header.separator != ",":
+        _resolve_decimal_marks(path, table, header.separator)
     return table
 
 
-def _settle_decimal_marks(path: Path, table: Table, separator: str) -> None:
+def _resolve_decimal_marks(path: Path, table: Table, separator: str) -> None:
     """1,154 and 1.154 may each be a fraction or a thousand. The file's other numbers must tell which."""
     numbers = [
         (line, row, name, found[1])

@@ -46,7 +46,7 @@ READERS = (
     Reader("json_files.read_json_lines", (".jsonl", ".ndjson")),
     Reader("torch_files.read_torch", (".pt", ".pth"), takes_set=True),
     Reader("tensorrt.read_safetensors", (".safetensors",), takes_set=True),
-    Reader("tables.read_csv", (".csv", ".tsv")),
+    Reader("csv_files.read_csv", (".csv", ".tsv")),
     Reader("tables.read_parquet", (".parquet",)),
 )
 OWN_WRITER = "numpy_files.write_npz"
@@ -54,7 +54,7 @@ WRITERS = {
     ".npz": OWN_WRITER,
     ".npy": "numpy_files.write_npy",
     ".json": "json_files.write_json",
-    ".csv": "tables.write_csv",
+    ".csv": "csv_files.write_csv",
     ".parquet": "tables.write_parquet",
 }
 SUFFIXES = tuple(dict.fromkeys(suffix for reader in READERS for suffix in reader.suffixes))
