@@ -15,12 +15,12 @@ NO_PICK = -1
 
 
 def drop_overflow(ids: Ids, experts: int, capacity: int) -> Ids:
-    """Each expert keeps its first `capacity` picks of ids [tokens, k], in token order. The others become -1."""
+    """Each expert keeps its first `capacity` tokens of ids [tokens, k], in token order. The others become -1."""
     return _admit(ids.ravel(), np.full(experts, capacity)).reshape(ids.shape)
 
 
 def spill_overflow(ids: Ids, scores: NDArray[np.floating], capacity: int) -> Ids:
-    """A pick that finds its expert full moves to the token's best other expert with room, or becomes -1.
+    """A token that finds its expert full moves to its best other expert with room, or becomes -1.
 
     `scores` is [tokens, experts]; a token never goes where its score is minus infinity.
     """
@@ -51,7 +51,7 @@ def count_picks(ids: Ids, experts: int) -> NDArray[np.intp]:
     return np.bincount(_bins(ids.ravel(), experts), minlength=experts + 1)[:experts]
 
 
-def join_picks(parts: Sequence[Ids]) -> NDArray[np.int16]:
+def join_ids(parts: Sequence[Ids]) -> NDArray[np.int16]:
     """The tokens of all parts, padded to the widest."""
     joined = np.full((sum(map(len, parts)), max(part.shape[1] for part in parts)), NO_PICK, np.int16)
     for part, end in zip(parts, np.cumsum([len(part) for part in parts]), strict=True):
@@ -59,15 +59,15 @@ def join_picks(parts: Sequence[Ids]) -> NDArray[np.int16]:
     return joined
 
 
-def _bins(picks: Ids, experts: int) -> NDArray[np.int16]:
-    """What is no pick goes to one more bin. 16 bits let a stable sort take linear time."""
-    bins = picks.astype(np.int16)
-    bins[(picks < 0) | (picks >= experts)] = experts
+def _bins(ids: Ids, experts: int) -> NDArray[np.int16]:
+    """What stands for no expert goes to one more bin. 16 bits let a stable sort take linear time."""
+    bins = ids.astype(np.int16)
+    bins[(ids < 0) | (ids >= experts)] = experts
     return bins
 
 
-def _admit(picks: Ids, room: NDArray[np.integer]) -> NDArray[np.int16]:
-    bins = _bins(picks, len(room))
+def _admit(ids: Ids, room: NDArray[np.integer]) -> NDArray[np.int16]:
+    bins = _bins(ids, len(room))
     asked = np.bincount(bins, minlength=len(room) + 1)
     queue_end = np.repeat(np.cumsum(asked) - asked + np.append(room, 0), asked)
     bins[np.argsort(bins, kind="stable")[np.arange(len(bins)) >= queue_end]] = NO_PICK
@@ -75,15 +75,15 @@ def _admit(picks: Ids, room: NDArray[np.integer]) -> NDArray[np.int16]:
 
 
 def limit_demand(demand: Demand, routing: Routing, model: Model, tokens: int) -> Demand:
-    """Capacity for a demand without router scores. Spilled picks go to experts in proportion to their popularity."""
+    """Capacity for a demand without router scores. Spilled tokens go to experts in proportion to their popularity."""
     experts, capacity, spill = model.experts, capacity_rows(routing, model, tokens), routing.spills
     if capacity is None:
         return demand
     counts, ids = demand.counts, demand.ids
     if counts is None:
         assert ids is not None
-        draws = range(int(demand.draw_of.max()) + 1)
-        counts = np.array([[count_picks(source, experts) for source in ids(draw)] for draw in draws], np.float32)
+        samples = range(int(demand.draw_of.max()) + 1)
+        counts = np.array([[count_picks(source, experts) for source in ids(sample)] for sample in samples], np.float32)
     kept = np.minimum(counts, capacity)
     if spill:
         fitting = np.minimum(counts.sum(-1, keepdims=True) / capacity, experts)
@@ -93,6 +93,8 @@ def limit_demand(demand: Demand, routing: Routing, model: Model, tokens: int) ->
     if ids is None:
         return replace(demand, counts=kept)
     if spill:
-        note = "a trace holds no next choices, so picks spill by popularity and token copies are expected values"
+        note = "a trace holds no next choices, so tokens spill by popularity and token copies are expected values"
         return replace(demand, counts=kept, ids=None, notes=(*demand.notes, note))
-    return replace(demand, ids=lambda draw: np.stack([drop_overflow(each, experts, capacity) for each in ids(draw)]))
+    return replace(
+        demand, ids=lambda sample: np.stack([drop_overflow(each, experts, capacity) for each in ids(sample)])
+    )

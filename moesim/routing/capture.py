@@ -29,7 +29,7 @@ MAX_TEXT_BYTES = 2**26
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
-def _picks_in(values: Any) -> torch.Tensor | None:
+def _ids_in(values: Any) -> torch.Tensor | None:
     """The [tokens, k] ids, or Megatron's [tokens, experts] map of them, among a call's arguments or results."""
     for value in values if isinstance(values, tuple | list) else (values,):
         if not isinstance(value, torch.Tensor) or value.is_floating_point() or value.ndim < 2:
@@ -103,29 +103,29 @@ class RoutingRecorder:
             self._batch = None
 
     def _routed(self, name: str, router: Any, _: Any, output: Any) -> None:
-        picks = _picks_in(output)
-        if picks is None and type(router).__name__ == "Llama4Router":  # its scores are zero for all but the chosen
-            picks = output[0].topk(router.top_k).indices
-        self._undecided = name if picks is None else None
-        self._keep(name, picks)
+        ids = _ids_in(output)
+        if ids is None and type(router).__name__ == "Llama4Router":  # its scores are zero for all but the chosen
+            ids = output[0].topk(router.top_k).indices
+        self._undecided = name if ids is None else None
+        self._keep(name, ids)
 
     def _dispatched(self, name: str, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Some routers return only logits, and the block chooses."""
         if self._undecided == name:
-            self._keep(name, _picks_in([*args, *kwargs.values()]))
+            self._keep(name, _ids_in([*args, *kwargs.values()]))
 
-    def _keep(self, name: str, picks: torch.Tensor | None) -> None:
-        if picks is None or _in_backward():
+    def _keep(self, name: str, ids: torch.Tensor | None) -> None:
+        if ids is None or _in_backward():
             return
-        picks = picks.to("cpu", torch.int16, copy=True)
-        if self._batch and len(picks) == len(self._batch[1]):
-            picks = picks[self._batch[1]]
-        elif self._batch and not self._batch[1].all() and len(picks) != self._batch[1].sum():
+        ids = ids.to("cpu", torch.int16, copy=True)
+        if self._batch and len(ids) == len(self._batch[1]):
+            ids = ids[self._batch[1]]
+        elif self._batch and not self._batch[1].all() and len(ids) != self._batch[1].sum():
             raise InputError(
-                f"{name} routed {len(picks):,} of a padded batch's {len(self._batch[1]):,} tokens, so the padding "
+                f"{name} routed {len(ids):,} of a padded batch's {len(self._batch[1]):,} tokens, so the padding "
                 "cannot be told apart. Record batches without padding."
             )
-        self._calls[name].append(picks.numpy())
+        self._calls[name].append(ids.numpy())
 
     def trace(self, name: str = "recorded") -> Trace:
         """Of everything recorded so far."""

@@ -12,7 +12,7 @@ from moesim.model.architecture import Model
 from moesim.routing.spec import Routing
 
 POOL_CELLS = 2**20
-POOL_DRAWS = (16, 512)
+POOL_SAMPLES = (16, 512)
 # Spread of the log-popularity of experts within one sequence. It reproduces the spread of expert rows in DeepSeek's
 # profile (256 experts), and falls away for few, coarse experts, as Mixtral's small skew (8) shows.
 SEQUENCE_SKEW = 1.05
@@ -34,20 +34,20 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Demand:
-    """A draw is one MoE layer in one micro-batch."""
+    """A routing sample is one MoE layer in one micro-batch."""
 
     draw_of: NDArray[np.int64]
-    """[MoE layers, samples]: which draw each layer sees in each sampled micro-batch."""
+    """[MoE layers, micro-batches]: which routing sample each layer sees in each micro-batch of the pool."""
     counts: NDArray[np.float32] | None = None
-    """[draws, sources, experts]: picks, where only their number is known."""
+    """[samples, sources, experts]: routed tokens, where only their number is known."""
     ids: Callable[[int], NDArray[np.integer]] | None = None
-    """Or a function from a draw to its [sources, tokens, k] picks. An id outside 0..experts-1 is no pick."""
+    """Or a function from a sample to its [sources, tokens, k] ids. One outside 0..experts-1 stands for no expert."""
     dropped_share: float = 0.0
     notes: tuple[str, ...] = ()
 
 
 def capacity_rows(routing: Routing, model: Model, tokens: int) -> int | None:
-    """Picks that one source may send to one expert."""
+    """Routed tokens that one source may send to one expert."""
     if routing.capacity_factor is None:
         return None
     return min(ceil(tokens * model.top_k / model.experts * routing.capacity_factor), tokens)
@@ -63,14 +63,14 @@ def natural_demand(
 ) -> Demand:
     """Even over the global batch, while each sequence has favourites of its own.
 
-    Layers are alike, so they share one pool, unless `by_layer` asks that each draw belong to one layer.
+    Layers are alike, so they share one pool, unless `by_layer` asks that each routing sample belong to one layer.
     """
     layers, random = len(model.moe_layer_ids), np.random.default_rng(routing.seed)
     sequences = max(batch.tokens // batch.seq_len, 1)
     distinct = ceil(batch.sources / batch.sources_per_sequence)
     scale = pool_cells // POOL_CELLS
-    draws = scale * int(np.clip(POOL_CELLS // (batch.sources * max(model.experts, batch.sources)), *POOL_DRAWS))
-    draw_of = spread_draws(random, layers, draws, by_layer)
+    samples = scale * int(np.clip(POOL_CELLS // (batch.sources * max(model.experts, batch.sources)), *POOL_SAMPLES))
+    draw_of = spread_samples(random, layers, samples, by_layer)
 
     spread = sequence_spread(model, routing.skew)
     # The sum of several sequences' log-normal popularities is close to one narrower log-normal.
@@ -81,11 +81,11 @@ def natural_demand(
     return Demand(draw_of, np.repeat(counts, batch.sources_per_sequence, axis=1)[:, : batch.sources])
 
 
-def spread_draws(random: np.random.Generator, layers: int, draws: int, by_layer: bool) -> NDArray[np.int64]:
+def spread_samples(random: np.random.Generator, layers: int, samples: int, by_layer: bool) -> NDArray[np.int64]:
     """`Demand.draw_of` for layers that are alike."""
     if by_layer:
-        return np.arange(layers * ceil(draws / layers)).reshape(layers, -1)
-    return random.permuted(np.tile(np.arange(draws), (layers, 1)), axis=1)
+        return np.arange(layers * ceil(samples / layers)).reshape(layers, -1)
+    return random.permuted(np.tile(np.arange(samples), (layers, 1)), axis=1)
 
 
 def sequence_spread(model: Model, skew: float) -> float:
@@ -97,11 +97,11 @@ def lognormal_rates(
     random: np.random.Generator, shape: tuple[int, ...], spread: float, model: Model
 ) -> NDArray[np.float32]:
     logits = random.standard_normal((*shape, model.experts), np.float32) * np.float32(spread)
-    return pick_rates(np.exp(logits - logits.max(-1, keepdims=True)) + np.float32(1e-12), model)
+    return routing_rates(np.exp(logits - logits.max(-1, keepdims=True)) + np.float32(1e-12), model)
 
 
-def pick_rates(popularity: NDArray[np.float32], model: Model) -> NDArray[np.float32]:
-    """Picks per token for each expert: they sum to top_k, and no expert is picked twice by one token."""
+def routing_rates(popularity: NDArray[np.float32], model: Model) -> NDArray[np.float32]:
+    """The share of tokens routed to each expert. They sum to top_k, and no token chooses an expert twice."""
     return share_out(popularity, model.top_k)
 
 

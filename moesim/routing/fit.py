@@ -43,7 +43,7 @@ def fit_to_model(trace: Trace, model: Model) -> Trace:
     if trace.layer_ids not in (None, layer_ids):
         notes += (f"The layers of {trace.name} were taken as the MoE layers of {model.name}, in order.",)
     if trace.experts < model.experts:
-        notes += (f"No token of {trace.name} picks experts {trace.experts} to {model.experts - 1}.",)
+        notes += (f"No token of {trace.name} chooses experts {trace.experts} to {model.experts - 1}.",)
     return replace(
         trace,
         counts=np.pad(trace.counts, ((0, 0), (0, 0), (0, model.experts - trace.experts))),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from moesim.base.errors import InputError, divisors
 from moesim.model.architecture import Model
 from moesim.model.load import ModelSource, load_model
-from moesim.routing.demand import pick_rates
+from moesim.routing.demand import routing_rates
 from moesim.routing.fit import fit_to_model
 from moesim.routing.formats import read_trace
 from moesim.routing.suspects import suspects
@@ -49,9 +49,9 @@ class TraceInfo:
     """Counted in a per-token trace, modelled from counts, and None where top-k is unknown."""
     ranks_per_token: float | None
     drift: float | None
-    """The share of picks that go to other experts in the second half than in the first."""
+    """The share of routed tokens that go to other experts in the second half than in the first."""
     aux_loss: float
-    """Switch's experts x sum(f x P), with the shares of picks f standing in for the probabilities P; 1 when even."""
+    """Switch's experts x sum(f x P), with shares of routed tokens f in place of the probabilities P; 1 when even."""
     suspect: tuple[str, ...]
     notes: tuple[str, ...]
     by_layer: dict[str, list[Any]]
@@ -153,8 +153,8 @@ def _rank_load(load: Figures, ep: int) -> Figures:
 def _drift(counts: Figures) -> Figures | None:
     if len(counts) < 2:
         return None
-    picks = np.cumsum(counts.sum((1, 2)))
-    middle = int(np.abs(picks[:-1] - picks[-1] / 2).argmin()) + 1
+    assignments = np.cumsum(counts.sum((1, 2)))
+    middle = int(np.abs(assignments[:-1] - assignments[-1] / 2).argmin()) + 1
     return np.abs(_over_mean(counts[:middle].sum(0)) - _over_mean(counts[middle:].sum(0))).mean(1) / 2
 
 
@@ -166,11 +166,11 @@ def _reached(trace: Trace, model: Model | None, bin_of: NDArray[np.int64]) -> Fi
     if not trace.top_k:
         return None
     model = model or Model.model_construct(experts=trace.experts, top_k=trace.top_k)  # type: ignore[call-arg]
-    rates = pick_rates((_over_mean(trace.counts.sum(0)) + 1e-12).astype(np.float32), model)
+    rates = routing_rates((_over_mean(trace.counts.sum(0)) + 1e-12).astype(np.float32), model)
     return reach(rates, np.arange(trace.experts), bin_of, model).sum(1, dtype=float)
 
 
 def _distinct(ids: Ids, bin_of: NDArray[np.int64]) -> float:
-    picks = ids.astype(np.int64)
-    bins = np.sort(np.append(bin_of, -1)[np.where((picks < 0) | (picks >= len(bin_of)), -1, picks)])
+    chosen = ids.astype(np.int64)
+    bins = np.sort(np.append(bin_of, -1)[np.where((chosen < 0) | (chosen >= len(bin_of)), -1, chosen)])
     return float((np.diff(bins, prepend=-1) != 0).sum() / len(bins))

@@ -121,7 +121,7 @@ def _moe_rows(rows: dict[int, list[int]], model: Model) -> NDArray[np.int64]:
 
 
 def check_placement_output(path: Path, format: str, inputs: Iterable[Path] = ()) -> str:
-    """Refuse, before long work, a file that its reader would not open. Returns the format's own spelling."""
+    """Raise, before long work, on a file that its reader would not open. Returns the format's own spelling."""
     check_output(path, inputs)
     name, suffix = field_name(format).replace("tensorrt_llm", "trtllm"), path.suffix.lower()
     if name not in FORMATS:

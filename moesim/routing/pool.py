@@ -14,7 +14,7 @@ from moesim.routing.trace import Trace
 def sample_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool = False) -> Demand:
     """Capacity is applied here; padding up to it is applied with the traffic.
 
-    With `by_layer`, a draw that differs from the others belongs to one layer only.
+    With `by_layer`, a routing sample that differs from the others belongs to one layer only.
     """
     if routing.trace:
         from moesim.routing.replay import replay_demand

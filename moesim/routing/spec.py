@@ -38,7 +38,7 @@ APPLIES_TO = {
     "capacity_factor": _CAN_OVERFLOW,
     "overflow": tuple(name for name in _CAN_OVERFLOW if name not in ("hash", "balanced")),
 }
-# These fields default to None, so that one given to the wrong policy is refused whatever its value.
+# These fields default to None, so that one given to the wrong policy is an error whatever its value.
 DEFAULTS = {"lasting_skew": 0.5, "noise": 1.0, "temperature": 1.0, "exponent": 1.0, "hot_share": 0.9}
 
 
@@ -82,13 +82,15 @@ class Routing(Record):
     exponent: Strength | None = Field(None, description="`zipf`: load falls as rank to this power; 1 by default.")
     hot_experts: Count | None = Field(None, description="`collapsed`: experts that take the load; top_k by default.")
     hot_share: Annotated[float, Field(gt=0, le=1), Numeric] | None = Field(
-        None, description="`collapsed`: their share of all picks; 0.9 by default."
+        None, description="`collapsed`: their share of all routed tokens; 0.9 by default."
     )
     capacity_factor: Annotated[float, Field(ge=0.01, le=1000), Numeric] | None = Field(
-        None, description="Picks that one rank may send to an expert, over the even share. Without it none are dropped."
+        None,
+        description="Tokens that one rank may send to an expert, over the even share. Without it none are dropped.",
     )
     overflow: Annotated[Literal["drop", "spill"], AnyCase] = Field(
-        "drop", description="A pick past the capacity is dropped, or spills to the token's next choice with room."
+        "drop",
+        description="A routed token past the capacity is dropped, or spills to the token's next choice with room.",
     )
     pad_to_capacity: bool = Field(False, description="Every expert is padded up to its capacity.")
 
@@ -134,7 +136,7 @@ def routing_fields(source: Any) -> Any:
     if (policy := _policy_name(word)) in POLICIES:
         return {"policy": policy}
     if capacity := re.fullmatch(r"capacity-([0-9.]+)(-padded)?", word):
-        # Published runs with a capacity take as long as balanced ones, so they drop few picks.
+        # Published runs with a capacity take as long as balanced ones, so they drop few routed tokens.
         return {"policy": "balanced", "capacity_factor": capacity[1], "pad_to_capacity": bool(capacity[2])}
     return {"trace": str(source).strip()}
 

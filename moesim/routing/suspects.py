@@ -11,7 +11,7 @@ SAMPLE_TOKENS = 2**14
 # Shared prompt prefixes repeat too, but no single token of them reaches this share.
 REPEATED_SHARE = 0.1
 UNEVEN_TOTALS = 0.001
-FEW_PICKS = 30
+FEW_TOKENS = 30
 
 
 def suspects(trace: Trace, load: NDArray[np.float64]) -> Iterator[str]:
@@ -19,11 +19,11 @@ def suspects(trace: Trace, load: NDArray[np.float64]) -> Iterator[str]:
     totals = trace.counts.sum((0, 2))
     if np.ptp(totals) > UNEVEN_TOTALS * totals.max():
         yield (
-            f"Layers hold from {totals.min():,.0f} to {totals.max():,.0f} picks. Unless picks were dropped or padded, "
-            "the file is incomplete."
+            f"Layers hold from {totals.min():,.0f} to {totals.max():,.0f} routed tokens. Unless some were dropped "
+            "or padded, the file is incomplete."
         )
-    if (picks := totals.mean() / trace.experts) < FEW_PICKS and (trace.counts == trace.counts.round()).all():
-        yield f"An expert has only {picks:.1f} picks on average, so chance alone inflates the skew. Record more tokens."
+    if (mean_tokens := totals.mean() / trace.experts) < FEW_TOKENS and (trace.counts == trace.counts.round()).all():
+        yield f"An expert has only {mean_tokens:.1f} tokens on average, so chance alone inflates the skew. Record more."
     # Experts are interchangeable, so the loads of different layers should not rise and fall together.
     if trace.layers >= 8 and trace.experts >= 16:
         shared = load.mean(0)

@@ -18,12 +18,12 @@ class Trace:
 
     name: str
     counts: NDArray[np.float64]
-    """[steps, layers, experts]: picks of each expert, in time order where the source keeps it."""
+    """[steps, layers, experts]: routed tokens of each expert, in time order where the source keeps it."""
     layer_ids: tuple[int, ...] | None = None
     """The decoder layer of each row, from 0, where the source tells."""
     top_k: int | None = None
     ids: Ids | None = None
-    """[tokens, layers, k] in token order, or None for counts alone. An id outside 0..experts-1 is no pick.
+    """[tokens, layers, k] in token order, or None for counts alone. An id outside 0..experts-1 stands for no expert.
     Of a huge trace, evenly spread runs of consecutive tokens; `counts` still covers every token."""
     seq_lens: NDArray[np.int64] | None = None
     notes: tuple[str, ...] = ()

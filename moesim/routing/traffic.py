@@ -16,21 +16,21 @@ _OCTET_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).ast
 
 
 class Copies(NamedTuple):
-    """Tokens sent, as [draws, source rank, destination], by each way of counting them."""
+    """Tokens sent, as [samples, source rank, destination], by each way of counting them."""
 
     picks: Counts
-    """To each rank, one for every pick."""
+    """To each rank, one for every token-expert assignment."""
     ranks: Counts
-    """To each rank, one however many of its experts were picked."""
+    """To each rank, one however many of its experts were chosen."""
     domains: Counts
-    """To each NVLink domain, one however many of its ranks were picked."""
+    """To each NVLink domain, one however many of its ranks were chosen."""
 
 
 @dataclass(frozen=True, eq=False)
 class Traffic:
     draw_of: NDArray[np.int64]
     slot_rows: Counts
-    """[draws, ranks, slots on a rank]: tokens that each expert processes."""
+    """[samples, ranks, slots on a rank]: tokens that each expert processes."""
     copies: Copies
     tokens: int
     """On each source rank."""
@@ -46,15 +46,15 @@ def route(
         counts = np.full((1, len(domain_of), model.experts), padded_rows, np.float32)
     if counts is None:
         assert demand.ids is not None
-        layer_of = {int(draw): layer for layer, draws in enumerate(draw_of) for draw in draws}
+        layer_of = {int(sample): layer for layer, samples in enumerate(draw_of) for sample in samples}
         parts = [
-            _count_tokens(demand.ids(draw), placement.of_layer(layer_of[draw]), model.experts, domain_of)
-            for draw in range(len(layer_of))
+            _count_tokens(demand.ids(sample), placement.of_layer(layer_of[sample]), model.experts, domain_of)
+            for sample in range(len(layer_of))
         ]
     elif placement.varies_by_layer:
         parts = [
-            _expect(counts[draws] / np.float32(tokens), placement.of_layer(layer), model, domain_of, tokens)
-            for layer, draws in enumerate(draw_of)
+            _expect(counts[samples] / np.float32(tokens), placement.of_layer(layer), model, domain_of, tokens)
+            for layer, samples in enumerate(draw_of)
         ]
         draw_of = np.arange(draw_of.size).reshape(draw_of.shape)
     else:
@@ -66,17 +66,17 @@ def route(
 def _count_tokens(
     ids: NDArray[np.integer], slots: NDArray[np.int64], experts: int, domain_of: NDArray[np.int64]
 ) -> tuple[Counts, ...]:
-    """Exact copies for one draw. The tokens of a replicated expert take its slots in turn."""
+    """Exact copies for one routing sample. The tokens of a replicated expert take its slots in turn."""
     (sources, tokens, _), ranks = ids.shape, len(domain_of)
     replicas = np.bincount(slots, minlength=experts)
     turns = int(replicas.max())
     period = min(lcm(*np.unique(replicas).tolist()), tokens)
-    slot_of = np.full((period, experts + 1), len(slots))  # the last column takes what is no pick
+    slot_of = np.full((period, experts + 1), len(slots))  # the last column takes what stands for no expert
     slot_of[:, :experts] = np.argsort(slots, kind="stable")[
         np.cumsum(replicas) - replicas + np.arange(period)[:, None] % replicas
     ]
     rank_of = np.append(np.arange(len(slots)) // (len(slots) // ranks), ranks)
-    # One bit for each rank and domain: the OR over a token's picks is the set of those that it reaches.
+    # One bit for each rank and domain: the OR over a token's experts is the set of those that it reaches.
     domains = int(domain_of.max()) + 1
     rank_bits, domain_bits = _bit_words(rank_of, ranks), _bit_words(np.append(domain_of, domains)[rank_of], domains)
     if turns == 1:  # ids index the tables directly
@@ -86,8 +86,8 @@ def _count_tokens(
     to_rank, to_domain = np.empty((sources, ranks), np.float32), np.empty((sources, domains), np.float32)
     if ids.min() < 0 or ids.max() > experts:
         ids = np.where((ids < 0) | (ids > experts), np.int32(experts), ids)
-    for source, picked in enumerate(ids):  # one source at a time stays in the cache
-        index = picked.T.astype(np.intp, order="C")
+    for source, chosen in enumerate(ids):  # one source at a time stays in the cache
+        index = chosen.T.astype(np.intp, order="C")
         index = slot_of.take(index + turn) if turns > 1 else index
         tallies[source] = np.bincount(index.ravel(), minlength=tallies.shape[1])
         to_rank[source] = _count_reached(rank_bits, index)[:ranks]
@@ -117,7 +117,7 @@ def _count_reached(words: NDArray[np.unsignedinteger], index: NDArray[np.intp]) 
 def _expect(
     rates: Counts, slots: NDArray[np.int64], model: Model, domain_of: NDArray[np.int64], tokens: int
 ) -> tuple[Counts, ...]:
-    """Expected copies, from the picks per token of each expert."""
+    """Expected copies, from the share of tokens routed to each expert."""
     ranks = len(domain_of)
     if rates.shape[1] > 1 and (rates[0] == rates[0, :1]).all() and (rates == rates[:, :1]).all():  # sources are alike
         rows, *copies = _expect(rates[:, :1], slots, model, domain_of, tokens)
@@ -125,14 +125,14 @@ def _expect(
     share = (1 / np.bincount(slots, minlength=model.experts)).astype(np.float32)[slots]
     slot_rates = rates if np.array_equal(slots, np.arange(model.experts)) else rates[..., slots] * share
     rank_of = np.arange(len(slots)) // (len(slots) // ranks)
-    picks = _sum_by(slot_rates, rank_of)
-    to_rank = np.minimum(reach(slot_rates, slots, rank_of, model), picks)
+    assignments = _sum_by(slot_rates, rank_of)
+    to_rank = np.minimum(reach(slot_rates, slots, rank_of, model), assignments)
     to_domain = np.minimum(reach(slot_rates, slots, domain_of[rank_of], model), _sum_by(to_rank, domain_of))
-    return slot_rates.sum(1) * tokens, picks * tokens, to_rank * tokens, to_domain * tokens
+    return slot_rates.sum(1) * tokens, assignments * tokens, to_rank * tokens, to_domain * tokens
 
 
 def reach(slot_rates: Counts, slots: NDArray[np.int64], bin_of: NDArray[np.int64], model: Model) -> Counts:
-    """The chance that a token picks at least one slot of each bin.
+    """The chance that a token chooses at least one slot of each bin.
 
     A token chooses `chosen` of `units` without replacement: groups under a group limit, otherwise experts. A bin that
     is worth s average units is missed with the hypergeometric probability, which is exact for even routing.
@@ -146,10 +146,10 @@ def reach(slot_rates: Counts, slots: NDArray[np.int64], bin_of: NDArray[np.int64
         cells, cell_of = np.unique(bin_of * units + group_of, return_inverse=True)
         cell_rates = _sum_by(slot_rates, cell_of)
         group_rates = np.maximum(_sum_by(cell_rates, cells % units), 1e-9)
-        # A busier group is chosen more often, and also takes more of the picks of a token that chooses it.
+        # A busier group is chosen more often, and also takes more of the experts of a token that chooses it.
         chance = 1 - np.float32(1 - chosen / units) ** (group_rates * np.float32(units / model.top_k))
-        picks_if_chosen = np.maximum(group_rates / np.maximum(chance, 1e-9), 1)[..., cells % units]
-        covered = 1 - np.maximum(1 - cell_rates / group_rates[..., cells % units], 0) ** picks_if_chosen
+        experts_if_chosen = np.maximum(group_rates / np.maximum(chance, 1e-9), 1)[..., cells % units]
+        covered = 1 - np.maximum(1 - cell_rates / group_rates[..., cells % units], 0) ** experts_if_chosen
         worth = _sum_by(covered * group_rates[..., cells % units] * np.float32(units / model.top_k), cells // units)
     else:
         worth = _sum_by(np.log1p(-np.minimum(slot_rates, 0.999999)), bin_of) / np.float32(np.log1p(-chosen / units))

@@ -43,8 +43,8 @@ def counts_of(**fields):
     demand = sample_demand(routing, routed_model(routing, MODEL), BATCH)
     if demand.ids is None:
         return demand.counts, demand.dropped_share
-    draws = np.unique(demand.draw_of)
-    return np.array([[count_picks(ids, 16) for ids in demand.ids(draw)] for draw in draws]), demand.dropped_share
+    samples = np.unique(demand.draw_of)
+    return np.array([[count_picks(ids, 16) for ids in demand.ids(sample)] for sample in samples]), demand.dropped_share
 
 
 def source_of(name):

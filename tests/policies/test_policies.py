@@ -80,7 +80,7 @@ def test_noise_flattens_the_load_and_none_is_plain_top_k():
 
 
 @pytest.mark.parametrize("temperature", [0.5, 2])
-def test_sampled_picks_follow_the_routers_distribution(monkeypatch, temperature):
+def test_sampled_experts_follow_the_routers_distribution(monkeypatch, temperature):
     logits = np.linspace(-1, 1, 8, dtype=np.float32)
     monkeypatch.setattr(Logits, "of_tokens", lambda self, random, means: np.tile(logits, (len(means), 1)))
     router = Router(Routing(policy="sampled", temperature=temperature), moesim.load_model("mixtral-8x7b"))
@@ -109,7 +109,7 @@ def test_collapsed_experts_take_their_share():
 
 
 @pytest.mark.parametrize(("policy", "top_k"), [("switch", 1), ("gshard", 2)])
-def test_a_fixed_number_of_picks_replaces_the_models_and_says_so(policy, top_k):
+def test_a_fixed_number_of_experts_replaces_the_models_and_says_so(policy, top_k):
     trace = trace_of(policy, 1024)
     assert trace.ids.shape[2] == trace.top_k == top_k
     assert (trace.ids[..., 0] >= 0).all() and (trace.ids < 0).any() == (policy == "gshard")

@@ -21,7 +21,7 @@ TINY = {"model__layers": 3, "plan__seq_len": 256}
 
 
 @pytest.mark.parametrize("name", ["small", "deepseek-v3"])
-def test_naturals_pool_is_within_half_a_percent_of_a_much_larger_draw(small, monkeypatch, name):
+def test_naturals_pool_is_within_half_a_percent_of_a_much_larger_one(small, monkeypatch, name):
     scenario = small() if name == "small" else moesim.load(EXAMPLES / "deepseek-v3.yaml")
     pooled = [moesim.simulate(scenario.override({"routing.seed": seed})).step_time_s for seed in range(3)]
     monkeypatch.setattr(pool, "natural_demand", partial(natural_demand, pool_cells=16 * POOL_CELLS))
@@ -29,12 +29,12 @@ def test_naturals_pool_is_within_half_a_percent_of_a_much_larger_draw(small, mon
 
 
 @pytest.mark.parametrize("policy", ["softmax", "deepseek-v3", "sinkhorn", "random", "hash"])
-def test_a_policys_pool_is_as_skewed_as_fresh_draws(small, policy):
+def test_a_policys_pool_is_as_skewed_as_fresh_samples(small, policy):
     model, routing = small().model, Routing(policy=policy)
     demand, router = policy_demand(routing, model, Batch(32, 1024, 1024), by_layer=False), Router(routing, model)
     random = np.random.default_rng(1)
     fresh = [sum(count_picks(next(router.route(random, 1024, 1024)).ids, 64) for _ in range(32)) for _ in range(12)]
-    pooled = [count_picks(demand.ids(draw), 64) for draw in range(24)]
+    pooled = [count_picks(demand.ids(sample), 64) for sample in range(24)]
     assert np.std(pooled) == pytest.approx(np.std(fresh), rel=0.12)
 
 
@@ -55,7 +55,7 @@ def test_a_node_limit_saves_cross_node_bytes(small):
 
 
 @pytest.mark.parametrize("policy", ["softmax", "sinkhorn"])
-def test_draws_belong_to_one_layer_on_request_and_ranks_can_share_a_sequence(small, policy):
+def test_samples_belong_to_one_layer_on_request_and_ranks_can_share_a_sequence(small, policy):
     demand = policy_demand(Routing(policy=policy), small().model, Batch(6, 512, 2048), by_layer=True)
     assert len(np.unique(demand.draw_of)) == demand.draw_of.size
     if policy == "softmax":
@@ -79,7 +79,7 @@ def test_draws_belong_to_one_layer_on_request_and_ranks_can_share_a_sequence(sma
         ({"policy": "collapsed", "hot_experts": 1}, "Change hot_share"),
     ],
 )
-def test_what_cannot_apply_is_refused(small, fields, message):
+def test_what_cannot_apply_is_an_error(small, fields, message):
     with pytest.raises(moesim.InputError, match=message):
         moesim.simulate(small(routing=fields))
 
@@ -124,7 +124,7 @@ def test_a_generated_file_replays_like_the_trace_in_memory(cli, small, tmp_path)
         (["olmoe-1b-7b", "--policy", "capacity-1.0-padded"], "no padding"),
     ],
 )
-def test_generate_refuses_bad_input_and_writes_nothing(cli, tmp_path, arguments, message):
+def test_generate_rejects_bad_input_and_writes_nothing(cli, tmp_path, arguments, message):
     output = cli("trace", "generate", *arguments, "-o", tmp_path / "out.trace")
     assert output.code == 2 and message in output.err and not list(tmp_path.iterdir())
 

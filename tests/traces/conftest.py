@@ -6,7 +6,7 @@ import moesim
 
 @pytest.fixture
 def model():
-    """Layer 0 is dense; layers 1 to 7 pick 2 of 16 experts."""
+    """Layer 0 is dense; layers 1 to 7 choose 2 of 16 experts."""
     return moesim.load_model({"base": "deepseek-v2-lite", "layers": 8, "experts": 16, "top_k": 2})
 
 

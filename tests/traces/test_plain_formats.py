@@ -39,7 +39,7 @@ ID_FILES = {
     "tokens.jsonl": lambda path, ids: lines(path, [{"topk_ids": token} for token in ids.tolist()]),
     "rows.parquet": lambda path, ids: pd.DataFrame(rows(ids)).to_parquet(path),
     "lists.csv": lambda path, ids: pd.DataFrame(rows(ids)).to_csv(path),
-    "picks.csv": lambda path, ids: (
+    "long.csv": lambda path, ids: (
         pd.DataFrame(rows(ids)).explode("topk_ids").rename(columns={"topk_ids": "expert"}).to_csv(path)
     ),
     "excel.CSV": lambda path, ids: path.write_text(
@@ -74,7 +74,7 @@ def test_counts_are_read_with_or_without_a_model(tmp_path, name, counts, model):
 
 
 @pytest.mark.parametrize("name", ["plain.npy", "packed.npz", "tensor.pt", "rows.jsonl", "rows.parquet", "excel.CSV"])
-def test_a_truncated_file_is_refused(tmp_path, name, ids):
+def test_a_truncated_file_is_an_error(tmp_path, name, ids):
     ID_FILES[name](path := tmp_path / name, ids)
     path.write_bytes(path.read_bytes()[:-101])
     with pytest.raises(InputError, match=name):
@@ -96,7 +96,7 @@ def test_convert_keeps_the_routing(tmp_path, cli, name, ids, counts):
     assert cli("trace", "convert", tmp_path / source, "-o", tmp_path / source).code == 2
 
 
-def test_version_1_stays_readable_and_a_later_one_is_refused(tmp_path):
+def test_version_1_stays_readable_and_a_later_one_is_an_error(tmp_path):
     trace = read_trace(Path(__file__).parents[1] / "fixtures/trace-v1.npz")
     assert trace.ids.tolist() == [[[0, 1], [2, 3]], [[1, 2], [3, 0]], [[4, 1], [0, 2]]]
     assert (trace.experts, trace.layer_ids, trace.seq_lens.tolist()) == (8, (1, 2), [2, 1])
@@ -118,7 +118,7 @@ def test_a_pickle_is_never_run(tmp_path, name):
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_archive_that_unpacks_hugely_is_refused(tmp_path):
+def test_an_archive_that_unpacks_hugely_is_an_error(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("topk_ids.npy", b"")
         archive.filelist[0].file_size = 2**30

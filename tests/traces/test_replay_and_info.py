@@ -15,7 +15,7 @@ from moesim.routing.traffic import route
 def test_a_long_trace_is_replayed_whole_and_a_short_one_in_runs(ids, counts, model):
     trace = Trace("t", counts[None], ids=ids)
     demand = replay_demand(trace, model, Batch(4, 32, 32))
-    assert sorted(demand.ids(draw).tolist() for draw in demand.draw_of[3]) == sorted(
+    assert sorted(demand.ids(sample).tolist() for sample in demand.draw_of[3]) == sorted(
         ids[:, 3].reshape(2, 4, 32, 2).tolist()
     )
     demand = replay_demand(trace, model, Batch(4, 300, 300))
@@ -30,7 +30,7 @@ def test_counts_keep_their_shares_and_fill_missing_layers(counts, model):
     assert demand.counts[demand.draw_of[:, 0], 1] == pytest.approx(2 * counts[[0, 0, 0, 0, 6, 6, 6]], abs=1e-3)
 
 
-def test_another_model_is_refused_unless_adapted(counts):
+def test_another_model_is_an_error_unless_adapted(counts):
     trace, other, batch = Trace("t", counts[None] * 1.0, top_k=2), moesim.load_model("switch"), Batch(2, 64, 64)
     with pytest.raises(
         moesim.InputError, match=r"16 experts against 128.*top-2 against top-1.*7 MoE layers against 12"
@@ -47,7 +47,7 @@ def test_copies_match_a_count_token_by_token(seed, ranks, per_domain):
     demand = Demand(np.zeros((1, 1), int), ids=lambda _: ids)
     copies = route(demand, Placement(slots[None]), model, np.arange(ranks) // per_domain, 9).copies
     rank_of = {expert: slot // 2 for slot, expert in enumerate(slots)}
-    tokens = [[rank_of[pick] for pick in token if pick in rank_of] for token in ids[-1]]
+    tokens = [[rank_of[expert] for expert in token if expert in rank_of] for token in ids[-1]]
     assert copies.picks[0, -1].tolist() == [sum(each.count(rank) for each in tokens) for rank in range(ranks)]
     assert copies.ranks[0, -1].tolist() == [sum(rank in each for each in tokens) for rank in range(ranks)]
     assert copies.domains[0, -1].sum() == sum(len({rank // per_domain for rank in each}) for each in tokens)
@@ -128,9 +128,9 @@ def test_the_example_trace_costs_time(cli):
     assert "24 MoE layers of 32 experts" in cli("trace", "info", scenario.with_suffix(".npz")).out
 
 
-def test_a_trace_with_more_picks_than_top_k_for_some_tokens_is_replayed(tmp_path, model):
+def test_a_trace_with_more_experts_than_top_k_for_some_tokens_is_replayed(tmp_path, model):
     made = moesim.generate_trace(model, "expert-choice", 256, 256)
     moesim.write_trace(made, tmp_path / "t.npz")
     demand = replay_demand(moesim.read_trace(tmp_path / "t.npz", model), model, Batch(1, 256, 256))
-    picks = demand.ids(0)
-    assert np.bincount(picks[picks >= 0]).tolist() == [32] * 16
+    chosen = demand.ids(0)
+    assert np.bincount(chosen[chosen >= 0]).tolist() == [32] * 16

@@ -120,7 +120,7 @@ def _holds_ids(head: NDArray[Any], hints: Hints) -> bool:
     rows = np.sort(rows[rows.any(1)])
     if not len(rows) or rows.max() >= MAX_EXPERTS or (rows != rows.round()).any():
         return not len(rows)
-    # A token never picks an expert twice, and the layers of one step all count the same tokens.
+    # A token never chooses an expert twice, and the layers of one step all count the same tokens.
     repeats = (np.diff(rows) == 0).any(1).mean() > 0.5
     step = rows[: head.shape[1]]
     return not (repeats or (width > 2 and len(np.unique(step, axis=0)) > 2 and np.ptp(step.sum(1)) == 0))

@@ -20,7 +20,7 @@ KEPT_IDS = 2**28
 RUN_TOKENS = 4096
 MAX_STEPS = 32
 LEAST_STEP_TOKENS = 256
-MAX_PICKS_PER_TOKEN = 2**16
+MAX_IDS_PER_TOKEN = 2**16
 MAX_TOKENS = 2**27
 WARM_UP_TOKENS = 32
 CHANCE_RUNS = 0.01
@@ -105,7 +105,7 @@ def _real_tokens(recording: Recording, skip: Mask | None) -> Iterator[tuple[Ids,
         highest = block.reshape(len(block), -1).max(1)
         if highest.max() >= limit:
             raise InputError(f"it holds expert id {highest.max()}, but ids must be below {limit}. Check the file.")
-        # A token with k > 1 cannot pick expert 0 alone, so such a row is an unused part of a buffer.
+        # A token with k > 1 cannot choose expert 0 alone, so such a row is an unused part of a buffer.
         real = highest >= (1 if block.shape[2] > 1 else 0)
         if skip is not None:
             real &= ~skip[read : read + len(real)]
@@ -119,7 +119,7 @@ def _real_tokens(recording: Recording, skip: Mask | None) -> Iterator[tuple[Ids,
 
 
 def _tally(block: Ids, width: int) -> NDArray[np.int64]:
-    """[rows, 1 + width]: the first column counts what is no pick."""
+    """[rows, 1 + width]: the first column counts what stands for no expert."""
     _, rows, k = block.shape
     cell = np.repeat(np.arange(rows) * (width + 1) + 1, k).astype(np.min_scalar_type(-rows * (width + 1) - 1))
     flat, step = block.reshape(len(block), -1), max(2**17 // (rows * k), 4 * width // k)  # stays in the cache
@@ -135,7 +135,7 @@ def _from_ids(
     """Also marks the rows of the recording that lie in long runs of identical tokens."""
     assert recording.ids
     total, rows, k = recording.ids.shape
-    if not 0 < rows * k <= MAX_PICKS_PER_TOKEN or not total:
+    if not 0 < rows * k <= MAX_IDS_PER_TOKEN or not total:
         raise InputError(f"its ids have shape {recording.ids.shape}. They must be [tokens, layers, k], and not empty.")
     if total > MAX_TOKENS:
         raise InputError(f"{total:,} tokens is over the limit of {MAX_TOKENS:,}. Keep a part of the trace.")
@@ -182,8 +182,8 @@ def _from_ids(
             f"Loads count all {tokens:,} tokens of {name}. What needs single tokens uses {kept:,} of them, in runs of "
             f"{RUN_TOKENS:,} spread evenly over it.",
         )
-    picked = slice(0, max(int(np.flatnonzero(columns).max(initial=0)) + 1, min(recording.top_k or 1, k)))
-    ragged = counts.sum() < tokens * rows * picked.stop  # under expert choice, some tokens have more than top-k
+    used = slice(0, max(int(np.flatnonzero(columns).max(initial=0)) + 1, min(recording.top_k or 1, k)))
+    ragged = counts.sum() < tokens * rows * used.stop  # under expert choice, some tokens have more than top-k
     real = np.concatenate(masks)
     repeated = np.zeros(total, bool)
     repeated[real] = _in_long_runs(echoes[: tokens + 1])
@@ -191,14 +191,14 @@ def _from_ids(
         name,
         counts[counts.any((1, 2))],
         recording.layer_ids,
-        (ragged and recording.top_k) or picked.stop,
-        ids[:kept, :, picked],
+        (ragged and recording.top_k) or used.stop,
+        ids[:kept, :, used],
         _sequence_lengths(recording.seq_lens, real),
         notes,
         experts_stated=experts is not None,
         decoder_layers=recording.decoder_layers,
         dense_layers=recording.dense_layers,
-        whole=(tokens, lambda: (block[..., picked] for block, _ in _real_tokens(recording, skip)))
+        whole=(tokens, lambda: (block[..., used] for block, _ in _real_tokens(recording, skip)))
         if kept < tokens
         else None,
     )
@@ -233,10 +233,10 @@ def _sequence_lengths(stated: NDArray[np.int64] | None, real: Mask) -> NDArray[n
 
 
 def _moe_rows(trace: Trace, model: Model | None) -> Trace:
-    """Dense layers are stored as nothing, or as picks of expert 0 alone."""
+    """Dense layers are stored as nothing, or as expert 0 alone."""
     totals, layer_ids = trace.counts.sum(0), np.array(trace.layer_ids or range(trace.layers))
     if not totals.any():
-        raise InputError("it holds no picks. Check that recording was on while requests or steps ran.")
+        raise InputError("it holds no routed token. Check that recording was on while requests or steps ran.")
     dense = ~totals[:, 1:].any(1)
     if dense.all():
         dense = ~totals.any(1)
@@ -251,7 +251,7 @@ def _moe_rows(trace: Trace, model: Model | None) -> Trace:
     if np.array_equal(rows, np.arange(trace.layers)):
         return trace
     notes = trace.notes
-    for left_out, why in ((dense, "dense layers, which hold no real picks"), (mtp, "MTP layers")):
+    for left_out, why in ((dense, "dense layers, which hold no routing"), (mtp, "MTP layers")):
         if left_out.any():
             notes += (f"Left out as {why}: {', '.join(map(str, layer_ids[left_out]))}.",)
     whole = trace.whole

@@ -25,7 +25,7 @@ Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 def open_array(opener: Opener, size_bytes: int) -> Any:
-    """A `Stream` of a three-dimensional array, and any other array whole. Objects, which are pickled, are refused."""
+    """A `Stream` of a three-dimensional array, and any other array whole. Objects, which are pickled, are an error."""
     with opener() as file:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, fortran, dtype = read_header(file)
@@ -113,8 +113,8 @@ def _write_ids(trace: Trace, file: IO[bytes]) -> None:
     shape = (trace.tokens, *trace.ids.shape[1:])
     npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     for block in trace.blocks():
-        picks = block if complete else np.where(block < trace.experts, block.astype(dtype), -1)
-        file.write(picks.astype(dtype, copy=False).tobytes())
+        ids = block if complete else np.where(block < trace.experts, block.astype(dtype), -1)
+        file.write(ids.astype(dtype, copy=False).tobytes())
 
 
 def write_npz(trace: Trace, path: Path) -> None:

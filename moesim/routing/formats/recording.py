@@ -59,7 +59,7 @@ class Recording:
     counts: NDArray[Any] | None = None
     """[steps, rows, experts]."""
     ids: Stream | None = None
-    """[tokens, rows, k]; a negative id is no pick."""
+    """[tokens, rows, k]; a negative id stands for no expert."""
     layer_ids: tuple[int, ...] | None = None
     experts: int | None = None
     top_k: int | None = None

@@ -70,7 +70,7 @@ def _decode(holder: dict[str, Any], hints: Hints) -> Ids:
 
 def _headerless(data: bytes, holder: dict[str, Any], hints: Hints) -> Ids:
     if not (model := hints.model):
-        raise InputError("SGLang's routed_experts does not say how many layers and picks it holds. Give --model.")
+        raise InputError("SGLang's routed_experts does not say how many layers and experts a token has. Give --model.")
     tokens, rest = divmod(len(data), 4 * model.layers * max(model.top_k, 1))
     # The last sampled token is never routed, and a prefix may have been skipped.
     if rest or tokens > holder.get("prompt_tokens", tokens) + holder.get("completion_tokens", tokens):

@@ -20,9 +20,9 @@ def expert_choice(logits: Scores, top_k: int) -> Ids:
     tokens, experts = logits.shape
     share = ceil(tokens * top_k / experts)
     taken = np.argpartition(-softmax(logits).T.copy(), share - 1)[:, :share].ravel()
-    order, picks = np.argsort(taken, kind="stable"), np.bincount(taken, minlength=tokens)
-    ids = np.full((tokens, picks.max()), NO_PICK)
-    ids[taken[order], np.arange(len(order)) - np.repeat(np.cumsum(picks) - picks, picks)] = order // share
+    order, takers = np.argsort(taken, kind="stable"), np.bincount(taken, minlength=tokens)
+    ids = np.full((tokens, takers.max()), NO_PICK)
+    ids[taken[order], np.arange(len(order)) - np.repeat(np.cumsum(takers) - takers, takers)] = order // share
     return ids
 
 
@@ -59,11 +59,11 @@ def balanced_assignment(logits: Scores, top_k: int) -> Ids:
     return ids
 
 
-def settled_bias(route_batch: Callable[[Scores], Ids], experts: int) -> Scores:
+def converged_bias(route_batch: Callable[[Scores], Ids], experts: int) -> Scores:
     """The bias at which every expert gets the same load. `route_batch` routes fresh tokens under a bias.
 
     Training lowers the bias of busy experts by a fixed step, thousands of times. Shrinking steps in proportion to the
-    excess settle at the same point much sooner.
+    excess converge at the same point much sooner.
     """
     bias = np.zeros(experts, np.float32)
     for step in range(BIAS_STEPS):

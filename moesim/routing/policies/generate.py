@@ -1,4 +1,4 @@
-"""`generate_trace`: a policy's picks, token by token."""
+"""`generate_trace`: a policy's routing, token by token."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,14 +9,14 @@ from pydantic import Field
 from moesim.base.errors import InputError, suggest_name
 from moesim.base.schema import Count, Record, parse
 from moesim.model.load import ModelSource, load_model
-from moesim.routing.capacity import count_picks, join_picks
+from moesim.routing.capacity import count_picks, join_ids
 from moesim.routing.policies.notes import dropped_share, policy_notes
 from moesim.routing.policies.pooling import layer_relabelling
 from moesim.routing.policies.router import Routed, Router
 from moesim.routing.spec import POLICIES, Routing, routed_model, routing_fields
 from moesim.routing.trace import Trace
 
-MAX_PICKS = 2**30
+MAX_IDS = 2**30
 MAX_COUNTS = 2**27
 _TRACE = 5  # a stream of random numbers
 
@@ -43,7 +43,7 @@ def generate_trace(
         raise InputError(f"{given.name} has no experts to route to. Choose an MoE model.")
     model = routed_model(routing, given)
     layers = len(model.moe_layer_ids)
-    most = min(MAX_PICKS // (layers * model.top_k), MAX_COUNTS // (layers * model.experts) * extent.seq_len)
+    most = min(MAX_IDS // (layers * model.top_k), MAX_COUNTS // (layers * model.experts) * extent.seq_len)
     if extent.tokens > most:
         raise InputError(f"tokens = {extent.tokens:,} is too many for this model and seq_len. Choose up to {most:,}.")
     seq_lens = np.diff(np.append(np.arange(0, extent.tokens, extent.seq_len), extent.tokens))
@@ -58,14 +58,14 @@ def generate_trace(
         sequences = [next(router.route(random, length, length)) for length in seq_lens.tolist()]
         sequences = [each._replace(ids=relabelling.take(each.ids)) for each in sequences]
         counts[:, layer] = [count_picks(each.ids, model.experts) for each in sequences]
-        routed.append(Routed(join_picks([each.ids for each in sequences]), sum(each.dropped for each in sequences)))
+        routed.append(Routed(join_ids([each.ids for each in sequences]), sum(each.dropped for each in sequences)))
         if progress:
             progress(layer + 1, layers)
 
     notes = [*policy_notes(router, model, routed), *model.assumptions[len(given.assumptions) :]]
     if routing.capacity_factor:
-        notes.append(f"capacity dropped {dropped_share(routed):.2%} of the picks")
-    ids = join_picks([each.ids for each in routed]).reshape(layers, extent.tokens, -1).transpose(1, 0, 2)
+        notes.append(f"capacity dropped {dropped_share(routed):.2%} of the routed tokens")
+    ids = join_ids([each.ids for each in routed]).reshape(layers, extent.tokens, -1).transpose(1, 0, 2)
     name = f"{routing.policy} on {model.name}"
     return Trace(name, counts, model.moe_layer_ids, model.top_k, ids, seq_lens, tuple(notes))
 

@@ -1,4 +1,4 @@
-"""Policies without router logits: loads of a given shape, and picks that follow them."""
+"""Policies without router logits: loads of a given shape, and ids that follow them."""
 
 from math import ceil
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.capacity import Ids
-from moesim.routing.demand import pick_rates, share_out
+from moesim.routing.demand import routing_rates, share_out
 from moesim.routing.policies.select import Scores, best, within_groups
 from moesim.routing.spec import Routing
 
@@ -17,26 +17,26 @@ Rates = NDArray[np.float32]
 
 def zipf_rates(routing: Routing, model: Model, random: np.random.Generator) -> Rates:
     popularity = random.permutation(np.arange(1.0, model.experts + 1)) ** -routing.option("exponent")
-    return pick_rates(np.maximum(popularity, 1e-12).astype(np.float32), model)
+    return routing_rates(np.maximum(popularity, 1e-12).astype(np.float32), model)
 
 
 def collapsed_rates(routing: Routing, model: Model) -> Rates:
-    """The hot experts fill as few groups as they can, so that a token under a group limit can pick them all."""
+    """The hot experts fill as few groups as they can, so that a token under a group limit can choose them all."""
     hot, share = routing.hot_experts or model.top_k, routing.option("hot_share")
     if hot >= model.experts:
         raise InputError(f"routing: hot_experts = {hot} leaves none of {model.experts} experts cold. Choose fewer.")
     if not hot / model.experts <= share <= hot / model.top_k:
         raise InputError(
             f"routing: {hot} hot experts of {model.experts} take {hot / model.experts:.3g} to "
-            f"{min(hot / model.top_k, 1):.3g} of the picks at top_k = {model.top_k}, not {share:g}. "
+            f"{min(hot / model.top_k, 1):.3g} of the routed tokens at top_k = {model.top_k}, not {share:g}. "
             "Change hot_share or hot_experts."
         )
     popularity = np.where(np.arange(model.experts) < hot, share / hot, (1 - share) / (model.experts - hot) + 1e-12)
-    return pick_rates(popularity.astype(np.float32), model)
+    return routing_rates(popularity.astype(np.float32), model)
 
 
 def scores_at_rates(random: np.random.Generator, rates: Rates, model: Model) -> Scores:
-    """Random scores whose top-k picks experts at `rates` [tokens, experts], within the model's group limit."""
+    """Random scores whose top-k chooses experts at `rates` [tokens, experts], within the model's group limit."""
     if model.top_groups >= min(model.groups, model.top_k):
         return _lots(random, rates, model.top_k)
     grouped = rates.reshape(len(rates), model.groups, -1)
@@ -54,8 +54,8 @@ def _lots(random: np.random.Generator, chances: Rates, count: int) -> Scores:
     return chances / np.maximum(1 - chances, 1e-9) * (1 - uniform) / uniform
 
 
-def even_picks(random: np.random.Generator, tokens: int, model: Model) -> Ids:
-    """A random token's picks, turned through every group and every place in a group, load all experts alike."""
+def even_ids(random: np.random.Generator, tokens: int, model: Model) -> Ids:
+    """A random token's experts, turned through every group and every place in a group, load all experts alike."""
     rates = np.full((ceil(tokens / model.experts), model.experts), model.top_k / model.experts, np.float32)
     size = model.experts // model.groups
     group, place = np.divmod(best(scores_at_rates(random, rates, model), model.top_k)[:, None], size)
@@ -70,10 +70,10 @@ class HashTable:
     def __init__(self, model: Model, random: np.random.Generator) -> None:
         self.experts_of = np.empty((model.vocab, model.top_k), np.int16)
         for place, last in enumerate(range(model.experts - model.top_k, model.experts)):  # Floyd's sampling
-            drawn = random.integers(0, last + 1, model.vocab, np.int16)
-            self.experts_of[:, place] = np.where((self.experts_of[:, :place] == drawn[:, None]).any(1), last, drawn)
+            chosen = random.integers(0, last + 1, model.vocab, np.int16)
+            self.experts_of[:, place] = np.where((self.experts_of[:, :place] == chosen[:, None]).any(1), last, chosen)
 
-    def picks(self, random: np.random.Generator, tokens: int) -> Ids:
+    def ids(self, random: np.random.Generator, tokens: int) -> Ids:
         # Id r has a frequency near 1 / (r + 2): the commonest is about 4% of the text.
         token_ids = 1.5 * ((len(self.experts_of) / 1.5 + 1) ** random.random(tokens) - 1)
         return self.experts_of.take(token_ids.astype(np.intp), axis=0, mode="clip")

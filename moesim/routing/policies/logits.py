@@ -39,7 +39,7 @@ class Logits:
 def _shared_variance(model: Model, skew: float) -> float:
     """The share of the logits' variance that tokens must have in common for the loads to vary as natural ones do.
 
-    The variance of an expert's pick rate is the covariance of two correlated logits both passing the top-k threshold,
+    The variance of a routing rate is the covariance of two correlated logits both passing the top-k threshold,
     which is an integral over the arcsine of their correlation.
     """
     rate = model.top_k / model.experts

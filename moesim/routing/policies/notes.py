@@ -24,10 +24,10 @@ def policy_notes(router: Router, model: Model, batches: Sequence[Routed] = ()) -
     elif model.top_groups < model.groups:
         notes.append(f"{policy} routing lifts the model's limit of {model.top_groups} of {model.groups} groups a token")
     if policy in ("gshard", "expert-choice"):
-        picks = np.concatenate([np.count_nonzero(batch.ids >= 0, axis=1) for batch in batches])
+        experts = np.concatenate([np.count_nonzero(batch.ids >= 0, axis=1) for batch in batches])
         notes.append(
-            f"tokens get {picks.min()} to {picks.max()} experts, {picks.mean():.2f} on average, and "
-            f"{(picks == 0).mean():.1%} get none; MFU counts top_k = {model.top_k}"
+            f"tokens get {experts.min()} to {experts.max()} experts, {experts.mean():.2f} on average, and "
+            f"{(experts == 0).mean():.1%} get none; MFU counts top_k = {model.top_k}"
         )
     if policy in ("sinkhorn", "base", "expert-choice"):
         notes.append(f"{policy} balances each rank's micro-batch apart, and its solver's time is not simulated")

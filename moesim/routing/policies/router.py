@@ -26,7 +26,7 @@ _EVENED = ("deepseek-v3", "sinkhorn", "base", "expert-choice", "random")
 
 class Routed(NamedTuple):
     ids: NDArray[np.int16]
-    """[tokens, picks], with -1 for no pick."""
+    """[tokens, k], with -1 for no expert."""
     dropped: int
 
 
@@ -52,7 +52,7 @@ class Router:
 
     @cached_property
     def fixed_rates(self) -> loads.Rates | None:
-        """Picks per token of each expert, where all tokens are alike."""
+        """The share of tokens routed to each expert, where all tokens are alike."""
         if self.policy == "zipf":
             return loads.zipf_rates(self.routing, self.model, self.random())
         return loads.collapsed_rates(self.routing, self.model) if self.policy == "collapsed" else None
@@ -81,7 +81,7 @@ class Router:
             yield Routed(kept.astype(np.int16), int(np.count_nonzero(ids >= 0) - np.count_nonzero(kept >= 0)))
 
     def _tastes(self, random: np.random.Generator, sequences: int) -> Scores:
-        """[sequences, experts]: mean logits for a policy that has logits, otherwise pick rates."""
+        """[sequences, experts]: mean logits for a policy that has logits, otherwise routing rates."""
         if self.policy in SCORED:
             return np.stack([self._logits.of_sequence(random) for _ in range(sequences)])
         if self.fixed_rates is not None:
@@ -90,12 +90,12 @@ class Router:
         return lognormal_rates(random, (sequences,), spread, self.model)
 
     def _choose(self, random: np.random.Generator, tastes: Scores) -> tuple[Ids, Scores | None]:
-        """The picks, and the scores that rank a token's next choices, if it has any."""
+        """The chosen experts, and the scores that rank a token's next choices, if it has any."""
         top_k = self.model.top_k
         if self.policy == "hash":
-            return self._hash_table.picks(random, len(tastes)), None
+            return self._hash_table.ids(random, len(tastes)), None
         if self.policy == "balanced":
-            return loads.even_picks(random, len(tastes), self.model), None
+            return loads.even_ids(random, len(tastes), self.model), None
         if self.policy not in SCORED:
             scores = loads.scores_at_rates(random, tastes.astype(np.float32, copy=False), self.model)
             return best(scores, top_k), scores
@@ -133,7 +133,7 @@ class Router:
         def route_batch(bias: Scores) -> Ids:
             return best(self._biased_scores(self._logits.of_global_batch(random, tokens), bias), self.model.top_k)
 
-        return balance.settled_bias(route_batch, self.model.experts)
+        return balance.converged_bias(route_batch, self.model.experts)
 
     @cached_property
     def _logits(self) -> Logits:

@@ -57,7 +57,7 @@ def best(scores: Scores, count: int) -> Ids:
         return np.argsort(-scores)[:, :count]
     left, rows = scores.copy(), np.arange(len(scores))
     ids = np.empty((len(scores), count), np.intp)
-    for place in range(count):  # for a few picks this beats a partition
+    for place in range(count):  # for a few experts this beats a partition
         ids[:, place] = left.argmax(1)
         left[rows, ids[:, place]] = -np.inf
     return ids
