@@ -1,5 +1,6 @@
 """`export` and `import`."""
 
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -53,6 +54,12 @@ def import_files(
     variables: Annotated[
         list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Fix a shell variable. Repeatable.")
     ] = None,
+    arguments: Annotated[
+        str | None, typer.Option("--args", metavar="'A B ...'", help="The script's own arguments, as one string.")
+    ] = None,
+    skip_unread: Annotated[
+        bool, typer.Option("--skip-unread", help="Take a sourced file that is missing to set no variable.")
+    ] = False,
     output: OutputOption = None,
     changes: SetOption = None,
     overwrite: OverwriteOption = False,
@@ -73,22 +80,29 @@ def import_files(
     require_unset(changes, "--topology", "topology", [topology] if topology else [])
 
     if any(map(is_cluster_dump, texts.values())):
-        if gpus is not None or variables:
-            raise InputError("--gpus and --var apply to a launch script, not to a cluster's dumps. Leave them out.")
+        if gpus is not None or variables or arguments is not None or skip_unread:
+            raise InputError(
+                "--gpus, --var, --args and --skip-unread apply to a launch script, not to a cluster's dumps. "
+                "Leave them out."
+            )
         fields = merged((key.removeprefix("topology."), v) for key, v in parse_assignments(changes or ()).items())
         draft = draft_topology(files, topology, fields)
         text = to_comments(draft.notes) + to_yaml(draft.document)
         _deliver(text, draft.notes if output else (), output, draft.to_dict() if as_json else None)
         return
     if len(files) > 1:
-        raise InputError("a scenario comes from one launch script. Give one, or join them with cat.")
+        raise InputError("a scenario comes from one launch script. Give one; the files it sources are read.")
     if malformed := [pair for pair in variables or () if "=" not in pair]:
         raise InputError(f"--var {malformed[0]!r} needs a name and a value, as in --var TP=4.")
     fixed = dict(pair.split("=", 1) for pair in variables or ())
     for name, value in (pair.split("=", 1) for pair in variables or ()):
         if fixed[name] != value:
             raise InputError(f"--var {name} is given twice, as {value} and as {fixed[name]}. Keep one.")
-    found = import_launch(files[0], gpus, topology, changes or (), fixed)
+    try:
+        words = None if arguments is None else shlex.split(arguments)
+    except ValueError:
+        raise InputError("--args ends inside a quote or after a backslash. Close it.") from None
+    found = import_launch(files[0], gpus, topology, changes or (), fixed, words, skip_unread)
     notes = [*found.notes, *found.flag_notes()]
     text = to_comments([*(f"WARNING: {warning}" for warning in found.warnings), *notes]) + found.scenario.to_yaml()
     reserve_output(output, overwrite, found.scenario.input_files())

@@ -12,7 +12,7 @@ from types import ModuleType
 import pytest
 
 import moesim
-from moesim.interop.launch.spelling import megatron_flag_names
+from moesim.interop.launch.spelling import harmless_flags, megatron_flag_names
 from moesim.train.step import prepare
 
 PLANS = int(os.environ.get("MOESIM_EXPORT_PLANS", "40"))
@@ -30,7 +30,7 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
         monkeypatch.setattr(module, "is_te_min_version", lambda *_, **__: True)
     parser = real.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
     assert {name[2:] for name in parser._option_string_actions if name[1] == "-"} <= megatron_flag_names()
-    refusals = {}
+    errors = {}
     models = ["deepseek-v3", "qwen3-30b-a3b", "gpt-oss-20b", "mixtral-8x7b", "llama4-maverick", "glm-4.5-air"]
     for scenario, launch in exports("megatron", models, PLANS, ["balanced", "capacity-1.0", "capacity-1.0-padded"]):
         for name, value in launch.environment.items():
@@ -39,8 +39,8 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
         args.rank, args.world_size, args.moe_permute_fusion = 0, scenario.gpus, False
         try:
             config, job = core_transformer_config_from_args(real.validate_args(args)), prepare(scenario).job
-        except (AssertionError, ValueError) as refusal:
-            refusals[str(refusal)] = scenario.plan.given()
+        except (AssertionError, ValueError) as error:
+            errors[str(error)] = scenario.plan.given()
             continue
         assert args.data_parallel_size == job.plan.dp(scenario.gpus)
         assert (config.expert_tensor_parallel_size, config.num_moe_experts) == (job.plan.etp, job.model.experts)
@@ -48,7 +48,19 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
             stages = config.pipeline_model_parallel_layout.layout
             sizes = [len(stages[stage % job.plan.pp][stage // job.plan.pp]) for stage in range(job.plan.stages)]
             assert sizes == list(map(len, job.layout))
-    assert not refusals, "\n".join(f"{why}: {plan}" for why, plan in refusals.items())
+    assert not errors, "\n".join(f"{why}: {plan}" for why, plan in errors.items())
+
+
+def test_harmless_flags_are_megatrons_and_set_no_size(monkeypatch):
+    monkeypatch.setattr(typing, "override", lambda method: method, raising=False)
+    real = pytest.importorskip("megatron.training.arguments")
+    from megatron.core import ModelParallelConfig
+
+    actions = real.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))._option_string_actions
+    assert {name: actions[f"--{name}"].nargs != 0 for name in harmless_flags()} == harmless_flags()
+    # Parallelism, overlap and schedules are configured there.
+    parallel = {actions[f"--{name}"].dest for name in harmless_flags()} & set(ModelParallelConfig.__dataclass_fields__)
+    assert parallel == {"perform_initialization", "use_cpu_initialization"}
 
 
 def import_on_released_torch(name, monkeypatch):

@@ -29,7 +29,7 @@ def test_recomputing_each_layer_is_full(flags):
 
 
 @pytest.mark.parametrize("flags", [("block", 3), ("block", 1, f"{VIRTUAL} 2"), ("uniform", 2)])
-def test_other_recomputation_is_refused_until_it_is_set(flags):
+def test_other_recomputation_is_an_error_until_it_is_set(flags):
     with pytest.raises(InputError, match=r"--set plan\.recompute=none"):
         imported(recomputing(*flags))
     assert imported(recomputing(*flags), "plan.recompute=none").scenario.plan.recompute == ()
@@ -62,19 +62,19 @@ def test_a_script_without_a_precision_warns_even_when_piped(cli, tmp_path):
         ("moe-permute-fusoin", "moe-permute-fusion"),
     ],
 )
-def test_a_misspelt_flag_is_refused(typed, meant):
+def test_a_misspelt_flag_is_an_error(typed, meant):
     with pytest.raises(InputError, match=f"Did you mean --{meant}\\?"):
         imported(f"--{typed}")
 
 
 def test_real_flags_are_never_taken_for_misspellings():
-    refusals = []
+    errors = []
     for name in sorted(megatron_flag_names())[::7]:
         try:
             imported(f"--bf16 --{name} 1")
         except InputError as error:
-            refusals.append(str(error))
-    assert not [refusal for refusal in refusals if "Megatron has no" in refusal]
+            errors.append(str(error))
+    assert not [error for error in errors if "Megatron has no" in error]
 
 
 def test_unmodelled_flags_are_sorted_by_effect():

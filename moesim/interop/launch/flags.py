@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from moesim.base.errors import InputError
-from moesim.interop.launch.spelling import megatron_flag_names, misspells
-from moesim.interop.launch.variables import cause_of, without_marks
+from moesim.interop.launch.shell.unknowns import marks, without_marks
+from moesim.interop.launch.spelling import harmless_flags, megatron_flag_names, misspells
 
 MAX_FLAGS = 2000
 
@@ -99,24 +99,30 @@ class Arguments:
 
     def __init__(self, words: Iterable[str]) -> None:
         self._values: dict[str, list[str]] = {}
-        self._doubts: dict[str, str] = {}
         self._used: set[str] = set()
-        values: list[str] = []
+        self.unknown = ""
+        """The marks of the unknowns that can change the answer."""
+        name, values = "", list[str]()
         for word in words:
             if flag := re.fullmatch(r"--([A-Za-z][\w-]*)(=.*)?", without_marks(word), re.DOTALL):
-                values = self._values[flag[1]] = [word.partition("=")[2]] if flag[2] else []
-                self._doubts[flag[1]] = cause_of(word.partition("=")[0]) or ""
-            elif re.search(r"ARG|OPT(ION)?S|FLAGS|PARAMS", (cause_of(word) or "").upper()) and not without_marks(word):
-                raise _unsettled("some of the arguments", word)
+                name = flag[1]
+                values = self._values[name] = [word.partition("=")[2]] if flag[2] else []
             elif word:
                 values.append(word)
+            # Past a harmless flag's own value, an unknown word may be any flags.
+            may_be_flags = not flag and not without_marks(word) and len(values) > harmless_flags().get(name, 0)
+            if name not in harmless_flags() or may_be_flags or (not flag and without_marks(word).startswith("--")):
+                self.unknown += marks(word)
         if len(self._values) > MAX_FLAGS:
             raise InputError(f"the command has over {MAX_FLAGS:,} different flags. Check that this is a launch script.")
-        self._unknown = [name for name in self._values if name not in megatron_flag_names()]
+        self._foreign = [name for name in self._values if name not in megatron_flag_names()]
+
+    def significant(self) -> dict[str, list[str]]:
+        return {name: values for name, values in self._values.items() if name not in harmless_flags()}
 
     def names(self, name: str) -> bool:
-        """Whether the flag may be given, whatever its value. A misspelling of it is refused."""
-        for given in self._unknown:
+        """Whether the flag may be given, whatever its value. A misspelling of it is an error."""
+        for given in self._foreign:
             if given != name and misspells(given, name):
                 raise InputError(
                     f"Megatron has no --{given}. Did you mean --{name}? Correct it, or remove it if a fork adds it."
@@ -127,12 +133,7 @@ class Arguments:
         self._used.add(name)
         if not self.names(name):
             return None
-        if self._doubts[name]:
-            raise _unsettled(f"--{name}", f"\0{self._doubts[name]}\0")
         values = self._values[name]
-        for at, value in enumerate(values):
-            if cause_of(value):
-                raise _unsettled(f"--{name}" if at < most else f"what follows --{name}", value)
         if len(values) > most:
             raise InputError(f"--{name} is followed by the stray word {values[most][:40]!r}. Check its quotes.")
         return [value.strip("'\"") for value in values]
@@ -169,12 +170,3 @@ class Arguments:
             for name, values in self._values.items()
             if name not in self._used and (name not in implied or as_words(name, implied[name])[1:] != values)
         ]
-
-
-def _unsettled(what: str, word: str) -> InputError:
-    cause = cause_of(word) or ""
-    name = re.match(r"\$(\w+)", cause)
-    remedy = (
-        f"Give --var {name[1]}=VALUE." if name else "Write its result into the script, or set its variable by --var."
-    )
-    return InputError(f"{what} depends on {cause}, and only running the script would tell that. {remedy}")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,29 +15,19 @@ from moesim.base.files import read_text
 from moesim.base.schema import Record, field_name, parse
 from moesim.hardware.topology import MAX_GPUS, TopologySource
 from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_FLAGS, Arguments
-from moesim.interop.launch.launcher import Launch, read_launch
+from moesim.interop.launch.launcher import Allocation, allocation_of
 from moesim.interop.launch.model_flags import matching_preset, read_model
 from moesim.interop.launch.plan_flags import companion_flags, read_plan
-from moesim.interop.launch.spelling import megatron_flag_names
+from moesim.interop.launch.questions import require_answers
+from moesim.interop.launch.script import MAX_SCRIPT_BYTES, Launch, Script
+from moesim.interop.launch.spelling import harmless_flags, megatron_flag_names
 from moesim.model.architecture import Model
 from moesim.model.load import load_model
 from moesim.scenario.overrides import apply_changes, parse_assignments
 from moesim.scenario.scenario import Scenario, load
 from moesim.train.plan.defaults import complete_plan
 
-MAX_SCRIPT_BYTES = 2**18
 _REMARK = re.compile(r"^[ \t]*# moesim: (\{.*)$", re.MULTILINE)
-# Among the flags that moesim does not model, those that move step time or memory.
-_COSTLY = re.compile(
-    r"offload|paged-stash|rampup-batch|batch-size-schedule|tp-pp-dp-mapping|microbatch-group-size|overlap|recompute"
-    r"|(weight|sequence)-shards|optimizer-instances|sharding-strategy|fsdp|bf16$|force-biased|rank-capacity|-fusion$"
-    r"|--(optimizer|fp16|deterministic-mode|transformer-impl|attention-backend|spec|use-legacy-models|freeze-.*)$"
-    r"|attention-output-gate|(attention|hidden)-dropout|grouped-gemm|fp[48]-param|fp8-wgrad|fp32-residual|--no-align"
-    r"|distribute-saved|context-parallel|sequence-packing|varlen|reset-attention-mask|inter-document|wgrad-compute"
-    r"|main-params-dtype|nccl-ub|use-sharp|tp-comm|--dsa-|--csa-|enable-mhc|mlp-chunks-for-training|megakernel"
-    r"|moe-(shortcut|virtual-expert|dispatch-fwd|combine-bwd|extended-tp)|mtp-(standalone|use-repeated)|op-fuser"
-    r"|empty-unused-memory|batch-invariant-mode|standalone-embedding|(virtual|encoder)-.*-parallel-size|cuda-graph$"
-)
 _FUSIONS = ("moe-grouped-gemm", "moe-permute-fusion", "moe-router-fusion", "cross-entropy-loss-fusion")
 _NO_PRECISION = (
     "the script has neither --bf16 nor --fp16, so Megatron would train in FP32, which moesim cannot cost. The scenario "
@@ -69,20 +59,16 @@ class ImportedLaunch:
 
     @property
     def costly_flags(self) -> list[str]:
-        """The unmodelled flags that are known to change step time or memory."""
-        return [flag for flag in self.unmodelled_flags if _COSTLY.search(flag)]
+        """The unmodelled flags that can change step time or memory: all but those on the harmless list."""
+        return [flag for flag in self.unmodelled_flags if flag[2:] not in harmless_flags()]
 
     def flag_notes(self) -> list[str]:
         costly = self.costly_flags
-        unknown = [
-            flag for flag in self.unmodelled_flags if flag[2:] not in megatron_flag_names() and flag not in costly
-        ]
+        foreign = [flag for flag in costly if flag[2:] not in megatron_flag_names()]
         groups = {
-            "not modelled, and real time or memory will differ": costly,
-            "not modelled, and not known as Megatron's": unknown,
-            "not modelled, with little or no effect on a step": [
-                flag for flag in self.unmodelled_flags if flag not in costly and flag not in unknown
-            ],
+            "not modelled, and can change time or memory": [flag for flag in costly if flag not in foreign],
+            "not modelled, not known as Megatron's, and can change time or memory": foreign,
+            "no effect on a step": [flag for flag in self.unmodelled_flags if flag not in costly],
         }
         return [f"{title}: {' '.join(flags)}" for title, flags in groups.items() if flags]
 
@@ -102,11 +88,16 @@ def import_launch(
     topology: TopologySource | None = None,
     overrides: Mapping[str, Any] | Iterable[str] = (),
     variables: Mapping[str, str] | None = None,
+    arguments: Sequence[str] | None = None,
+    skip_unread: bool = False,
 ) -> ImportedLaunch:
-    """`gpus` and `topology` replace what the script tells, `variables` its shell variables, `overrides` any field."""
+    """`gpus` and `topology` replace what the script tells, `variables` its shell variables, `overrides` any field.
+
+    `arguments` are the script's own. With `skip_unread`, a sourced file that is missing is taken to set nothing.
+    """
     text = read_text(Path(path), MAX_SCRIPT_BYTES)
     try:
-        return parse_launch(text, gpus, topology, overrides, variables)
+        return parse_launch(text, gpus, topology, overrides, variables, arguments, skip_unread, Path(path))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -117,25 +108,26 @@ def parse_launch(
     topology: TopologySource | None = None,
     overrides: Mapping[str, Any] | Iterable[str] = (),
     variables: Mapping[str, str] | None = None,
+    script_arguments: Sequence[str] | None = None,
+    skip_unread: bool = False,
+    path: Path | None = None,
 ) -> ImportedLaunch:
     changes = dict(overrides) if isinstance(overrides, Mapping) else parse_assignments(overrides)
-    launch = read_launch(text, variables or {})
-    if unread := sorted(launch.variables.fixed - launch.variables.read):
-        raise InputError(f"the script never uses ${unread[0]}. Check the name given to --var.")
-    arguments = Arguments(launch.arguments)
+    script = Script(path, variables or {}, skip_unread)
+    launch = script.find_launch(text, script_arguments)
+    arguments, allocation = Arguments(launch.arguments), allocation_of(launch.launcher, launch.sbatch)
     comment = _REMARK.search(text)
     remark = parse(Remark, parse_json(comment[1], "its moesim comment") if comment else {}, "its moesim comment")
 
-    gpus = launch.gpus if gpus is None else gpus
-    topology = topology or remark.topology or launch.topology
-    asked = {"how many GPUs it runs on": ("--gpus", gpus), "which cluster it runs on": ("--topology", topology)}
-    if gpus is None or topology is None:
-        missing = {what: option for what, (option, value) in asked.items() if value is None}
-        raise InputError(f"the script does not tell {' or '.join(missing)}. Give {' and '.join(missing.values())}.")
+    gpus = allocation.gpus if gpus is None else gpus
+    topology = topology or remark.topology or allocation.topology
+    unknown = launch.doubt + arguments.unknown + (allocation.unknown if gpus is None else "")
+    require_answers(script.unknowns.within(unknown), gpus is None and not allocation.unknown, topology is None)
+    assert gpus is not None
     if not 0 < gpus <= MAX_GPUS:
         raise InputError(f"{gpus:,} GPUs are outside the limits of 1 to {MAX_GPUS:,}. Give --gpus.")
 
-    notes: list[str] = []
+    notes = list(script.notes)
     model, written = _model(read_model(arguments) | remark.model, changes, notes)
     recompute_is_set = "plan.recompute" in map(field_name, changes)
     plan = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
@@ -151,14 +143,15 @@ def parse_launch(
     unmodelled = arguments.unused(ASSUMED | ASSUMED_WITH_EXPERTS | companion_flags(complete, model))
     assumed = ASSUMED | (ASSUMED_WITH_EXPERTS if model.experts else {})
     if missing_flags := [f"--{name}" for name in _FUSIONS if name in assumed and not arguments.names(name)]:
-        notes.append(
+        note = (
             f"the script lacks {' '.join(missing_flags)}, but moesim prices a tuned stack as if it had them. Add them, "
             "or the real job will be slower and may need more memory"
-            + " (grouped GEMMs are the default in 0.21, but not in older releases)"
-            * ("--moe-grouped-gemm" in missing_flags)
         )
+        if "--moe-grouped-gemm" in missing_flags:
+            note += " (grouped GEMMs are the default in 0.21, but not in older releases)"
+        notes.append(note)
     warnings = () if arguments.names("bf16") or arguments.names("fp16") else (_NO_PRECISION,)
-    return ImportedLaunch(scenario, tuple(unmodelled), (*notes, *_launch_notes(launch, scenario)), warnings)
+    return ImportedLaunch(scenario, tuple(unmodelled), (*notes, *_launch_notes(launch, allocation, scenario)), warnings)
 
 
 def _model(fields: dict[str, Any], changes: Mapping[str, Any], notes: list[str]) -> tuple[Model, Any]:
@@ -180,9 +173,9 @@ def _routing(arguments: Arguments, remark: Remark) -> dict[str, Any]:
     return routing | (capacity if capacity.get("capacity_factor", -1) >= 0 else {})  # Megatron's none is negative
 
 
-def _launch_notes(launch: Launch, scenario: Scenario) -> Iterable[str]:
+def _launch_notes(launch: Launch, allocation: Allocation, scenario: Scenario) -> Iterable[str]:
     per_node = scenario.topology.gpus_per_node
-    if launch.gpus_per_node not in (None, per_node, scenario.gpus):
-        yield f"the script starts {launch.gpus_per_node} ranks a node, but the topology has {per_node} GPUs a node"
-    if scenario.plan.a2a_overlap and launch.variables.values.get("CUDA_DEVICE_MAX_CONNECTIONS") == ["1"]:
+    if allocation.gpus_per_node not in (None, per_node, scenario.gpus):
+        yield f"the script starts {allocation.gpus_per_node} ranks a node, but the topology has {per_node} GPUs a node"
+    if scenario.plan.a2a_overlap and launch.cuda_connections == "1":
         yield "CUDA_DEVICE_MAX_CONNECTIONS=1 holds back the all-to-all overlap that moesim prices; raise it to 32"

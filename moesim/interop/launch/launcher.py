@@ -1,100 +1,113 @@
-"""Finds Megatron's command in a script, and how many GPUs torchrun, srun, mpirun or #SBATCH give it."""
+"""How many GPUs, and of what kind, torchrun, deepspeed, mpirun, srun or #SBATCH give a command."""
 
 import re
-from collections.abc import Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
-from moesim.base.errors import InputError
 from moesim.interop.discover import preset_of_gpu
-from moesim.interop.launch.shell import read_commands
-from moesim.interop.launch.variables import Variables, cause_of, without_marks
+from moesim.interop.launch.shell.unknowns import marks, without_marks
 
-MAX_SHELLS = 4
-MEGATRON_FLAG = re.compile(r"--(?:num-layers|hidden-size|tensor-model-parallel-size|global-batch-size)\b")
-_SBATCH = re.compile(r"^[ \t]*#SBATCH[ \t]([^#\n]*)", re.MULTILINE)
-_NOT_LAUNCHERS = ("echo", "printf", "cat", "tee", ":")
+_NODES, _TASKS, _TASKS_PER_NODE = ("--nodes", "-N"), ("--ntasks", "-n"), ("--ntasks-per-node",)
+_PROCESSES = ("--nproc-per-node", "--num-gpus")
+_TORCHRUN = re.compile(r"(.*/)?(torchrun|ft_launcher|deepspeed|torch\.distributed\.(run|launch))")
+_MPIRUN = re.compile(r"(.*/)?mpi(run|exec)")
+
+Count = int | str | None
+"""A number, the marks that it depends on, or None if nothing tells."""
 
 
-class Launch(NamedTuple):
-    arguments: list[str]
-    """Of the training program."""
+class Allocation(NamedTuple):
     gpus: int | None
     gpus_per_node: int | None
     topology: str | None
-    variables: Variables
+    unknown: str
+    """The marks that the GPU count depends on."""
 
 
-def read_launch(text: str, fixed: Mapping[str, str]) -> Launch:
-    slurm = " ".join(_SBATCH.findall(text))
-    nodes, per_node = _count(slurm, "--nodes|-N"), _gpus_per_node(slurm)
+def sbatch_options(script: str) -> list[str]:
+    """Slurm reads #SBATCH lines up to the first command, and none after it."""
+    header = takewhile(lambda line: line.startswith("#") or not line, map(str.strip, script.splitlines()))
+    return [
+        word.strip("'\"") for line in header if line.startswith("#SBATCH") for word in line.split("#")[1].split()[1:]
+    ]
+
+
+def slurm_variables(options: list[str]) -> dict[str, str]:
+    nodes, gpus, tasks = _count(options, *_NODES), _gpus_per_node(options), _count(options, *_TASKS_PER_NODE)
     told = {
+        "SLURM_JOB_ID": 1 if options else None,
         **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), nodes),
-        **dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), per_node),
-        "SLURM_NTASKS": _count(slurm, "--ntasks|-n"),
-        "SLURM_NTASKS_PER_NODE": _count(slurm, "--ntasks-per-node"),
+        **dict.fromkeys(("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"), gpus),
+        "SLURM_NTASKS": _count(options, *_TASKS) or _product(nodes, tasks),
+        "SLURM_NTASKS_PER_NODE": tasks,
     }
-    variables = Variables({name: str(value) for name, value in told.items() if value}, fixed)
-    commands = {tuple(command) for command in _megatron_commands(text.replace("\0", ""), variables, 0)}
-    if not commands:
-        raise InputError("no command in it passes Megatron's arguments, such as --num-layers. Give the launch script.")
-    if len(commands) > 1:
-        raise InputError(f"it holds {len(commands)} different Megatron commands. Keep the one to import.")
-    words = list(commands.pop())
-    first = next(at for at, word in enumerate(words) if MEGATRON_FLAG.match(without_marks(word)))
-    programs = [at for at, word in enumerate(words[:first]) if word.endswith(".py")]
-    launcher = " ".join(words[: programs[-1] if programs else first])
-    arguments = words[programs[-1] + 1 :] if programs else words
-    gpus, per_node = _gpus(launcher, slurm)
-    hardware = " ".join(re.findall(r"(?:--gres|--gpus[a-z-]*|--constraint|-C)[= ](\S+)", f"{launcher} {slurm}"))
-    return Launch(arguments, gpus, per_node, preset_of_gpu(hardware), variables)
+    return {name: str(value) for name, value in told.items() if value}
 
 
-def _megatron_commands(text: str, variables: Variables, depth: int) -> list[list[str]]:
-    found = []
-    for command in read_commands(text, variables):
-        if command[0] in _NOT_LAUNCHERS:
-            continue
-        if command[0] == "eval":
-            command = ["eval", " ".join(command[1:])]
-        if any(MEGATRON_FLAG.match(without_marks(word)) and " " not in word for word in command):
-            found.append(command)
-            continue
-        # `bash -c "..."`, eval and here-documents pass a whole script as one word.
-        for at, word in enumerate(command):
-            if at and depth < MAX_SHELLS and (MEGATRON_FLAG.search(word) or re.search(r"\.py\s[^\n]*\$", word)):
-                variables.spend([word])
-                found += [command[:at] + inner for inner in _megatron_commands(word, variables, depth + 1)]
-    return found
+def allocation_of(launcher: list[str], sbatch: list[str]) -> Allocation:
+    """The innermost launcher counts, and srun's options override #SBATCH's."""
+    torchrun, mpirun = _words_from(_TORCHRUN, launcher), _words_from(_MPIRUN, launcher)
+    slurm = sbatch + _words_from(re.compile("(.*/)?srun"), launcher[: len(launcher) - len(torchrun or mpirun)])
+    per_node: Count = None
+    if torchrun:
+        # deepspeed takes what a host file offers where torchrun takes one.
+        default = None if torchrun[0].endswith("deepspeed") else 1
+        uses_all = _option(torchrun, *_PROCESSES) in ("gpu", "auto")
+        per_node = _gpus_per_node(slurm) if uses_all else _count(torchrun, *_PROCESSES, default=default)
+        nodes = _count(torchrun, "--nnodes", "--num-nodes", default=default)
+        gpus = _product(nodes, per_node)
+        if not (_option(torchrun, *_PROCESSES) and _option(torchrun, "--nnodes", "--num-nodes")):
+            gpus = _hidden_options(torchrun) or gpus
+    elif mpirun:
+        gpus = _count(mpirun, "-np", "--np", "-n") or _hidden_options(mpirun)
+    else:
+        per_node = _count(slurm, *_TASKS_PER_NODE) or _gpus_per_node(slurm)
+        gpus = _count(slurm, *_TASKS) or _product(_count(slurm, *_NODES), per_node) or _count(slurm, "--gpus", "-G")
+        gpus = _hidden_options(launcher[:1]) or gpus
+    kinds = [_option(slurm, name) or "" for name in ("--gres", "--gpus", "--gpus-per-node", "--constraint", "-C")]
+    return Allocation(
+        gpus if isinstance(gpus, int) else None,
+        per_node if isinstance(per_node, int) else None,
+        preset_of_gpu(" ".join(kind for kind in kinds if not marks(kind))),
+        gpus if isinstance(gpus, str) else "",
+    )
 
 
-def _option(line: str, names: str) -> str | None:
-    found = re.findall(rf"(?:^| )(?:{names})(?:[= ]|(?<= -[A-Za-z])(?=[0-9]))(\S+)", " " + " ".join(line.split()))
-    return found[-1] if found else None
+def _words_from(program: re.Pattern[str], words: list[str]) -> list[str]:
+    starts = [at for at, word in enumerate(words) if program.fullmatch(without_marks(word))]
+    return words[starts[-1] :] if starts else []
 
 
-def _count(line: str, names: str) -> int | None:
+def _hidden_options(words: list[str]) -> str:
+    """The unknown words that are no option's value."""
+    pairs = zip(["", *words], words, strict=False)
+    return marks(*(word for before, word in pairs if not (without_marks(word) or re.fullmatch("-[^=]+", before))))
+
+
+def _option(words: list[str], *names: str) -> str | None:
+    values = []
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        short = re.fullmatch("(-[A-Za-z])([0-9]+)", word)
+        name, equals, value = (short[1], "=", short[2]) if short else word.partition("=")
+        if without_marks(name).replace("_", "-") in names:
+            values.append(marks(name) + (value if equals else following))
+    return values[-1] if values else None
+
+
+def _count(words: list[str], *names: str, default: int | None = None) -> Count:
     """An option's value: `8`, `h100:8`, or an elastic range with one size, `8:8`."""
-    value = _option(line, names) or ""
+    if (value := _option(words, *names)) is None:
+        return default
     count = re.fullmatch(r"(?:[A-Za-z][^:]*:){0,2}([0-9]{1,9})(?:[-:]\1)?", value)
-    return int(count[1]) if count and not cause_of(value) else None
+    return marks(value) or (int(count[1]) if count else None)
 
 
-def _gpus_per_node(slurm: str) -> int | None:
-    return _count(slurm, "--gpus-per-node") or _count(slurm, "--gres(?=[= ]gpu)")
+def _product(first: Count, second: Count) -> Count:
+    if first is None or second is None:
+        return None
+    return first * second if isinstance(first, int) and isinstance(second, int) else marks(str(first), str(second))
 
 
-def _gpus(launcher: str, sbatch: str) -> tuple[int | None, int | None]:
-    """In the job, and on each node. The innermost launcher counts, and srun's options override #SBATCH's."""
-    slurm = f"{sbatch} {launcher}" if re.search(r"\bsrun\b", launcher) else sbatch
-    if re.search(r"\b(torchrun|torch\.distributed\.(run|launch))\b", launcher):
-        processes = _option(launcher, "--nproc[-_]per[-_]node")
-        per_node = _count(launcher, "--nproc[-_]per[-_]node") if processes else 1
-        per_node = _gpus_per_node(slurm) if processes in ("gpu", "auto") else per_node
-        nodes = _count(launcher, "--nnodes") if _option(launcher, "--nnodes") else 1
-        return (nodes * per_node if nodes and per_node else None), per_node
-    if re.search(r"\bmpi(run|exec)\b", launcher):
-        return _count(launcher, "-np|--np|-n"), None
-    nodes, per_node = _count(slurm, "--nodes|-N"), _count(slurm, "--ntasks-per-node") or _gpus_per_node(slurm)
-    if _option(slurm, "--ntasks|-n"):
-        return _count(slurm, "--ntasks|-n"), per_node
-    return (nodes * per_node if nodes and per_node else _count(slurm, "--gpus|-G")), per_node
+def _gpus_per_node(slurm: list[str]) -> Count:
+    has_gpus = (_option(slurm, "--gres") or "").startswith("gpu")
+    return _count(slurm, "--gpus-per-node") or (_count(slurm, "--gres") if has_gpus else None)

@@ -4,7 +4,6 @@ from itertools import groupby
 from typing import Any
 
 from moesim.base.errors import InputError
-from moesim.interop.launch.arithmetic import calculate
 from moesim.interop.launch.flags import (
     EXPERT_FLAGS,
     GROUP_FLAGS,
@@ -14,6 +13,7 @@ from moesim.interop.launch.flags import (
     Flags,
     write_flags,
 )
+from moesim.interop.launch.layer_patterns import calculate
 from moesim.model.architecture import MAX_LAYERS, Model
 from moesim.model.load import load_model, model_presets
 
@@ -84,8 +84,8 @@ def read_model(arguments: Arguments) -> dict[str, Any]:
     for flag in MODEL_FLAGS[:3]:
         if not 0 < model.get(flag.field, 0) <= (MAX_LAYERS if flag.field == "layers" else 2**31):
             raise InputError(f"--{flag.name} is missing or out of range. Check it, and that the script is whole.")
-    vocab = arguments.get("padded-vocab-size", int) or model.get("vocab")
-    if vocab := vocab or _VOCAB_OF_TOKENIZER.get(arguments.get("tokenizer-type")):
+    tokenizer_vocab = _VOCAB_OF_TOKENIZER.get(arguments.get("tokenizer-type"))
+    if vocab := arguments.get("padded-vocab-size", int) or model.get("vocab") or tokenizer_vocab:
         model["vocab"] = vocab
     model.setdefault("dense_width", model["hidden"] * 8 // 3 // 64 * 64 if model["gated"] else 4 * model["hidden"])
     if not arguments.has("disable-bias-linear") and model.get("experts"):
@@ -120,6 +120,9 @@ def _read_experts(arguments: Arguments, model: dict[str, Any]) -> dict[str, Any]
     fields = {"top_k": 2, "expert_width": model["dense_width"]} | arguments.fields(EXPERT_FLAGS)
     if "top_groups" in (groups := arguments.fields(GROUP_FLAGS)):
         fields |= groups
+    elif devices := arguments.get("moe-router-topk-limited-devices", int):
+        ranks = arguments.get("expert-model-parallel-size", int, 1)  # Megatron makes each rank's experts a group
+        fields |= {"groups": ranks, "top_groups": min(devices, ranks)}
     if shared := arguments.get("moe-shared-expert-intermediate-size", int):
         fields |= {"shared_experts": 1, "shared_width": shared}
     pattern = _read_pattern(arguments, "moe-layer-freq", model["layers"]) or 1
@@ -134,8 +137,11 @@ def matching_preset(model: Model, any_vocab: bool) -> str | None:
     """The preset that has the same flags."""
 
     def shape(each: Model) -> tuple[Flags, bool]:
-        open_flags = ["vocab-size"] * any_vocab + ["ffn-hidden-size"] * (len(each.moe_layer_ids) == each.layers)
-        flags = {name: value for name, value in model_flags(each).items() if name not in open_flags}
+        flags = model_flags(each)
+        if any_vocab:
+            del flags["vocab-size"]
+        if len(each.moe_layer_ids) == each.layers:
+            flags.pop("ffn-hidden-size", None)
         return flags, each.window_kind == "chunked"
 
     wanted = shape(model)

@@ -154,13 +154,18 @@ def _unlike_full_recompute(arguments: Arguments, stage_layers: int) -> str | Non
 
 
 def _read_recompute(arguments: Arguments) -> list[str]:
-    implied = "full" if arguments.has("checkpoint-activations") else None
-    implied = "selective" if arguments.has("recompute-activations") else implied
-    granularity = arguments.get("recompute-granularity", str, implied)
+    granularity = arguments.get("recompute-granularity")
+    if arguments.has("checkpoint-activations"):
+        granularity = "full"
+    if arguments.has("recompute-activations"):  # Megatron lets it override the granularity
+        granularity = "selective"
+    whole_moe_layer = arguments.has("moe-layer-recompute")
     if granularity == "full":
         return ["full"]
-    modules = (arguments.values("recompute-modules") or ["core_attn"]) if granularity else []
-    return [*modules, "moe"] if arguments.has("moe-layer-recompute") else modules
+    if not granularity and not whole_moe_layer:
+        return []
+    modules = arguments.values("recompute-modules") or ["core_attn"]
+    return [*modules, "moe"] if whole_moe_layer and "moe" not in modules else modules
 
 
 def _read_graphs(arguments: Arguments) -> list[str]:
@@ -184,6 +189,7 @@ def _read_state(arguments: Arguments, plan: dict[str, Any], gpus: int, notes: li
         state["dp_overlap"] = True
     if arguments.has("overlap-param-gather") != plan["dp_overlap"] and state["zero"] == 1:
         notes.append("only gradients or only weights overlap with compute; moesim treats both as it does gradients")
+    arguments.has("accumulate-allreduce-grads-in-fp32")  # the default
     if arguments.has("grad-reduce-in-bf16") | (arguments.get("main-grads-dtype") == "bf16"):
         state["grad_precision"] = "bf16"
     if arguments.has("use-precision-aware-optimizer"):
@@ -223,7 +229,7 @@ def _layers_by_stage(arguments: Arguments, layers: int, pp: int) -> list[int]:
     if sum(by_stage) != total or min(by_stage) < 1:
         raise InputError(
             f"{layers} layers do not split evenly over {pp} pipeline ranks and their virtual stages, so Megatron would "
-            "refuse this too. Check those sizes, or give --pipeline-model-parallel-layout."
+            "reject this too. Check those sizes, or give --pipeline-model-parallel-layout."
         )
     by_stage[0] -= embedding
     by_stage[-1] -= loss

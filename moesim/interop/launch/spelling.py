@@ -1,4 +1,4 @@
-"""Tells a misspelt flag from one that Megatron has and moesim does not model."""
+"""Megatron's flags by name: which exist, which are harmless, and which a misspelling means."""
 
 from difflib import SequenceMatcher, get_close_matches
 from functools import cache
@@ -8,10 +8,20 @@ LETTERS_PER_SLIP = 6
 MOST_SLIPS = 2  # `no-` and `rl-` make another flag, and take three
 
 
+def _listed(file: str) -> list[str]:
+    lines = Path(__file__).with_name(file).read_text("utf-8").splitlines()
+    return [name for line in lines if not line.startswith("#") for name in line.split()]
+
+
 @cache
 def megatron_flag_names() -> frozenset[str]:
-    lines = Path(__file__).with_name("megatron_flags.txt").read_text("utf-8").splitlines()
-    return frozenset(name for line in lines if not line.startswith("#") for name in line.split())
+    return frozenset(_listed("megatron_flags.txt"))
+
+
+@cache
+def harmless_flags() -> dict[str, bool]:
+    """Whether each takes a value."""
+    return {name.rstrip("="): name.endswith("=") for name in _listed("harmless_flags.txt")}
 
 
 def misspells(given: str, name: str) -> bool:

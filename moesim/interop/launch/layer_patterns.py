@@ -1,4 +1,4 @@
-"""The sums that launch scripts hold: `8 * 4` in the shell, and `[0]*3+[1]*58` in Megatron's layer patterns."""
+"""The Python expressions of Megatron's layer patterns, such as `[0]*3+[1]*58`."""
 
 import ast
 
@@ -11,14 +11,14 @@ Value = int | list[int]
 
 
 def calculate(text: str) -> Value | None:
-    """Whole numbers and lists of them under + - * / and %. None for anything else, or for too large a result."""
-    if len(text) > MAX_TEXT_LENGTH or sum(map(text.count, "+-*/%(")) > MAX_OPERATORS:
+    """Whole numbers and lists of them under + - and *. None for anything else, or for too large a result."""
+    if len(text) > MAX_TEXT_LENGTH or sum(map(text.count, "+-*(")) > MAX_OPERATORS:
         return None
-    if set(text) - set("0123456789+-*/%()[], \t"):
+    if set(text) - set("0123456789+-*()[], \t"):
         return None
     try:
         return _value(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, ValueError, ZeroDivisionError, MemoryError):
+    except (SyntaxError, ValueError, MemoryError):
         return None
 
 
@@ -50,6 +50,4 @@ def _combine(left: Value, operator: ast.operator, right: Value) -> Value:
             return a - b
         case int(a), ast.Mult(), int(b) if abs(a * b) < MAX_NUMBER:
             return a * b
-        case int(a), ast.Div() | ast.Mod(), int(b) if min(a, b) >= 0:  # the shell and Python round negatives apart
-            return a // b if isinstance(operator, ast.Div) else a % b
     raise ValueError

@@ -1,0 +1,188 @@
+"""Builtins, and the few utilities with which scripts compute a value."""
+
+import posixpath
+import re
+from collections.abc import Callable
+
+from moesim.interop.launch.shell.arithmetic import calculate
+from moesim.interop.launch.shell.expansion import unescaped
+from moesim.interop.launch.shell.interpreter import Jump, Shell
+from moesim.interop.launch.shell.syntax import Node
+from moesim.interop.launch.shell.unknowns import OPAQUE, Truth, marks
+from moesim.interop.launch.shell.variables import ARGUMENTS, OUTPUT, SHIFTED, Variables, as_array
+
+_SILENT = (
+    ":",
+    "true",
+    "mkdir",
+    "touch",
+    "chmod",
+    "rm",
+    "cp",
+    "ln",
+    "sleep",
+    "wait",
+    "trap",
+    "ulimit",
+    "umask",
+    "shopt",
+)
+_WHOLE_NUMBER = re.compile("-?[0-9]{1,9}")
+
+
+def run_builtin(shell: Shell, words: list[str], node: Node) -> Truth | None:
+    """None for any other command."""
+    variables = shell.variables
+    match words:
+        case [name, *_] if name in _SILENT:
+            pass
+        case ["false", *_]:
+            return False
+        case ["exit" | "return" as kind, *given]:
+            shell.jump = Jump(kind)
+            shell.last_exit = node if kind == "exit" else shell.last_exit
+            code = given[0] if given else variables.text("?", "0")
+            return marks(code) or code == "0"
+        case ["break" | "continue" as kind, *given]:
+            shell.jump = Jump(kind, _count(given))
+        case ["shift", *given]:
+            _shift(variables, given)
+        case ["set", *options]:
+            _set(variables, options)
+        case ["let", *expressions] if expressions:
+            last = [calculate(expression, variables) for expression in expressions][-1]
+            return marks(last) or last != "0"
+        case ["cd" | "pushd", *_, folder]:
+            variables.set_text("PWD", _absolute(variables, folder))
+        case ["getopts", letters, name]:
+            return _next_option(variables, letters, name)
+        case ["read" | "mapfile" | "readarray", *names]:
+            for name in filter(str.isidentifier, names):
+                variables.set_unknown(name, f"set by {words[0]}")
+            return variables.unknown_result(node.text)
+        case ["printf", "-v", name, *rest]:
+            text = _printf(shell, rest)
+            variables.set_text(name, variables.unknowns.named_after(name, text or variables.unknown_output(node.text)))
+        case [name, *rest] if name in _PRINTERS:
+            output = _PRINTERS[name](shell, rest)
+            shell.write(OPAQUE if output is None else output)
+            return True if output is not None else variables.unknown_result(node.text)
+        case _:
+            return None
+    return True
+
+
+def _count(given: list[str]) -> int:
+    return int(given[0]) if given and re.fullmatch("[0-9]{1,3}", given[0]) else 1
+
+
+def _shift(variables: Variables, given: list[str]) -> None:
+    arguments, count = variables.arguments(), _count(given)
+    if SHIFTED in variables.state or marks(*given):
+        variables.set_text(SHIFTED, variables.text(SHIFTED) + (marks(*given) or "." * count))
+    if count <= len(arguments):
+        variables.set(ARGUMENTS, as_array(arguments[count:]))
+
+
+def _set(variables: Variables, words: list[str]) -> None:
+    for at, word in enumerate(words):
+        if word == "--" or not (word.startswith(("-", "+")) or (at and words[at - 1].endswith("o"))):
+            variables.state.pop(SHIFTED, None)
+            variables.set(ARGUMENTS, as_array(words[at + (word == "--") :]))
+            return
+        if re.fullmatch(r"[-+]\w*a\w*|allexport", word):
+            variables.state.pop("-a set", None)
+            if (words[at - 1] if word == "allexport" else word).startswith("-"):
+                variables.give("a", "set")
+
+
+def _next_option(variables: Variables, letters: str, name: str) -> Truth:
+    position = _count([variables.text("OPTIND")])
+    option, *rest = variables.arguments()[position - 1 :] or [""]
+    if not re.match("-[^-]", option):
+        return marks(option) or False
+    takes_value, joined = f"{option[1]}:" in letters, option[2:]
+    if joined and not takes_value:
+        variables.set_unknown(name, "set by getopts")
+    else:
+        variables.set_text(name, option[1] if option[1] in letters else "?")
+    variables.set_text("OPTARG", (joined or "".join(rest[:1])) if takes_value else "")
+    variables.set_text("OPTIND", str(position + (2 if takes_value and not joined else 1)))
+    return True
+
+
+def _absolute(variables: Variables, path: str) -> str:
+    return marks(path) or posixpath.normpath(posixpath.join(variables.text("PWD"), path))
+
+
+def _echo(_: Shell, words: list[str]) -> str:
+    options = words[0] if words and re.fullmatch("-[neE]+", words[0]) else ""
+    text = " ".join(words[1:] if options else words)
+    return (unescaped(text) if "e" in options else text) + ("" if "n" in options else "\n")
+
+
+def _printf(shell: Shell, words: list[str]) -> str | None:
+    """Formats of %s and %d alone."""
+    template, *values = (words[1:] if words[:1] == ["--"] else words) or [""]
+    texts = re.split("%[sd]", unescaped(template))
+    if any("%" in text for text in texts):
+        return None
+    slots = len(texts) - 1
+    shell.variables.spend(len(template) * len(values))
+    output = ""
+    for first in range(0, max(len(values), 1), slots) if slots else [0]:
+        filled = [*values[first : first + slots], *[""] * len(texts)]
+        output += "".join(text + value for text, value in zip(texts, filled, strict=False))
+    return output
+
+
+def _cat(shell: Shell, words: list[str]) -> str:
+    return "".join(shell.variables.text(f"{OUTPUT} {path}", OPAQUE) for path in words) if words else shell.input
+
+
+def _tee(shell: Shell, words: list[str]) -> str:
+    for path in words:
+        before = shell.variables.text(f"{OUTPUT} {path}") if "-a" in words else ""
+        shell.variables.set_text(f"{OUTPUT} {path}", before + shell.input)
+    return shell.input
+
+
+def _whole_number_sum(shell: Shell, text: str) -> str | None:
+    if re.search(r"[^-+*/%()0-9\s]|\b0[0-9]", text) and not marks(text):
+        return None
+    return OPAQUE if OPAQUE in text else (marks(text) or calculate(text, shell.variables)) + "\n"
+
+
+def _seq(shell: Shell, words: list[str]) -> str | None:
+    if not 0 < len(words) <= 3 or not all(map(_WHOLE_NUMBER.fullmatch, words)):
+        return marks(*words) or None
+    first, last = int(words[0]) if len(words) > 1 else 1, int(words[-1])
+    if not (step := int(words[1]) if len(words) == 3 else 1):
+        return None
+    numbers = range(first, last + (1 if step > 0 else -1), step)
+    shell.variables.spend(10 * len(numbers))
+    return "".join(f"{number}\n" for number in numbers)
+
+
+def _of_path(change: Callable[[Variables, str], str]) -> Callable[[Shell, list[str]], str | None]:
+    def printer(shell: Shell, words: list[str]) -> str | None:
+        paths = [word for word in words if not word.startswith("-")]
+        return (marks(*paths) or change(shell.variables, paths[0])) + "\n" if len(paths) == 1 else None
+
+    return printer
+
+
+_PRINTERS: dict[str, Callable[[Shell, list[str]], str | None]] = {
+    "echo": _echo,
+    "printf": _printf,
+    "cat": _cat,
+    "tee": _tee,
+    "seq": _seq,
+    "expr": lambda shell, words: _whole_number_sum(shell, " ".join(words)),
+    "bc": lambda shell, words: None if words else _whole_number_sum(shell, shell.input),
+    "pwd": lambda shell, _: shell.variables.text("PWD", OPAQUE) + "\n",
+    "dirname": _of_path(lambda _, path: posixpath.dirname(path.rstrip("/")) or "."),
+    "basename": _of_path(lambda _, path: posixpath.basename(path.rstrip("/"))),
+    "realpath": _of_path(_absolute),
+    "readlink": _of_path(_absolute),
+}

@@ -1,0 +1,128 @@
+"""Whole scripts: the job is the one that bash would start, or all that is unknown is asked for."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from moesim import InputError, import_launch
+from moesim.interop.launch.importing import parse_launch
+
+SCRIPTS = Path(__file__).parents[1] / "fixtures" / "scripts"
+MODEL = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --vocab-size 999 --seq-length 64 --micro-batch-size 1"
+RUN = f"torchrun --nproc_per_node=8 train.py {MODEL} --tensor-model-parallel-size"
+
+
+def imported(name, **options):
+    return import_launch(SCRIPTS / name, **{"topology": "h100"} | options).scenario
+
+
+def asked(action, *arguments, **options):
+    with pytest.raises(InputError, match="does not tell") as error:
+        action(*arguments, **{"topology": "h100"} | options)
+    assert str(error.value).isprintable()
+    return set(re.findall(r"--var (\w+)=VALUE", str(error.value)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "gpus", "pp", "ep"),
+    [
+        ("arithmetic.sh", {}, 32, 2, 16),
+        ("subshell.sh", {}, 32, 2, 8),
+        ("sourced.sh", {}, 32, 4, 4),
+        ("late-sbatch.sh", {}, 32, 2, 8),
+        ("heredoc.sh", {"gpus": 64}, 64, 1, 8),
+        ("backtick-eval.sh", {"variables": {"N": "8"}}, 64, 1, 8),
+        ("submitter.sh", {"topology": None}, 16, 4, 4),
+        ("submitter.sh", {"arguments": ["--tp=2", "--nodes", "8"]}, 64, 4, 4),
+    ],
+)
+def test_sizes(name, options, gpus, pp, ep):
+    scenario = imported(name, **options)
+    assert (scenario.gpus, scenario.plan.pp, scenario.plan.ep) == (gpus, pp, ep)
+
+
+def test_older_flags_mean_what_they_do_to_megatron():
+    assert imported("recompute-both.sh").plan.recompute == ("core_attn",)
+    model = imported("limited-devices.sh").model
+    assert (model.groups, model.top_groups) == (64, 4)
+    plan = parse_launch(f"{RUN} 1 --num-experts 8 --moe-layer-recompute", topology="h100").scenario.plan
+    assert set(plan.recompute) == {"core_attn", "moe"}
+
+
+def test_all_unknowns_are_asked_for_at_once_and_the_answers_suffice(cli):
+    answers = {"PLACE": "cluster", "SIZE": "small", "BATCH": "64", "TP": "2", "EP": "4", "PRECISION": "fp8"}
+    answers |= {"RECOMPUTE": "sel", "GPUS_PER_NODE": "8"}
+    assert asked(imported, "positional.sh") == set(answers)
+    scenario = imported("positional.sh", variables=answers)
+    assert (scenario.gpus, scenario.plan.tp, scenario.plan.ep, scenario.plan.precision) == (16, 2, 4, "fp8")
+    result = cli(
+        "import", SCRIPTS / "positional.sh", "--topology=h100", "--args=cluster small 64 2 4 fp8 sel", "--json"
+    )
+    assert result.json["scenario"]["plan"] == scenario.document["plan"]
+    with pytest.raises(InputError, match="exits at line 34"):
+        imported("positional.sh", variables=answers | {"SIZE": "huge"})
+
+
+@pytest.mark.parametrize(
+    ("script", "answers"),
+    [
+        (f"{RUN} $(nproc)", {"output_of_nproc": "4"}),
+        (f"{RUN} $1", {"1": "4"}),
+        (f"TP=1; read TP < file; {RUN} $TP", {"TP": "4"}),
+        (f"TP=1; for f in *.bin; do ((TP++)); done; {RUN} $TP", {"TP": "4"}),
+        (f"TP=1; f() {{ [ -d x ] && return; TP=2; }}; f; {RUN} $TP", {"TP": "4"}),
+        (f"[ -f x ] && A=(--swiglu); {RUN} 4 ${{A[@]}}", {"result_of_f_x": "true"}),
+        (f"if [ $BIG = 1 ]; then {RUN} 4; else {RUN} 2; fi", {"BIG": "1"}),
+        (f"{RUN} 4 --log-throughput $MORE --save $OUT", {"MORE": ""}),
+        (f"export $(xargs < .env); {RUN} ${{TP:-2}}", {"TP": "4"}),
+        (f"torchrun $WHERE train.py {MODEL} --tensor-model-parallel-size 4", {"WHERE": "--nproc-per-node 8"}),
+        ("torchrun --nproc-per-node 8 pretrain_gpt.py $ALL", {"ALL": f"{MODEL} --tensor-model-parallel-size 4"}),
+    ],
+)
+def test_what_is_not_followed_is_asked_for(script, answers):
+    assert asked(parse_launch, script) == set(answers)
+    assert parse_launch(script, topology="h100", variables=answers).scenario.plan.tp == 4
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"TP=2; bash -c '{RUN} ${{TP:-4}}'",
+        f"TP=4 bash -c '{RUN} ${{TP:-2}}'",
+        f"cat <<END | sbatch\n{RUN} $((2 * 2))\nEND",
+        f"while true; do {RUN} 4 && break; sleep 1; done",
+        f'[ -z "$DATA" ] && {{ echo no data; exit 1; }}\n{RUN} > log 4 --data-path $DATA',
+        f'set -- -t 4; while getopts "t:" o; do case $o in t) TP=$OPTARG;; esac; done; {RUN} $TP',
+        f'unused() {{ {RUN} 2; }}\nA="$A --swiglu"\n{RUN} 4 $A\nexit\n{RUN} 1',
+        f"TP=4\r\n{RUN} \\\r\n  $TP # é\r\n",
+    ],
+)
+def test_forms(script):
+    assert parse_launch(script, topology="h100").scenario.plan.tp == 4
+
+
+def test_a_missing_sourced_file_may_set_anything(cli, tmp_path):
+    (path := tmp_path / "run.sh").write_text(f"PP=2\n. ./site.env\n{RUN} ${{TP:-4}} --pipeline-model-parallel-size $PP")
+    assert asked(import_launch, path) == {"TP", "PP"}
+    assert cli("import", path, "--topology=h100", "--skip-unread", "--json").json["scenario"]["plan"]["tp"] == 4
+    (settings := tmp_path / "site.env").write_text("PP=4 TP=2")
+    assert import_launch(path, topology="h100").scenario.plan.pp == 4
+    assert cli("import", path, "--topology=h100", "-o", settings, "--overwrite").code == 2
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (f"{RUN} 1".replace("train.py", "pretrain_bert.py"), "not BERT"),
+        (f"{RUN} 1".replace("train.py", "$ROOT/pretrain_t5.py"), "not BERT"),
+        (f"{RUN} 1 \\\n  # --swiglu \\\n  --bf16", "line 3 starts with --bf16"),
+        (f"for TP in 1 2; do {RUN} $TP; done", "2 different"),
+        (f'if true; then\n{RUN} "1', "syntax"),
+        ("f() { f; }; f", "nested"),
+        ("echo {1..999999999}", "expand past"),
+    ],
+)
+def test_errors(script, message):
+    with pytest.raises(InputError, match=message):
+        parse_launch(script, topology="h100")
