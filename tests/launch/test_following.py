@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from moesim import InputError, import_launch
+from moesim.base.files import shipped
 from moesim.interop.launch.importing import parse_launch
 
 SCRIPTS = Path(__file__).parents[1] / "fixtures" / "scripts"
@@ -27,10 +28,6 @@ def asked(action, *arguments, **options):
 @pytest.mark.parametrize(
     ("name", "options", "gpus", "pp", "ep"),
     [
-        ("arithmetic.sh", {}, 32, 2, 16),
-        ("subshell.sh", {}, 32, 2, 8),
-        ("sourced.sh", {}, 32, 4, 4),
-        ("late-sbatch.sh", {}, 32, 2, 8),
         ("heredoc.sh", {"gpus": 64}, 64, 1, 8),
         ("backtick-eval.sh", {"variables": {"N": "8"}}, 64, 1, 8),
         ("submitter.sh", {"topology": None}, 16, 4, 4),
@@ -40,6 +37,22 @@ def asked(action, *arguments, **options):
 def test_sizes(name, options, gpus, pp, ep):
     scenario = imported(name, **options)
     assert (scenario.gpus, scenario.plan.pp, scenario.plan.ep) == (gpus, pp, ep)
+
+
+@pytest.mark.parametrize(
+    ("before", "line", "pp", "ep"),
+    [
+        ("SEQ_LEN=", "((EP*=2))", 2, 16),
+        ("SEQ_LEN=", "(EP=2; echo x)", 2, 8),
+        ("PP=", "source ./job.env", 4, 4),
+        ("SEQ_LEN=", "#SBATCH --nodes=16", 2, 8),
+        ("export", "##SBATCH --nodes=8", 2, 8),
+    ],
+)
+def test_a_line_added_to_the_example(before, line, pp, ep):
+    text = (shipped("examples") / "megatron-launch.sh").read_text().replace(before, f"{line}\n{before}", 1)
+    scenario = parse_launch(text, path=SCRIPTS / "example.sh").scenario
+    assert (scenario.gpus, scenario.plan.pp, scenario.plan.ep) == (32, pp, ep)
 
 
 def test_older_flags_mean_what_they_do_to_megatron():
@@ -75,6 +88,7 @@ def test_all_unknowns_are_asked_for_at_once_and_the_answers_suffice(cli):
         (f"[ -f x ] && A=(--swiglu); {RUN} 4 ${{A[@]}}", {"result_of_f_x": "true"}),
         (f"if [ $BIG = 1 ]; then {RUN} 4; else {RUN} 2; fi", {"BIG": "1"}),
         (f"{RUN} 4 --log-throughput $MORE --save $OUT", {"MORE": ""}),
+        (f"source mamba_sizes.sh; . ~/.bashrc; {RUN} ${{TP:-2}}", {"TP": "4"}),
         (f"export $(xargs < .env); {RUN} ${{TP:-2}}", {"TP": "4"}),
         (f"torchrun $WHERE train.py {MODEL} --tensor-model-parallel-size 4", {"WHERE": "--nproc-per-node 8"}),
         ("torchrun --nproc-per-node 8 pretrain_gpt.py $ALL", {"ALL": f"{MODEL} --tensor-model-parallel-size 4"}),
@@ -89,6 +103,7 @@ def test_what_is_not_followed_is_asked_for(script, answers):
     "script",
     [
         f"TP=2; bash -c '{RUN} ${{TP:-4}}'",
+        f'. ~/.bashrc; source activate x; source "$V/bin/activate"; {RUN} ${{TP:-4}}',
         f"TP=4 bash -c '{RUN} ${{TP:-2}}'",
         f"cat <<END | sbatch\n{RUN} $((2 * 2))\nEND",
         f"while true; do {RUN} 4 && break; sleep 1; done",

@@ -25,7 +25,10 @@ _OTHER_MODELS = re.compile(
     r"(?:^|[/_.])(bert|t5|ict|retro|vision|vlm|mamba)(?:_\w+)?(?:\.py)?$|^--(bert|t5)-|^--(decoder)-(?:seq-length|num-layers)"
 )
 # These prepare Python and libraries. Like the environment that a script starts in, they are taken to set no size.
-_ENVIRONMENT_SETUP = re.compile(r"conda|mamba|activate\b|bashrc|[./_]profile\b|/l?mod(ule)?s?/|spack|pyenv")
+_ENVIRONMENT_SETUP = re.compile(
+    r"""[/\s](activate|conda\.sh|mamba\.sh|\.?bashrc|\.(bash_)?profile|etc/profile(\.d/\S+)?|init/(ba)?sh)["']?(\s|$)"""
+    r"|(conda|mamba)\S* '?shell|pyenv init|spack/setup-env"
+)
 _SHELLS = ("bash", "sh", "zsh", "dash")
 
 
@@ -177,11 +180,10 @@ class Script:
             raise InputError(f"in the text that it gives to eval or another shell, {error}") from None
 
     def _source(self, name: str, arguments: list[str], node: Node) -> Truth:
-        if _ENVIRONMENT_SETUP.search(os.path.basename(name)) and not name.endswith(".env"):
+        if _ENVIRONMENT_SETUP.search(node.text):
             return True
         if not (file := self._read(name)):
-            if not _ENVIRONMENT_SETUP.search(node.text):
-                self.variables.forget_all(node.text)
+            self.variables.forget_all(node.text)
             return True
         action = partial(self.shell.until, ("return",), partial(self._run_file, *file, ("BASH_SOURCE",)))
         if not arguments:

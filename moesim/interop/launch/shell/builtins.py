@@ -8,7 +8,7 @@ from moesim.interop.launch.shell.arithmetic import calculate
 from moesim.interop.launch.shell.expansion import unescaped
 from moesim.interop.launch.shell.interpreter import Jump, Shell
 from moesim.interop.launch.shell.syntax import Node
-from moesim.interop.launch.shell.unknowns import OPAQUE, Truth, marks
+from moesim.interop.launch.shell.unknowns import OPAQUE, Truth, in_doubt, marks
 from moesim.interop.launch.shell.variables import ARGUMENTS, OUTPUT, SHIFTED, Variables, as_array
 
 _SILENT = (
@@ -46,7 +46,7 @@ def run_builtin(shell: Shell, words: list[str], node: Node) -> Truth | None:
         case ["break" | "continue" as kind, *given]:
             shell.jump = Jump(kind, _count(given))
         case ["shift", *given]:
-            _shift(variables, given)
+            return _shift(variables, given)
         case ["set", *options]:
             _set(variables, options)
         case ["let", *expressions] if expressions:
@@ -76,18 +76,24 @@ def _count(given: list[str]) -> int:
     return int(given[0]) if given and re.fullmatch("[0-9]{1,3}", given[0]) else 1
 
 
-def _shift(variables: Variables, given: list[str]) -> None:
+def _shift(variables: Variables, given: list[str]) -> Truth:
     arguments, count = variables.arguments(), _count(given)
-    if SHIFTED in variables.state or marks(*given):
-        variables.set_text(SHIFTED, variables.text(SHIFTED) + (marks(*given) or "." * count))
+    if doubt := marks(variables.arguments_doubt(), *given):
+        variables.set(ARGUMENTS, as_array(in_doubt(argument, doubt) for argument in arguments))
+        variables.give("-", ARGUMENTS, doubt)
+        return doubt
+    if SHIFTED in variables.state:
+        variables.set_text(SHIFTED, variables.text(SHIFTED) + "." * count)
     if count <= len(arguments):
         variables.set(ARGUMENTS, as_array(arguments[count:]))
+    return count <= len(arguments) or SHIFTED in variables.state
 
 
 def _set(variables: Variables, words: list[str]) -> None:
     for at, word in enumerate(words):
         if word == "--" or not (word.startswith(("-", "+")) or (at and words[at - 1].endswith("o"))):
             variables.state.pop(SHIFTED, None)
+            variables.unset(ARGUMENTS)
             variables.set(ARGUMENTS, as_array(words[at + (word == "--") :]))
             return
         if re.fullmatch(r"[-+]\w*a\w*|allexport", word):

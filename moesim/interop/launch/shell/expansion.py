@@ -169,11 +169,12 @@ class Expander:
             return self.variables.arguments()
         if name == "#":
             self.variables.emptiness_tests += 1
-            return [str(len(self.variables.arguments()))]
+            return [self.variables.arguments_doubt() or str(len(self.variables.arguments()))]
         if name in "-$!":
             return [self.variables.unknown_output(node.text)]
         if (value := self.variables.get(name)) is None:
             return None
+        self.variables.spend(len(value))
         if index in ("@", "*"):
             keys = list(value) if self.variables.has("A", name) else sorted(value, key=int)
             return keys if found["prefix"] == "!" else [value[key] for key in keys]

@@ -207,12 +207,13 @@ class Shell:
             truth: Truth = False
             for word in words_of(item.fields("value")):
                 truth = either(truth, conditions.matches(subject, self.expander.pattern(word), self.variables))
+            if truth is False:
+                continue
             body = partial(self._case_body, subject, items[at:])
             if isinstance(truth, str):
                 with self.variables.deeper():
                     return self._either(truth, body, partial(self._case, subject, items[at + 1 :]))
-            if truth:
-                return body()
+            return body()
         return True
 
     def _case_body(self, subject: str, items: list[Node]) -> Truth:

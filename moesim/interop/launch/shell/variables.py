@@ -174,6 +174,7 @@ class Variables:
     def merge(self, other: State, cause: str) -> None:
         """The state is now either this one or `other`, and `cause` decides which."""
         self.spend(len(self.state))
+        uneven = len(self.arguments()) != len(other.get(ARGUMENTS, {}))
         for name in self.state | other:
             ours, theirs = self.state.get(name), other.get(name)
             if ours == theirs:
@@ -191,6 +192,12 @@ class Variables:
                 self.state[name] = {key: _one_text(values[0].get(key), values[1].get(key), cause) for key in keys}
             else:
                 self.state[name] = as_array(one_of(list(values[0].values()), list(values[1].values()), cause))
+        if uneven:
+            self.give("-", ARGUMENTS, marks(cause, self.arguments_doubt()))
+
+    def arguments_doubt(self) -> str:
+        """The marks that decide which argument is at which position."""
+        return marks(self.text(SHIFTED), self.text(f"-- {ARGUMENTS}"))
 
     def forget_all(self, culprit: str) -> None:
         """Code that cannot be read may have set any variable."""
@@ -210,7 +217,7 @@ class Variables:
 
     def _argument(self, position: int) -> Value | None:
         arguments = self.arguments()
-        if doubt := marks(self.text(SHIFTED)):
+        if doubt := self.arguments_doubt():
             return {"0": doubt}
         if position <= len(arguments):
             return {"0": arguments[position - 1]}
