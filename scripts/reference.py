@@ -94,6 +94,8 @@ def _schemas() -> tuple[dict[str, Any], dict[str, Any]]:
     cluster = _properties(Topology) | {"base": named(topology_presets())}
     cluster["constants"] = {"type": "object", "additionalProperties": {"type": "number"}}
     cluster["slow"] = {"anyOf": [cluster["slow"], cluster["slow"]["items"]]}
+    cluster["topology_conf"] = {"type": "string", "description": "Slurm's topology.conf, which gives `leaf_hosts`."}
+    cluster["allocation"]["type"] = ["string", "array"]
     cluster["oversubscription"]["type"] = ["number", "string"]
     plan = _properties(Plan)
     for name in ("recompute", "cuda_graphs"):

@@ -16,9 +16,10 @@ from moesim.accuracy.validate import Progress, Score, Tables, as_paths, report_r
 from moesim.base.documents import to_yaml
 from moesim.base.errors import InputError
 from moesim.base.files import check_output, noting_reads, write_text
-from moesim.hardware.constants import SOFTWARE_SCOPES, declared, resolve_constants
+from moesim.hardware.constants import declared, resolve_constants
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 from moesim.results.simulate import ScenarioSource, as_scenario
+from moesim.software.frameworks import SOFTWARE_SCOPES
 
 # How far, in logarithms, a user's hardware may plausibly be from the shipped constants.
 BENCHMARK_SPREAD = 0.4

@@ -10,7 +10,7 @@ from scipy.optimize import least_squares
 from moesim.accuracy.rows import Row
 from moesim.hardware.constants import declared
 from moesim.hardware.topology import Topology
-from moesim.train.software import software_of
+from moesim.software.frameworks import BARE_KERNELS
 
 Floats = NDArray[np.float64]
 PROBE = 0.03  # wide enough to see past the steps that tiles and waves make
@@ -37,7 +37,7 @@ def fitted_columns(row: Row) -> list[str]:
 
 def scopes_of(row: Row) -> tuple[str, ...]:
     """The scopes whose constants can move this row's prediction, general first."""
-    software = row.predictor.software_scopes or software_of().scopes
+    software = row.predictor.software_scopes or BARE_KERNELS.scopes
     return ("", row.topology.generation, row.topology.preset, row.topology.host, *software)
 
 

@@ -13,11 +13,11 @@ from moesim.base.schema import Record
 from moesim.hardware.topology import Topology
 from moesim.model.layout import COUNT_ENDS, format_layout, is_layout_string, parse_layout
 from moesim.scenario.scenario import Scenario, from_document
-from moesim.train.job import Shared
+from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.fields import Plan
-from moesim.train.plan.frameworks import FRAMEWORKS, framework_objections
 from moesim.train.plan.legality import modules_lacking
-from moesim.train.software import software_of
+from moesim.train.plan.support import unsupported
+from moesim.train.shared import Shared
 from moesim.train.step import Step, prepare
 
 MODEL_COLUMNS = ("layers", "dense_layers", "kv_heads", "mtp_layers")
@@ -63,7 +63,7 @@ def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
     scenario = from_document(document, folder)
     if "mtp_layers" not in cells and is_layout_string(scenario.plan.layout):
         document["model"]["mtp_layers"] = "".join(parse_layout(scenario.plan.layout)).count("m")
-    elif "mtp_layers" not in cells and not software_of(scenario.plan).trains_mtp:
+    elif "mtp_layers" not in cells and not scenario.plan.software.trains_mtp:
         document["model"]["mtp_layers"] = 0
     # Launch presets often name modules that the model lacks, and frameworks pass over them.
     lacking = modules_lacking(scenario.model)
@@ -75,28 +75,28 @@ def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
 def tuned_step(scenario: Scenario, shared: Shared) -> Step:
     """The fastest way to fill the open cells that fits and that the framework can run, saving no more than it must."""
     steps: list[tuple[int, Step]] = []
-    refusal, fewest = None, inf
+    first_error, fewest = None, inf
     for savings in _memory_savings(scenario.plan):
         for choice in _speed_choices(scenario):
             try:
                 plan = scenario.plan.replace(**savings | choice)
                 step = prepare(scenario.with_plan(plan.replace(**_split(scenario, plan))), shared)
             except InputError as error:
-                refusal = refusal or error
+                first_error = first_error or error
                 continue
-            # The row's own cells may already draw objections; what is filled in must add none.
-            objections = len(framework_objections(step.job.plan, scenario.model, scenario.gpus))
-            steps.append((objections, step))
-            fewest = min(fewest, objections)
-        if fitting := [step for objections, step in steps if objections == fewest and step.fits]:
+            # The row's own cells may already be unsupported; what is filled in must add none.
+            reasons = len(unsupported(step.job.plan, scenario.model, scenario.gpus))
+            steps.append((reasons, step))
+            fewest = min(fewest, reasons)
+        if fitting := [step for reasons, step in steps if reasons == fewest and step.fits]:
             return min(fitting, key=lambda step: step.seconds) if len(fitting) > 1 else fitting[0]
-    if not steps and refusal:
-        raise refusal
+    if not steps and first_error:
+        raise first_error
     return min(steps, key=lambda each: (each[0], each[1].peak_memory_gib))[1]
 
 
 def _memory_savings(plan: Plan) -> Iterator[dict[str, Any]]:
-    has = {"none", *FRAMEWORKS[plan.framework].recompute}
+    has = {"none", *FRAMEWORKS[plan.framework].runs.recompute}
     ladder = [modules for modules in _RECOMPUTE if has.issuperset(modules.split("+"))]
     ways = list(product(ladder[: 1 if "recompute" in plan.model_fields_set else None], _STATE_SAVINGS))
     if plan.framework != "megatron":  # these recompute before they give up precision
@@ -117,7 +117,7 @@ def _speed_choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
         even = [count // plan.pp for count in (layers, layers + 2) if count % plan.pp == 0]
         options["vp"] = sorted({vp for count in even for vp in divisors(count)}) or VIRTUAL_STAGES
     spreads_experts = scenario.model.experts and (plan.ep > 1 or "ep" not in plan.model_fields_set)
-    if spreads_experts and "megatron-2026" in software_of(plan).scopes:
+    if spreads_experts and "megatron-2026" in plan.software.scopes:
         options |= {"dispatcher": ("alltoall", "deepep", "hybridep"), "a2a_overlap": (False, True)}
     elif spreads_experts and plan.framework == "automodel":
         options["dispatcher"] = ("deepep",)

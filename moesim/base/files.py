@@ -79,7 +79,7 @@ def is_confined() -> bool:
 
 
 def locate(name: str | Path, folder: Path) -> Path:
-    """The path that a name in one of `folder`'s files stands for. A refusal does not tell whether it exists."""
+    """The path that a name in one of `folder`'s files stands for. The error does not tell whether it exists."""
     if (allowed := _CONFINED_TO.get()) is None:
         return folder / os.path.expanduser(name)
     path = Path(os.path.abspath(folder / name))

@@ -43,7 +43,8 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
 
 
 def _facts(result: "Result") -> list[tuple[str, str | Text]]:
-    from moesim.results.explain import ignored_choices
+    from moesim.results.explain import describe_link, ignored_choices
+    from moesim.results.result import NETWORK_CASES
 
     low, high = map(units.seconds, result.step_time_interval_s)
     verdict = Text("fits", "green") if result.fits else Text("DOES NOT FIT", "bold red")
@@ -68,12 +69,17 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         ),
         ("", parts),
     ]
+    if cases := result.step_time_by_network_s:
+        times = (f"{units.seconds(seconds)} {NETWORK_CASES[name]}" for name, seconds in cases.items())
+        rows.insert(1, ("", ", ".join(times)))
     traffic, skew = result.all_to_all, result.imbalance
     if link := traffic.bottleneck_link:
         sent = f"NVLink {units.size(traffic.nvlink_bytes)}, NIC {units.size(traffic.nic_bytes)}"
         hidden = f"{traffic.hidden_s / result.all_to_all_s:.0%} hidden"
         rows.append(("All-to-all", f"{units.seconds(result.all_to_all_s)} per GPU, {hidden}; {sent}"))
-        rows.append(("", f"busiest link {link.name}: {link.gb_per_s:.0f} of {link.limit_gb_per_s:.0f} GB/s"))
+        rows.append(("", f"its busiest link, {link.name}: {link.gb_per_s:.0f} of {link.limit_gb_per_s:.0f} GB/s"))
+    if result.bottleneck_link:
+        rows.append(("Bottleneck", describe_link(result.bottleneck_link)))
     if skew.cost_s:
         verb = "costs" if skew.cost_s > 0 else "saves"
         change = f"{verb} {units.seconds(abs(skew.cost_s))} ({skew.cost_s / skew.balanced_step_time_s:+.1%})"

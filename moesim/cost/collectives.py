@@ -1,13 +1,14 @@
-"""The time of NCCL's collectives, in seconds. `size_bytes` is the whole buffer, as nccl-tests counts it."""
+"""NCCL's collectives: their time and their load on links. `size_bytes` is the whole buffer, as in nccl-tests."""
 
 from math import ceil, log2
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moesim.cost.kernels import US, Seconds, soft_max
 from moesim.hardware.constants import Constants
+from moesim.hardware.fabric import LINKS
 from moesim.hardware.routes import Ring, Routes
 from moesim.hardware.topology import Topology
 
@@ -16,6 +17,13 @@ COPY_OVERLAP = 8
 SWITCH_OVERLAP = 4
 LL_PAYLOAD = 0.5  # the low-latency protocol sends a flag with every word
 TREE_LEVEL_HOPS = 8  # a level of the tree between domains, in hops inside one
+
+
+class Transfer(NamedTuple):
+    seconds: Seconds
+    """With the links to itself."""
+    link_s: tuple[Seconds, ...] = (0.0,) * len(LINKS)
+    """For how long it keeps the busiest link of each kind in `LINKS` busy, at the payload rate that it reaches."""
 
 
 def ramped(transfer_s: Seconds, ramp_us: float) -> Seconds:
@@ -28,32 +36,46 @@ class Network:
         self.constants = constants
         self.nvlink_bytes_per_s = topology.nvlink_gb_per_s * 1e9
         self.nic_bytes_per_s = topology.nic_gbps * 1e9 / 8
+        self.reduces_in_switch = topology.has_nvlink
 
     def link_bytes_per_s(self, routes: Routes) -> NDArray[np.float64]:
         """The full rate of each of their links."""
         return routes.lanes * np.where(routes.kinds == "nvlink", self.nvlink_bytes_per_s, self.nic_bytes_per_s)
 
-    def collective_s(self, op: str, ring: Ring, size_bytes: Any) -> Seconds:
+    def collective(self, op: str, ring: Ring, size_bytes: Any) -> Transfer:
         """Even traffic. `sendrecv` passes the whole buffer to the next member."""
         if ring.size == 1:
-            return 0.0
+            return Transfer(0.0)
         c, local, crosses = self.constants, ring.size / ring.domains, ring.domains > 1
         others, other_domains = 1 - 1 / ring.size, 1 - 1 / ring.domains
-        # For a byte through one GPU's NVLink, and through one domain's NICs.
+        # For a byte through one GPU's NVLink, and through one domain's NICs and its share of the uplinks.
         nvlink_s = 1 / (ring.nvlink_lanes * self.nvlink_bytes_per_s * c.nvlink_efficiency) if ring.nvlink_lanes else 0
-        nic_s = 1 / (ring.nic_lanes * self.nic_bytes_per_s * c.nic_efficiency) if ring.nic_lanes else 0
+        nic_s, uplink_s = (
+            1 / (lanes * self.nic_bytes_per_s * c.nic_efficiency)
+            for lanes in (ring.nic_lanes, ring.all_to_all_uplink_lanes if op == "alltoall" else ring.uplink_lanes)
+        )
+
+        def on_links(nvlink: float, between_domains: float) -> tuple[float, ...]:
+            """From the bytes that each carries for a byte of the buffer."""
+            return nvlink * nvlink_s, between_domains * nic_s, between_domains * uplink_s
+
         if op == "sendrecv":
-            return self.direct_s(size_bytes * max(nvlink_s, local * nic_s), size_bytes, 2, crosses)
-        if op == "alltoall":
-            nic_s *= ring.nic_lanes / ring.all_to_all_lanes if ring.all_to_all_lanes else 1
-            byte_s = max((1 - 1 / local) * nvlink_s, other_domains * local * nic_s)
-            return self.direct_s(size_bytes * byte_s, size_bytes, ring.size, crosses)
-        byte_s = others * max(nvlink_s, nic_s)
-        if op != "all_reduce":
-            return self.ring_s(size_bytes * byte_s, size_bytes * others, ring.size - 1, crosses)
-        in_switch_s = soft_max(SWITCH_OVERLAP, nvlink_s / c.switch_reduce_efficiency, 2 * other_domains * nic_s)
-        hops = 2 * min(ring.size - 1, local - 1 + TREE_LEVEL_HOPS * log2(ring.domains))
-        return self.ring_s(size_bytes * min(2 * byte_s, in_switch_s), size_bytes * 2 * others, hops, crosses)
+            byte_s = on_links(1, local)
+            seconds = self.direct_s(size_bytes * max(byte_s), size_bytes, 2, crosses)
+        elif op == "alltoall":
+            byte_s = on_links(others if ring.exits_over_nvlink else 1 - 1 / local, other_domains * local)
+            seconds = self.direct_s(size_bytes * max(byte_s), size_bytes, ring.size, crosses)
+        elif op == "all_reduce":
+            byte_s = on_links(2 * others, 2 * others)
+            wire_s, in_switch = max(byte_s), on_links(1 / c.switch_reduce_efficiency, 2 * other_domains)
+            if self.reduces_in_switch and (s := soft_max(SWITCH_OVERLAP, in_switch[0], max(in_switch[1:]))) < wire_s:
+                wire_s, byte_s = s, in_switch
+            hops = 2 * min(ring.size - 1, local - 1 + TREE_LEVEL_HOPS * log2(ring.domains))
+            seconds = self.ring_s(size_bytes * wire_s, size_bytes * 2 * others, hops, crosses)
+        else:
+            byte_s = on_links(others, others)
+            seconds = self.ring_s(size_bytes * max(byte_s), size_bytes * others, ring.size - 1, crosses)
+        return Transfer(seconds, tuple(size_bytes * each for each in byte_s))
 
     def direct_s(self, wire_s: Seconds, copied_bytes: Any, ranks: int, crosses: bool) -> Seconds:
         """Sends between pairs that take `wire_s` on the busiest link. A rank copies its own slice too."""

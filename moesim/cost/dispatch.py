@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.cost.collectives import Network, ramped
+from moesim.cost.collectives import Network, Transfer, ramped
 from moesim.cost.kernels import US, soft_max
-from moesim.hardware.fabric import Wiring
+from moesim.hardware.fabric import LINKS, Wiring
 from moesim.hardware.routes import Routes, compile_routes
-from moesim.model.kernels import BF16_BYTES, FP32_BYTES
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES
 from moesim.routing.traffic import Copies, Counts
 
 Floats = NDArray[np.float64]
@@ -21,33 +21,41 @@ HYBRIDEP_SMS = 16
 
 
 class Load(NamedTuple):
-    """What a dispatcher's time depends on. Arrays are over draws."""
+    """One all-to-all of one group, in token copies. Arrays are over routing samples."""
 
-    nvlink_s: Floats
-    """On the busiest link of that kind, at its full rate."""
-    nic_s: Floats
-    copies: Floats
+    link_copies: Floats
+    """[kinds of link, routing samples]: on the busiest link of that kind, for each of its lanes."""
+    rank_copies: Floats
     """That the busiest rank sends or receives, its own included."""
-    token_bytes: float
-    combine: bool
+    returns: bool
     ranks: int
     domains: int
+
+
+class Call(NamedTuple):
+    """What a dispatcher's time depends on."""
+
+    load: Load
+    nvlink_s: Floats
+    nic_s: Floats
+    """On the busiest link inside a domain and outside, at the dispatcher's payload rate."""
+    token_bytes: float
+    width: int
     sms: int
-    hidden: int
 
 
-def token_bytes(hidden: int, fp8: bool) -> int:
-    return hidden + -(-hidden // FP8_SCALE_BLOCK) * FP32_BYTES if fp8 else hidden * BF16_BYTES
+def token_bytes(width: int, fp8: bool) -> int:
+    return width + -(-width // FP8_SCALE_BLOCK) * FP32_BYTES if fp8 else width * BF16_BYTES
 
 
-def _one_per_pick(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -> Counts:
-    return copies.picks
+def _one_per_assignment(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -> Counts:
+    return copies.assignments
 
 
 def _everything_everywhere(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -> Counts:
     """A ring with a channel on each rail, so that a token enters each domain once."""
     everyone = (np.full_like(each[:1], tokens) for each in copies)
-    return np.broadcast_to(_one_per_domain(Copies(*everyone), domain_of, tokens), copies.picks.shape)
+    return np.broadcast_to(_one_per_domain(Copies(*everyone), domain_of, tokens), copies.assignments.shape)
 
 
 def _one_per_domain(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -> Counts:
@@ -66,89 +74,107 @@ def _one_per_domain(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -
     return hops
 
 
-def _links_s(network: Network, load: Load, nvlink_speed: float = 1, nic_speed: float = 1) -> tuple[Floats, Floats]:
-    """On NVLink and on the NICs, at speeds relative to NCCL's, so that a slow fabric slows every dispatcher."""
-    c = network.constants
-    return load.nvlink_s / min(c.nvlink_efficiency * nvlink_speed, 1), load.nic_s / min(c.nic_efficiency * nic_speed, 1)
+def _alltoall_s(network: Network, call: Call) -> Floats:
+    load, wire_s = call.load, np.maximum(call.nvlink_s, call.nic_s)
+    return network.direct_s(wire_s, load.rank_copies * call.token_bytes, load.ranks, load.domains > 1)
 
 
-def _alltoall_s(network: Network, load: Load) -> Floats:
-    wire_s = np.maximum(*_links_s(network, load))
-    return network.direct_s(wire_s, load.copies * load.token_bytes, load.ranks, load.domains > 1)
-
-
-def _allgather_s(network: Network, load: Load) -> Floats:
-    wire_s, sent_bytes = np.maximum(*_links_s(network, load)), load.copies * load.token_bytes * (1 - 1 / load.ranks)
+def _allgather_s(network: Network, call: Call) -> Floats:
+    load, wire_s = call.load, np.maximum(call.nvlink_s, call.nic_s)
+    sent_bytes = load.rank_copies * call.token_bytes * (1 - 1 / load.ranks)
     return network.ring_s(wire_s, sent_bytes, load.ranks - 1, load.domains > 1)
 
 
-def _deepep_s(network: Network, load: Load) -> Floats:
-    c, local, crosses = network.constants, load.ranks / load.domains, load.domains > 1
-    latency_us = c.deepep_latency_us + c.deepep_nic_latency_us * crosses
-    if load.combine:
+def _deepep_s(network: Network, call: Call) -> Floats:
+    c, load = network.constants, call.load
+    local, crosses = load.ranks / load.domains, load.domains > 1
+    latency_us = c.deepep_latency_us + (c.deepep_nic_latency_us if crosses else 0)
+    if load.returns:
         rate = c.deepep_combine_gb_per_sm_s / (1 + c.deepep_peer_slowdown * max(local - 8, 0))
         rate /= c.deepep_combine_forwarding if crosses else 1
         latency_us, ramp_us = latency_us * c.deepep_combine_latency, c.deepep_combine_ramp_us
     else:
         rate = c.deepep_dispatch_gb_per_sm_s / (c.deepep_dispatch_forwarding if crosses else 1)
         ramp_us = c.deepep_dispatch_ramp_us
-    copy_s = (
-        (load.token_bytes + c.deepep_value_bytes * load.hidden)
-        * (1 + c.deepep_few_peers / local)
-        / (load.sms * rate * 1e9)
-    )
-    links_s = _links_s(network, load, c.deepep_nvlink_speed, c.deepep_nic_speed)
-    return latency_us * US + ramped(soft_max(c.deepep_overlap, *links_s, load.copies * copy_s), ramp_us)
+    copy_bytes = (call.token_bytes + c.deepep_value_bytes * call.width) * (1 + c.deepep_few_peers / local)
+    sm_s = load.rank_copies * (copy_bytes / (call.sms * rate * 1e9))
+    return latency_us * US + ramped(soft_max(c.deepep_overlap, call.nvlink_s, call.nic_s, sm_s), ramp_us)
 
 
-def _low_latency_s(network: Network, load: Load) -> Floats:
+def _low_latency_s(network: Network, call: Call) -> Floats:
     c = network.constants
-    wire_s = np.maximum(*_links_s(network, load, c.low_latency_nvlink_speed, c.low_latency_nic_speed))
-    return (c.low_latency_us + c.low_latency_nic_us * (load.domains > 1)) * US + wire_s
+    latency_us = c.low_latency_us + (c.low_latency_nic_us if call.load.domains > 1 else 0)
+    return latency_us * US + np.maximum(call.nvlink_s, call.nic_s)
 
 
-def _hybridep_s(network: Network, load: Load) -> Floats:
-    c = network.constants
-    sm_s = (
-        load.copies
-        * (load.token_bytes + c.hybridep_value_bytes * load.hidden)
-        / (load.sms * c.hybridep_gb_per_sm_s * 1e9)
-    )
-    wire_s = soft_max(c.hybridep_overlap, *_links_s(network, load, c.hybridep_nvlink_speed, c.hybridep_nic_speed))
-    peers_s = c.hybridep_peer_fs * 1e-15 * load.ranks * load.copies * load.hidden * (HYBRIDEP_SMS / load.sms) ** 0.5
+def _hybridep_s(network: Network, call: Call) -> Floats:
+    c, load = network.constants, call.load
+    copy_bytes = call.token_bytes + c.hybridep_value_bytes * call.width
+    sm_s = load.rank_copies * (copy_bytes / (call.sms * c.hybridep_gb_per_sm_s * 1e9))
+    wire_s = soft_max(c.hybridep_overlap, call.nvlink_s, call.nic_s)
+    values = load.ranks * load.rank_copies * call.width
+    peers_s = c.hybridep_peer_fs * 1e-15 * values * (HYBRIDEP_SMS / call.sms) ** 0.5
     return c.hybridep_latency_us * US + peers_s + soft_max(c.deepep_overlap, wire_s, sm_s)
 
 
 class Dispatcher(NamedTuple):
     hops: Callable[[Copies, NDArray[np.int64], int], Counts]
-    """[draws, from, to]: token copies of a dispatch, hop by hop. Combine sends them back."""
-    seconds: Callable[[Network, Load], Floats]
-    sms: int | None
-    """Held while it runs, unless the plan says otherwise; None for NCCL's."""
+    """[routing samples, from, to]: token copies of a dispatch, hop by hop. Combine sends them back."""
+    seconds: Callable[[Network, Call], Floats]
     launches: int
+    sms: int | None = None
+    """Held while it overlaps with compute, unless the plan says otherwise; None for NCCL's."""
+    sms_alone: int | None = None
+    """Where no compute needs them, if that differs."""
+    speeds: str = ""
+    """The prefix of its constants `_nvlink_speed` and `_nic_speed`, if its payload rates differ from NCCL's."""
     uses_pxn: bool = False
+    needs_nvlink: bool = False
     sender_permutes: bool = False
     receiver_permutes: bool = True
     host_reads_counts: bool = True
     can_send_fp8: bool = True
+    buffer_copies: Callable[[int], int] = lambda local_experts: 0
+    """Of every token of the group, for which it keeps room."""
 
     def arrivals_per_row(self, ep: int, top_k: int) -> float:
         """Copies that reach a rank for each row of its experts, under even routing."""
-        if self.hops is _one_per_pick:
+        if self.hops is _one_per_assignment:
             return 1
         return ep / top_k * (1 if self.hops is _everything_everywhere else 1 - (1 - 1 / ep) ** top_k)
+
+    def transfer(self, network: Network, load: Load, token_bytes: float, width: int = 0, sms: int = 0) -> Transfer:
+        c = network.constants
+        # Speeds are relative to NCCL's, so that a slow fabric slows every dispatcher.
+        nvlink, nic = (getattr(c, f"{self.speeds}_{kind}_speed") if self.speeds else 1 for kind in ("nvlink", "nic"))
+        nvlink_rate = network.nvlink_bytes_per_s * min(c.nvlink_efficiency * nvlink, 1)
+        nic_rate = network.nic_bytes_per_s * min(c.nic_efficiency * nic, 1)
+        link_s = load.link_copies * (token_bytes / np.array([[nvlink_rate], [nic_rate], [nic_rate]]))
+        call = Call(load, link_s[0], link_s[1:].max(0), token_bytes, width, sms)
+        return Transfer(self.seconds(network, call), tuple(link_s))
 
 
 DISPATCHERS = {
     "alltoall": Dispatcher(
-        _one_per_pick, _alltoall_s, None, 6, uses_pxn=True, sender_permutes=True, can_send_fp8=False
+        _one_per_assignment, _alltoall_s, 6, uses_pxn=True, sender_permutes=True, can_send_fp8=False
     ),
-    "allgather": Dispatcher(_everything_everywhere, _allgather_s, None, 6, can_send_fp8=False),
-    "deepep": Dispatcher(_one_per_domain, _deepep_s, 20, 6),
+    "allgather": Dispatcher(
+        _everything_everywhere, _allgather_s, 6, can_send_fp8=False, buffer_copies=lambda local_experts: 2
+    ),
+    "deepep": Dispatcher(_one_per_domain, _deepep_s, 6, sms=20, speeds="deepep", needs_nvlink=True),
     "deepep-low-latency": Dispatcher(
-        _one_per_pick, _low_latency_s, 0, 2, receiver_permutes=False, host_reads_counts=False
+        _one_per_assignment,
+        _low_latency_s,
+        2,
+        sms=0,
+        speeds="low_latency",
+        receiver_permutes=False,
+        host_reads_counts=False,
+        buffer_copies=lambda local_experts: 2 * local_experts,
     ),
-    "hybridep": Dispatcher(_one_per_domain, _hybridep_s, HYBRIDEP_SMS, 4),
+    "hybridep": Dispatcher(
+        _one_per_domain, _hybridep_s, 4, HYBRIDEP_SMS, 2 * HYBRIDEP_SMS, speeds="hybridep", needs_nvlink=True
+    ),
 }
 
 
@@ -156,28 +182,22 @@ DISPATCHERS = {
 class Exchange:
     """One direction of a dispatcher's traffic on the links of one group, in token copies."""
 
-    dispatcher: Dispatcher
     routes: Routes
     hops: Counts
     link_copies: Floats
-    """[draws, links]."""
-    combine: bool
+    """[routing samples, links]."""
+    returns: bool
     domain_of: NDArray[np.int64]
 
-    def seconds(self, network: Network, token_bytes: float, sms: int = 0, hidden: int = 0) -> Floats:
-        per_lane, on_nvlink = self.link_copies * (token_bytes / self.routes.lanes), self.routes.kinds == "nvlink"
-        load = Load(
-            nvlink_s=per_lane[:, on_nvlink].max(1, initial=0) / network.nvlink_bytes_per_s,
-            nic_s=per_lane[:, ~on_nvlink].max(1, initial=0) / network.nic_bytes_per_s,
-            copies=np.maximum(self.hops.sum(1), self.hops.sum(2)).max(1).astype(float),
-            token_bytes=token_bytes,
-            combine=self.combine,
+    def load(self) -> Load:
+        per_lane = self.link_copies / self.routes.lanes
+        return Load(
+            link_copies=np.array([per_lane[:, self.routes.kinds == kind].max(1, initial=0) for kind in LINKS]),
+            rank_copies=np.maximum(self.hops.sum(1), self.hops.sum(2)).max(1).astype(float),
+            returns=self.returns,
             ranks=len(self.domain_of),
             domains=int(self.domain_of[-1]) + 1,
-            sms=sms,
-            hidden=hidden,
         )
-        return self.dispatcher.seconds(network, load)
 
 
 @lru_cache(maxsize=1024)
@@ -188,9 +208,9 @@ def domains_of(wiring: Wiring, ranks: range) -> NDArray[np.int64]:
 
 def exchanges(dispatcher: Dispatcher, hops: Counts, wiring: Wiring, ranks: range) -> tuple[Exchange, Exchange]:
     """Dispatch and combine."""
-    routes = compile_routes(wiring, ranks, dispatcher.uses_pxn and wiring.pxn)
+    routes = compile_routes(wiring, ranks, wiring.rail_only or (dispatcher.uses_pxn and wiring.pxn))
     back, domain_of = hops.transpose(0, 2, 1), domains_of(wiring, ranks)
     return (
-        Exchange(dispatcher, routes, hops, routes.loads(hops), False, domain_of),
-        Exchange(dispatcher, routes, back, routes.loads(back), True, domain_of),
+        Exchange(routes, hops, routes.loads(hops), False, domain_of),
+        Exchange(routes, back, routes.loads(back), True, domain_of),
     )

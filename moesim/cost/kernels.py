@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from moesim.hardware.constants import Constants
 from moesim.hardware.topology import Topology
-from moesim.model.kernels import BF16_BYTES, FP32_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
 
-Seconds = Any  # a float where ranks are alike, otherwise an array over [draws, ranks]
+Seconds = Any  # a float where ranks are alike, otherwise an array over [routing samples, ranks]
 US = 1e-6
+GEMM_LAUNCHES = 2  # a library call costs the host about twice a plain kernel
+ATTENTION_LAUNCHES = 4
 
 
 def _gemm_kernels() -> NDArray[np.float64]:
@@ -44,6 +46,16 @@ class ExpertRows(NamedTuple):
     k_steps: Any
 
 
+NO_EXPERTS = ExpertRows(0, 0, 0, 0)
+
+
+class KernelPrice(NamedTuple):
+    seconds: Seconds
+    host_us: float
+    part: str
+    """Of the breakdown."""
+
+
 def expert_rows(rows: NDArray[np.floating], exact: bool) -> ExpertRows:
     """From [..., local experts]. Unless `exact`, rows are expectations, so the last tile is half empty on average."""
 
@@ -68,6 +80,7 @@ class Gpu:
         self.bf16_flops_per_s = topology.bf16_tflops * 1e12
         self.fp8_flops_per_s = topology.fp8_tflops * 1e12
         self.exp_per_sm_clock = topology.exp_per_sm_clock
+        self._gemm_s: dict[Gemm, float] = {}
 
     def _rates(self, dtype: str, weight_gradient: bool) -> tuple[float, float, float]:
         """Peak FLOP/s, the share of it that power allows, and the bytes of an input."""
@@ -80,20 +93,36 @@ class Gpu:
         speed = scaled if dtype == "fp8-blockwise" else 1
         return self.fp8_flops_per_s * min(speed, 1), c.gemm_fp8_sustained * c.power_headroom * max(speed, 1), 1
 
-    def kernel_s(self, kernel: Kernel, load: ExpertRows) -> Seconds:
-        """Any kernel but a transfer, whose time depends on the network."""
+    def price(self, kernel: Kernel, load: ExpertRows = NO_EXPERTS) -> KernelPrice:
+        c = self.constants
+        own_kernels_s = load.experts * c.expert_kernel_us * US  # where each expert has its own GEMM and cast
         match kernel:
             case Gemm():
-                return self.gemms_s([kernel])[0]
+                return KernelPrice(self.gemms_s([kernel])[0], GEMM_LAUNCHES * c.launch_us, "dense_gemm")
             case GroupedGemm():
-                return self.grouped_gemm_s(kernel, load)
+                host_us = GEMM_LAUNCHES * c.launch_us + load.experts * c.expert_launch_us
+                return KernelPrice(self.grouped_gemm_s(kernel, load) + own_kernels_s, host_us, "expert_gemm")
             case Attention():
-                return self.attention_s(kernel)
-        assert isinstance(kernel, Memory)
-        return self.memory_s(kernel, load.rows)
+                host_us = ATTENTION_LAUNCHES * kernel.ring * c.launch_us
+                return KernelPrice(self.attention_s(kernel), host_us, "attention")
+            case Memory(purpose="expert_cast"):
+                host_us = kernel.launches * c.launch_us + load.experts * c.fp8_expert_launch_us
+                return KernelPrice(self.memory_s(kernel, load.rows) + own_kernels_s, host_us, "elementwise")
+            case Memory():
+                return KernelPrice(self.memory_s(kernel, load.rows), kernel.launches * c.launch_us, "elementwise")
+        raise TypeError(f"{type(kernel).__name__} has no price")
+
+    def sm_loss(self, sms: float) -> float:
+        """How much longer tensor-core kernels take while communication holds `sms`, as a share of their time."""
+        return self.constants.sm_contention * sms / max(self.sms - sms, 1)
 
     def gemms_s(self, gemms: Sequence[Gemm]) -> list[float]:
         """Each with its best tile: waves of tiles, memory traffic, or the power limit, whichever is slowest."""
+        if new := [gemm for gemm in dict.fromkeys(gemms) if gemm not in self._gemm_s]:
+            self._gemm_s.update(zip(new, self._best_tiles_s(new), strict=True))
+        return [self._gemm_s[gemm] for gemm in gemms]
+
+    def _best_tiles_s(self, gemms: Sequence[Gemm]) -> list[float]:
         c = self.constants
         table = np.array([(g.m, g.n, g.k, g.output_bytes, *self._rates(g.dtype, g.layout == "tn")) for g in gemms])
         m, n, k, output_bytes, peak, sustained, input_bytes = table.T[..., None]
@@ -142,8 +171,9 @@ class Gpu:
     def attention_s(self, kernel: Attention) -> float:
         """Products and softmax for each score in the tiles that the mask touches, and traffic for each query."""
         c = self.constants
-        queries = kernel.batch * kernel.heads * kernel.seq_len / kernel.ring
-        edges = 2 if 0 < kernel.window < kernel.seq_len and not kernel.chunked else 1
+        number, query_len, key_len = kernel.sequences
+        queries = number * kernel.heads * query_len / kernel.ring
+        edges = 2 if 0 < kernel.window < key_len and not kernel.chunked else 1
         scores = queries * (kernel.keys_per_query + edges * ATTENTION_TILE / 2)
         if kernel.backward:
             width, efficiency = 3 * kernel.qk_dim + 2 * kernel.v_dim, c.attention_backward_efficiency
@@ -158,12 +188,11 @@ class Gpu:
         score_s = product_s / (c.attention_efficiency * efficiency)
         score_s += softmax_ps * 1e-12 / self.sms * 16 / self.exp_per_sm_clock
         # SMs idle while the last tiles of queries finish, and those take longer the more keys they see.
-        idle_scores = (
-            c.attention_tail * self.sms * ATTENTION_TILE * min(kernel.window or kernel.seq_len, kernel.seq_len)
-        )
+        idle_scores = c.attention_tail * self.sms * ATTENTION_TILE * kernel.visible_keys
         query_s = passes * (kernel.qk_dim + kernel.v_dim) * BF16_BYTES / self.hbm_bytes_per_s
         total_s = (scores + idle_scores) * score_s * slowdown + kernel.ring * (queries * query_s + floor_us * US)
-        return max(total_s / c.attention_speed, scores * product_s)
+        key_bytes = number * kernel.visible_keys * kernel.kv_heads * (kernel.qk_dim + kernel.v_dim) * BF16_BYTES
+        return max(total_s / c.attention_speed, scores * product_s, key_bytes / self.hbm_bytes_per_s)
 
     def memory_s(self, kernel: Memory, rows: Any = 0) -> Seconds:
         c = self.constants

@@ -102,7 +102,7 @@ def _page(visit: Visit, path: str) -> None:
 
 def _details(result: Result) -> Iterator[str]:
     """Whatever the title leaves unsaid, so that a screen shared in a meeting tells what it shows."""
-    scenario = result.step.job.scenario
+    scenario = result.scenario
     files = named_files(scenario)
     yield from (describe_plan(result.plan), result.plan["precision"])
     if scenario.model.experts:
@@ -121,7 +121,7 @@ def _details(result: Result) -> Iterator[str]:
 
 
 def _header(visit: Visit, result: Result) -> None:
-    scenario = result.step.job.scenario
+    scenario = result.scenario
     files = named_files(scenario)
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         with st.container(gap=None, key="title"):
@@ -152,7 +152,7 @@ def _plan_error(visit: Visit, reason: str) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         st.warning(f"**This plan cannot run.**{shown}  \n{sentence(reason)}")
         choices = choices_of(visit.scenario)
-        if choices.refusal(visit.scenario.plan) and choices.repaired(visit.scenario.plan):
+        if choices.error(visit.scenario.plan) and choices.repaired(visit.scenario.plan):
             st.button("Make it legal", type="primary", on_click=visit.repair)
 
 

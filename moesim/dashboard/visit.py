@@ -16,8 +16,9 @@ from moesim.results.simulate import simulate
 from moesim.routing.placement import count_slots
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import Scenario, from_document
-from moesim.train.plan.choices import Choices, fields_named
+from moesim.train.plan.choices import Choices
 from moesim.train.plan.fields import Plan
+from moesim.train.plan.legality import IllegalPlan
 
 MAX_PINS = 6
 MAX_UNDO = 50
@@ -139,7 +140,7 @@ class Visit:
             self.pins.append(result)
 
     def is_pinned(self, result: Result) -> bool:
-        return any(each.step.job.scenario == result.step.job.scenario for each in self.pins)
+        return any(each.scenario == result.scenario for each in self.pins)
 
     @property
     def plan(self) -> Plan:
@@ -156,8 +157,7 @@ class Visit:
             with self.work():
                 self.result, self.error, self._derived = simulate(self.scenario), None, {}
         except InputError as error:
-            named = fields_named(str(error)) if str(error).startswith("plan.") else []
-            self.error = Message(f"plan.{named[0]}" if named else "", str(error))
+            self.error = Message(f"plan.{error.fields[0]}" if isinstance(error, IllegalPlan) else "", str(error))
         self._tried = self.scenario
 
     def derived(self, name: str, compute: Callable[[], T]) -> T:

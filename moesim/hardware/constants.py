@@ -12,13 +12,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from moesim.base.errors import InputError, suggest_name
+from moesim.software.frameworks import SOFTWARE_SCOPES
 
 FOLDER = Path(__file__).with_name("values")
 FITTED_FILE = FOLDER / "fitted.yaml"
-SOFTWARE_SCOPES = (
-    *("megatron", "megatron-2025", "megatron-2026", "megatron-fused"),
-    *("deepseek", "torchtitan", "automodel", "pytorch"),
-)
 SCOPES = ("ampere", "hopper", "blackwell", "cdna3", "cpu", "b200", "gb300-nvl72", "x86", "grace", *SOFTWARE_SCOPES)
 
 

@@ -6,15 +6,22 @@ is reused when rates change.
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from moesim.base.errors import InputError
-from moesim.hardware.topology import Topology
+from moesim.hardware.ecmp import collision_factor
+from moesim.hardware.slurm import leaf_of_each_host
+from moesim.hardware.topology import NAMED_ALLOCATIONS, Topology
 
 if TYPE_CHECKING:
     import networkx as nx
 
 SPINE = "spines"
+LINKS = ("nvlink", "nic", "uplink")
+"""The kinds of link that traffic shares. `nvlink` is whatever joins the GPUs of a domain."""
 
 
 class Wiring(NamedTuple):
@@ -26,15 +33,25 @@ class Wiring(NamedTuple):
     """Those that the job uses, which in a rack may be fewer than it has."""
     mesh_peers: int
     """Direct links of a GPU, or 0 behind a switch."""
+    pcie: bool
     nics_per_node: int
     rails: bool
+    rail_only: bool
     nodes_per_leaf: int
+    node_pods: bytes
+    """Each node's pod, as int32, unless the job is packed. Bytes, because they keep their hash."""
     oversubscription: float
+    ecmp_flows: int
+    """For each connection; 0 under adaptive routing."""
+    bad_hashes: bool
     pxn: bool
     slow: tuple[tuple[str, int, float], ...]
 
     def domain(self, rank: Any) -> Any:
         return rank // self.gpus_per_domain
+
+    def node(self, rank: Any) -> Any:
+        return rank // self.gpus_per_node
 
     @property
     def ports_per_node(self) -> int:
@@ -45,34 +62,55 @@ class Wiring(NamedTuple):
         return rank % self.gpus_per_node * self.ports_per_node // self.gpus_per_node
 
     def nic(self, rank: Any) -> Any:
-        return rank // self.gpus_per_node * self.ports_per_node + self.rail(rank)
+        return self.node(rank) * self.ports_per_node + self.rail(rank)
 
     def pod(self, rank: Any) -> Any:
         """Nodes under the same leaf, or the same set of rail leaves."""
-        return rank // self.gpus_per_node // self.nodes_per_leaf
+        if self.node_pods:
+            return np.frombuffer(self.node_pods, np.int32)[self.node(rank)].astype(np.int64)
+        return self.node(rank) // self.nodes_per_leaf
 
     def leaf(self, rank: Any) -> Any:
         return self.pod(rank) * self.ports_per_node + self.rail(rank) if self.rails else self.pod(rank)
 
+    def pod_fill(self, rank: Any) -> Any:
+        """The share of its pod's nodes that send. Around a job that is not packed, other jobs fill every pod."""
+        if self.node_pods:
+            return 1.0 + 0 * rank
+        pod_gpus = self.gpus_per_node * self.nodes_per_leaf
+        return np.minimum(self.gpus / pod_gpus - self.pod(rank), 1)
+
+    def collisions(self, connections_per_gpu: float) -> float:
+        """The load of the job's busiest uplink over the average's, when each GPU has so many connections over them."""
+        if not self.ecmp_flows:
+            return 1.0
+        rails = self.ports_per_node if self.rails else 1
+        flows = self.nodes_per_leaf * self.gpus_per_node / rails * connections_per_gpu * self.ecmp_flows
+        uplinks = self.nodes_per_leaf * self.nics_per_node / rails / self.oversubscription
+        leaves = rails * len(np.unique(self.pod(np.arange(0, self.gpus, self.gpus_per_node))))
+        return collision_factor(max(round(flows), 1), max(round(uplinks), 1), leaves, self.bad_hashes)
+
     def speed(self, part: str, rank: Any) -> Any:
         """Share of normal speed of the `gpu`, `nvlink`, `nic` or `uplink` that serves `rank`."""
-        owner = {"nic": self.nic, "uplink": self.leaf}.get(part, lambda rank: rank)
+        owners = {"nic": self.nic, "uplink": self.leaf, "node": self.node}
         speed = 1.0 + 0 * rank
         for slow_part, slow_rank, share in self.slow:
-            if slow_part == part:
+            if slow_part == part or (slow_part == "node" and part != "uplink"):
+                owner = owners.get(slow_part, lambda rank: rank)
                 speed = speed * share ** (owner(rank) == owner(slow_rank))
         return speed
 
 
-def wire(topology: Topology, gpus: int, lockstep: int = 1) -> Wiring:
-    """Place `gpus` ranks in order. A job larger than a rack takes equal parts that keep `lockstep` ranks together."""
+@lru_cache(maxsize=256)
+def wire(topology: Topology, gpus: int, together: int = 1, bad_hashes: bool = False) -> Wiring:
+    """Place `gpus` ranks in order. A job larger than a rack takes equal parts that keep ranks `together`."""
     for slow in topology.slow:
         if slow.rank >= gpus:
             raise InputError(f"topology.slow names rank {slow.rank}, but gpus = {gpus}. Choose 0 to {gpus - 1}.")
-    domain = topology.gpus_per_domain
-    if gpus > domain:
+    domain, pcie = topology.gpus_per_domain, not topology.has_nvlink
+    if gpus > domain and topology.allocation in NAMED_ALLOCATIONS:
         parts = range(domain, max(domain // 3, 1), -topology.gpus_per_node)
-        whole = [size for size in parts if size % lockstep == 0 or lockstep % size == 0]
+        whole = [size for size in parts if size % together == 0 or together % size == 0]
         domain = next((size for size in whole if gpus % size == 0), whole[0] if whole else domain)
     # A leaf that serves one rack serves the part of it that the job uses.
     leaf_racks, odd_nodes = divmod(topology.nodes_per_leaf, topology.nodes_per_domain)
@@ -81,37 +119,70 @@ def wire(topology: Topology, gpus: int, lockstep: int = 1) -> Wiring:
         gpus_per_node=topology.gpus_per_node,
         gpus_per_domain=domain,
         mesh_peers=max(topology.gpus_per_domain - 1, 1) if topology.nvlink_kind == "mesh" else 0,
+        pcie=pcie,
         nics_per_node=topology.nics_per_node,
-        rails=topology.fabric == "rail",
+        rails=topology.fabric != "fat-tree",
+        rail_only=topology.fabric == "rail-only",
         nodes_per_leaf=topology.nodes_per_leaf if odd_nodes else leaf_racks * domain // topology.gpus_per_node,
+        node_pods=np.array(_node_pods(topology, gpus, domain), np.int32).tobytes(),
         oversubscription=topology.oversubscription,
-        pxn=topology.pxn and topology.fabric == "rail",
+        ecmp_flows=topology.qps_per_connection if topology.load_balancing == "ecmp" else 0,
+        bad_hashes=bad_hashes,
+        pxn=topology.pxn and topology.fabric != "fat-tree" and not pcie,
         slow=tuple((slow.part, slow.rank, slow.speed) for slow in topology.slow),
     )
+
+
+def _node_pods(topology: Topology, gpus: int, gpus_per_domain: int) -> list[int]:
+    if topology.allocation == "packed":
+        return []
+    first_ranks = range(0, gpus, topology.gpus_per_node)
+    if topology.allocation == "scattered":
+        return [rank // gpus_per_domain for rank in first_ranks]
+    leaves = leaf_of_each_host(topology.allocation, topology.leaf_hosts)
+    if len(leaves) < len(first_ranks):
+        raise InputError(
+            f"topology.allocation lists {len(leaves)} hosts, but gpus = {gpus} needs {len(first_ranks)}. List them "
+            "all, or use packed or scattered."
+        )
+    return leaves[: len(first_ranks)]
+
+
+def scale_up_switch(wiring: Wiring, rank: int) -> str:
+    return f"{'pcie switch' if wiring.pcie else 'nvswitch'} {wiring.domain(rank)}"
+
+
+def spine_above(wiring: Wiring, rank: int) -> str:
+    return f"{SPINE} of rail {wiring.rail(rank)}" if wiring.rail_only else SPINE
+
+
+def link_name(wiring: Wiring, kind: str, rank: int) -> str:
+    """Of the link of that kind that carries what `rank` sends."""
+    if kind == "nvlink":
+        return f"gpu {rank} to {'its peers' if wiring.mesh_peers else scale_up_switch(wiring, rank)}"
+    leaf = f"leaf {wiring.leaf(rank)}"
+    return f"nic {wiring.nic(rank)} to {leaf}" if kind == "nic" else f"{leaf} to {spine_above(wiring, rank)}"
 
 
 def build_graph(wiring: Wiring, ranks: Iterable[int]) -> "nx.DiGraph":
     """The part of the cluster that joins `ranks`. Every link has a `kind` and `lanes`.
 
     The job's other groups do the same work at the same time, so a link that also serves GPUs outside `ranks` counts
-    only this group's share. The spines act as one switch, since traffic is spread over them.
+    only this group's share. The spines act as one switch; under ECMP, collisions take their toll of the uplinks.
     """
     import networkx as nx
 
-    graph = nx.DiGraph()
-    members = list(ranks)
-    pod_gpus = wiring.gpus_per_node * wiring.nodes_per_leaf
-    starts = {rank - rank % pod_gpus for rank in members}
-    nearby = [rank for start in starts for rank in range(start, min(start + pod_gpus, wiring.gpus))]
+    graph, members, node_gpus = nx.DiGraph(), list(ranks), wiring.gpus_per_node
+    starts = {rank - rank % node_gpus for rank in members}
+    nearby = [rank for start in starts for rank in range(start, min(start + node_gpus, wiring.gpus))]
     on_nic, all_on_nic = (Counter(map(wiring.nic, group)) for group in (members, nearby))
-    on_leaf, all_on_leaf = (Counter(map(wiring.leaf, group)) for group in (members, nearby))
-    port_lanes = wiring.nics_per_node / wiring.ports_per_node
-    leaf_lanes = (
-        wiring.nodes_per_leaf * (port_lanes if wiring.rails else wiring.nics_per_node) / wiring.oversubscription
-    )
+    on_leaf = Counter(map(wiring.leaf, members))
+    domains_in_pod = Counter(dict(zip(map(wiring.domain, members), map(wiring.pod, members), strict=True)).values())
+    remote_domains = max(domains_in_pod.total() - max(domains_in_pod.values()), 1)
+    gpu_uplink_lanes = wiring.nics_per_node / node_gpus / wiring.oversubscription / wiring.collisions(remote_domains)
 
     def join(one: str, other: str, kind: str, lanes: float) -> None:
-        graph.add_edges_from([(one, other), (other, one)], kind=kind, lanes=lanes)
+        graph.add_edges_from([(one, other), (other, one)], kind=kind, lanes=float(lanes))
 
     for rank in members:
         gpu, nic, leaf = f"gpu {rank}", wiring.nic(rank), wiring.leaf(rank)
@@ -120,9 +191,10 @@ def build_graph(wiring: Wiring, ranks: Iterable[int]) -> "nx.DiGraph":
                 slower = min(wiring.speed("nvlink", rank), wiring.speed("nvlink", peer))
                 join(gpu, f"gpu {peer}", "nvlink", slower / wiring.mesh_peers)
         else:
-            join(gpu, f"nvswitch {wiring.domain(rank)}", "nvlink", wiring.speed("nvlink", rank))
+            join(gpu, scale_up_switch(wiring, rank), "nvlink", wiring.speed("nvlink", rank))
         join(gpu, f"nic {nic}", "pcie", float("inf"))
-        nic_share, leaf_share = on_nic[nic] / all_on_nic[nic], on_leaf[leaf] / all_on_leaf[leaf]
-        join(f"nic {nic}", f"leaf {leaf}", "nic", port_lanes * nic_share * wiring.speed("nic", rank))
-        join(f"leaf {leaf}", SPINE, "uplink", leaf_lanes * leaf_share * wiring.speed("uplink", rank))
+        port_lanes = wiring.nics_per_node / wiring.ports_per_node * on_nic[nic] / all_on_nic[nic]
+        join(f"nic {nic}", f"leaf {leaf}", "nic", port_lanes * wiring.speed("nic", rank))
+        uplink_lanes = on_leaf[leaf] * gpu_uplink_lanes / wiring.pod_fill(rank)
+        join(f"leaf {leaf}", spine_above(wiring, rank), "uplink", uplink_lanes * wiring.speed("uplink", rank))
     return graph

@@ -13,16 +13,20 @@ from moesim.base.documents import read_document
 from moesim.base.errors import InputError, suggest_multiple, suggest_name
 from moesim.base.files import locate, shipped
 from moesim.base.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric, Positive, Record, parse, tidy_keys
-from moesim.hardware.constants import check_constant
+from moesim.hardware.constants import Constants, check_constant, resolve_constants
+from moesim.hardware.slurm import expand_hosts, leaf_of_each_host, read_leaves
+from moesim.software.frameworks import BARE_KERNELS, Software
 
 MAX_GPUS = 262_144
 MAX_BASE_DEPTH = 8
+MAX_PCIE_GB_PER_S = 128  # Gen6 x16
+NAMED_ALLOCATIONS = ("packed", "scattered")
 Generation = Literal["ampere", "hopper", "blackwell", "cdna3", "cpu"]
 
 
 class Slowdown(Record):
-    part: Annotated[Literal["gpu", "nic", "nvlink", "uplink"], AnyCase] = Field(
-        description="A GPU, its NIC, its NVLink port, or the uplinks of its leaf switch."
+    part: Annotated[Literal["gpu", "nic", "nvlink", "node", "uplink"], AnyCase] = Field(
+        description="A GPU, its NIC, its NVLink port, all of those in its node, or the uplinks of its leaf switch."
     )
     rank: CountOrZero = Field(0, description="The global rank of that GPU.")
     speed: Annotated[float, Field(ge=0.001, le=1), Numeric] = Field(description="Share of normal speed, such as 0.5.")
@@ -45,20 +49,38 @@ class Topology(Record):
     gpus_per_node: Count = Field(8, le=1024, description="GPUs that share a host and its NICs.")
     nodes_per_domain: Count = Field(1, le=1024, description="Nodes in one NVLink domain: 18 in an NVL72 rack.")
     nvlink_gb_per_s: Positive = Field(description="Scale-up bandwidth of one GPU, in each direction.")
-    nvlink_kind: Annotated[Literal["switch", "mesh"], AnyCase] = Field(
-        "switch", description="`mesh` divides that bandwidth among direct links to each peer."
+    nvlink_kind: Annotated[Literal["switch", "mesh", "pcie"], AnyCase] = Field(
+        "switch",
+        description="`mesh` divides that bandwidth among direct links to each peer. With `pcie` it is that of a GPU's "
+        "PCIe port, which also carries its NIC traffic.",
     )
 
     nics_per_node: Count = Field(8, le=1024, description="NICs that carry training traffic.")
     nic_gbps: Positive = Field(description="Line rate of one NIC, in gigabits a second.")
-    fabric: Annotated[Literal["rail", "fat-tree"], AnyCase] = Field(
-        "rail", description="`rail` gives each NIC position its own leaves; `fat-tree` puts a whole node on one leaf."
+    fabric: Annotated[Literal["rail", "rail-only", "fat-tree"], AnyCase] = Field(
+        "rail",
+        description="`rail` gives each NIC position its own leaves; `rail-only` has no switch between rails; "
+        "`fat-tree` puts a whole node on one leaf.",
     )
     nodes_per_leaf: Count = Field(32, le=MAX_GPUS, description="Nodes under one leaf switch.")
     oversubscription: Annotated[float, Field(ge=1, le=1000), Numeric] = Field(
         1, description="A leaf's bandwidth to its nodes over its bandwidth to the spines: 2, or 2:1."
     )
     pxn: bool = Field(True, description="NCCL moves data over NVLink to the NIC on the receiver's rail.")
+    load_balancing: Annotated[Literal["adaptive", "ecmp"], AnyCase] = Field(
+        "adaptive", description="`adaptive` spreads traffic over a leaf's uplinks; `ecmp` hashes each flow onto one."
+    )
+    qps_per_connection: Count = Field(
+        1, le=128, description="Flows that carry one connection under `ecmp`, as NCCL_IB_QPS_PER_CONNECTION sets."
+    )
+    allocation: str = Field(
+        "packed",
+        description="`packed` fills one leaf after another; `scattered` puts each node (or NVLink rack) under its own; "
+        "or the job's hosts in rank order, as `node[01-04,07]`.",
+    )
+    leaf_hosts: tuple[str, ...] = Field(
+        (), description="The hosts under each leaf switch. `topology_conf: FILE` reads them from Slurm's topology.conf."
+    )
 
     usd_per_gpu_hour: NonNegative = Field(2, description="Price used for costs.")
     slow: tuple[Slowdown, ...] = Field(
@@ -93,6 +115,13 @@ class Topology(Record):
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, Mapping) else value
 
+    @field_validator("allocation", mode="before")
+    @classmethod
+    def _name_or_hosts(cls, value: Any) -> str:
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        text = re.sub(r"\s*,\s*|\s+", ",", text.strip())
+        return text.lower() if text.lower() in NAMED_ALLOCATIONS else text
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.nics_per_node > self.gpus_per_node and self.nics_per_node % self.gpus_per_node:
@@ -100,11 +129,42 @@ class Topology(Record):
                 f"nics_per_node = {self.nics_per_node} cannot be shared evenly by {self.gpus_per_node} GPUs. Count "
                 f"only the NICs that carry training traffic. {suggest_multiple(self.nics_per_node, self.gpus_per_node)}"
             )
+        if self.nvlink_kind == "pcie" and (self.nodes_per_domain > 1 or self.nvlink_gb_per_s > MAX_PCIE_GB_PER_S):
+            raise InputError(
+                "nvlink_kind: pcie needs nodes_per_domain: 1, and the rate of a PCIe port as nvlink_gb_per_s: 32 for "
+                "Gen4 x16, or 64 for Gen5."
+            )
+        if self.fabric == "rail-only" and not self.pxn:
+            raise InputError("fabric: rail-only can change rail only inside a node. Leave pxn on.")
+        if self.allocation not in NAMED_ALLOCATIONS:
+            self._check_hosts()
         return self
+
+    def _check_hosts(self) -> None:
+        if not self.leaf_hosts:
+            raise InputError(
+                f"allocation: {self.allocation[:60]!r} is not packed or scattered. If it lists hosts, give Slurm's "
+                "topology.conf as topology_conf, or leaf_hosts."
+            )
+        leaves, size = leaf_of_each_host(self.allocation, self.leaf_hosts), self.nodes_per_domain
+        if split := [at for at, leaf in enumerate(leaves) if leaf != leaves[at - at % size]]:
+            raise InputError(
+                f"allocation: {expand_hosts(self.allocation)[split[0]]} begins another rack inside an NVLink domain of "
+                f"{size} nodes. Set nodes_per_domain to the nodes that the job has in each rack."
+            )
+
+    @property
+    def has_nvlink(self) -> bool:
+        return self.nvlink_kind != "pcie"
 
     @property
     def gpus_per_domain(self) -> int:
         return self.gpus_per_node * self.nodes_per_domain
+
+
+def constants_for(topology: Topology, software: Software = BARE_KERNELS) -> Constants:
+    scopes = (topology.generation, topology.preset, topology.host, *software.scopes)
+    return resolve_constants(scopes, topology.constants)
 
 
 TopologySource = Topology | str | Path | Mapping[str, Any]
@@ -128,11 +188,15 @@ def load_topology(source: TopologySource, folder: Path = Path(), _depth: int = 0
         return source
     if isinstance(source, Mapping):
         changes = tidy_keys(source)
+        if conf := changes.pop("topology_conf", None):
+            changes["leaf_hosts"] = read_leaves(locate(str(conf), folder))
         if "base" not in changes:
             return parse(Topology, changes, "topology")
         base = load_topology(changes.pop("base"), folder, _depth + 1)
         if isinstance(changes.get("constants"), Mapping):
             changes["constants"] = {**dict(base.constants), **changes["constants"]}
+        if str(changes.get("nvlink_kind")).strip().lower() == "pcie" and base.nvlink_kind != "pcie":
+            changes.setdefault("nvlink_gb_per_s", 32 if base.generation == "ampere" else 64)  # Gen4 or Gen5 x16
         return parse(Topology, base.__dict__ | changes, "topology")
     text = str(source).strip()
     if text.lower() in topology_presets():

@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from math import isclose, prod
+from math import isclose
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moesim.base.errors import InputError
 from moesim.base.files import read_text
+from moesim.hardware.slurm import SLURM_ENTRY, Switches, count_hosts, parse_slurm
 from moesim.hardware.topology import Topology, load_topology, topology_presets
 
 _LINK_GB_PER_S = {"ampere": 25, "hopper": 25, "blackwell": 50}  # one NVLink, each direction
@@ -17,8 +18,6 @@ _VARIANTS_WITHOUT_PRESET = {"pcie", "nvl", "3e"}  # cards with other links, and 
 _COLOUR = re.compile(r"\x1b?\[[0-9;]{1,12}m")
 _MATRIX_HEADER = re.compile(r"^[ \t]*GPU0[ \t]+GPU1\b.*", re.MULTILINE)
 _CELL = re.compile(r"X|NV[1-9][0-9]?|PIX|PXB|PHB|NODE|SYS|SOC")
-_SLURM_ENTRY = re.compile(r"^[ \t]*(switch|block)name[ \t]*=", re.MULTILINE | re.IGNORECASE)
-_HOSTS = re.compile(r"(?:[\w.-]|\[[0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*\])+")
 
 
 class Node(NamedTuple):
@@ -29,13 +28,6 @@ class Node(NamedTuple):
     nics: int
     near_nics: int
     """Those that share a PCIe switch with a GPU."""
-
-
-class Groups(NamedTuple):
-    sizes: list[int]
-    """Nodes under each leaf switch, or in each block."""
-    are_blocks: bool
-    upper_switches: int
 
 
 @dataclass(frozen=True)
@@ -72,7 +64,7 @@ def _plain(text: str) -> str:
 
 
 def is_cluster_dump(text: str) -> bool:
-    return bool(_MATRIX_HEADER.search(_plain(text)) or _SLURM_ENTRY.search(text))
+    return bool(_MATRIX_HEADER.search(_plain(text)) or SLURM_ENTRY.search(text))
 
 
 def parse_matrix(text: str) -> Node | None:
@@ -101,49 +93,6 @@ def parse_matrix(text: str) -> Node | None:
     is_mesh = gpus > 2 and links * (gpus - 1) <= 18  # through NVSwitch, every pair shows all of a GPU's links
     near = sum(any(row[nic] in ("PIX", "PXB") for row in matrix) for nic in range(gpus, len(devices)))
     return Node(gpus, links * (gpus - 1) if is_mesh else links, is_mesh, len(devices) - gpus, near)
-
-
-def count_hosts(hostlist: str) -> int:
-    """The names in a Slurm list such as `rack[1-2]-c[01-04,07],login`."""
-    names = _HOSTS.findall(hostlist)
-    spans = [
-        [[int(span.split("-")[-1]) - int(span.split("-")[0]) + 1 for span in group.split(",")] for group in groups]
-        for groups in (re.findall(r"\[([^\]]*)\]", name) for name in names)
-    ]
-    if (
-        ",".join(names) != hostlist
-        or not names
-        or any(len(name) > 8 or min(map(min, name), default=1) < 1 for name in spans)
-    ):
-        raise InputError(f"{hostlist[:60]!r} is not a list of hosts, as node[01-04,07] is. It may be cut short.")
-    return sum(prod(map(sum, name)) for name in spans)
-
-
-def parse_slurm(text: str) -> Groups | None:
-    """What a topology.conf shows, or None if the text holds no switch or block."""
-    sizes, kinds = [], set()
-    switches = upper_switches = most_children = 0
-    for line in re.sub(r"\\[ \t]*\n[ \t]*", "", text).splitlines():
-        if not (entry := _SLURM_ENTRY.match(line)):
-            continue
-        words = " ".join(line.partition("#")[0].split()).replace(" =", "=").replace("= ", "=").replace(", ", ",")
-        keys = {key.lower(): value.strip('"') for key, _, value in (word.partition("=") for word in words.split())}
-        kinds.add(entry[1].lower())
-        switches += 1
-        if "nodes" in keys:
-            sizes.append(count_hosts(keys["nodes"]))
-        elif "switches" in keys:
-            upper_switches += 1
-            most_children = max(most_children, count_hosts(keys["switches"]))
-        else:
-            raise InputError(f"`{line.strip()[:60]}` has neither Nodes nor Switches. The file may be cut short.")
-    if not kinds:
-        return None
-    if len(kinds) > 1:
-        raise InputError("it mixes SwitchName and BlockName lines. Keep those of the plugin that Slurm uses.")
-    if not sizes or most_children >= switches:
-        raise InputError("it names switches that it does not define. The file may be cut short; give all of it.")
-    return Groups(sizes, kinds == {"block"}, upper_switches)
 
 
 def draft_topology(
@@ -219,15 +168,16 @@ def _node_fields(node: Node, preset: Topology, notes: list[str]) -> dict[str, An
     return fields | {"nics_per_node": nics}
 
 
-def _group_fields(groups: Groups, preset: Topology, notes: list[str]) -> dict[str, Any]:
-    usual = max(Counter(groups.sizes).items(), key=lambda each: (each[1], each[0]))[0]
-    if min(groups.sizes) != max(groups.sizes):
-        notes.append(f"groups hold {min(groups.sizes)} to {max(groups.sizes)} nodes; all are taken to hold {usual}")
+def _group_fields(groups: Switches, preset: Topology, notes: list[str]) -> dict[str, Any]:
+    sizes = [count_hosts(hosts) for hosts in groups.leaves]
+    usual = max(Counter(sizes).items(), key=lambda each: (each[1], each[0]))[0]
+    if min(sizes) != max(sizes):
+        notes.append(f"groups hold {min(sizes)} to {max(sizes)} nodes; a packed job takes all to hold {usual}")
     if groups.upper_switches > 1:
         notes.append("the switches above the leaves are priced as one spine; oversubscription stands for them all")
     if groups.are_blocks and preset.nodes_per_domain > 1:
         notes.append("each block is taken to be one NVLink domain")
-        return {"nodes_per_domain": usual, "nodes_per_leaf": usual}
+        return {"nodes_per_domain": usual, "nodes_per_leaf": usual, "leaf_hosts": groups.leaves}
     if groups.are_blocks:
         notes.append("each block is taken to be the nodes under one leaf switch")
-    return {"nodes_per_leaf": usual}
+    return {"nodes_per_leaf": usual, "leaf_hosts": groups.leaves}

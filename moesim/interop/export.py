@@ -77,7 +77,7 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
 def _unsupported(scenario: Scenario) -> Iterator[str]:
     """What the framework lacks in the release that exports are written for, and what no launch can express."""
     plan = scenario.plan.model_copy(update={"release": "latest"})
-    yield from scenario.objections_to(plan)
+    yield from scenario.unsupported(plan)
     if scenario.placement != "contiguous":
         yield f"{plan.framework} has no placement but contiguous"
 

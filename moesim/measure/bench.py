@@ -17,7 +17,7 @@ from moesim.measure.ranks import Ranks
 Run = Callable[[], Any]
 Launch = Literal["graph", "queued", "eager"]
 """How calls reach a GPU: from a CUDA graph, queued ahead so that the host's time is hidden, or as they come."""
-Beneath = Callable[[float], Sequence[Any]]
+Transfers = Callable[[float], Sequence[Any]]
 """Starts transfers that outlast so many seconds, and returns their handles."""
 
 SAMPLES = 5
@@ -76,7 +76,7 @@ class Bench:
 
         return Peers(self.ranks.group(size), check) if size > 1 else None
 
-    def time(self, *runs: Run, launch: Launch = "eager", beneath: Beneath | None = None) -> Timing:
+    def time(self, *runs: Run, launch: Launch = "eager", overlapping: Transfers | None = None) -> Timing:
         """Of one of `runs`, which do the same work on different inputs."""
         largest = self.ranks.largest
 
@@ -96,7 +96,7 @@ class Bench:
             hold_s = calls * HOST_CALL_S
         samples = []
         for _ in range(SAMPLES):
-            transfers = beneath((calls + 1) * call_s) if beneath else ()
+            transfers = overlapping((calls + 1) * call_s) if overlapping else ()
             elapsed_s = self._elapsed_s(once, calls, hold_s)
             for transfer in transfers:
                 transfer.wait()

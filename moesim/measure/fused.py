@@ -56,15 +56,15 @@ def fused(kernel: Kernel) -> Kernel:
 
 
 @fused
-def spread(tokens: Tensor, pick_of_row: Tensor, top_k: int) -> Tensor:
-    """Copy each token to the rows of its picks."""
-    return tokens[pick_of_row.int().div(top_k, rounding_mode="trunc")]
+def spread(tokens: Tensor, assignment_of_row: Tensor, top_k: int) -> Tensor:
+    """Copy each token to the rows of its assignments."""
+    return tokens[assignment_of_row.int().div(top_k, rounding_mode="trunc")]
 
 
 @fused
-def collect(rows: Tensor, row_of_pick: Tensor) -> Tensor:
-    """Sum each token's rows. `row_of_pick` is [tokens, k], and points past the last row for a dropped pick."""
-    kept, row = row_of_pick < rows.shape[0], row_of_pick.clamp(max=rows.shape[0] - 1)
+def collect(rows: Tensor, row_of_assignment: Tensor) -> Tensor:
+    """Sum each token's rows. `row_of_assignment` is [tokens, k], and points past the last row where dropped."""
+    kept, row = row_of_assignment < rows.shape[0], row_of_assignment.clamp(max=rows.shape[0] - 1)
     # A written-out sum becomes one element-wise kernel, where a reduction over k would read with a stride.
     parts = [torch.where(kept[:, k, None], rows[row[:, k]].float(), 0) for k in range(row.shape[1])]
     return sum(parts[1:], parts[0]).to(rows.dtype)

@@ -11,10 +11,10 @@ from torch.nn.functional import linear
 
 from moesim.base.errors import InputError
 from moesim.measure.exchange import Peers, Transfer
-from moesim.measure.operators import grouped_linear, permute, sort_picks, swiglu, unpermute
+from moesim.measure.operators import grouped_linear, permute, sort_assignments, swiglu, unpermute
 from moesim.measure.router import Router, RouterOptions
 from moesim.model.architecture import Model
-from moesim.routing.capacity import NO_PICK
+from moesim.routing.capacity import NO_EXPERT
 from moesim.routing.placement import Placement, resolve_placement
 
 # Grouped GEMMs need rows of a multiple of 16 bytes, and give each expert a thread of one block.
@@ -48,7 +48,7 @@ class Mlp(nn.Module):
 
 
 class Replay(NamedTuple):
-    """Picks that take the place of the router's own. `MoeLayer.replay` makes one."""
+    """Assignments that take the place of the router's own. `MoeLayer.replay` makes one."""
 
     ids: Tensor
     has_gaps: bool
@@ -57,7 +57,7 @@ class Replay(NamedTuple):
 class Output(NamedTuple):
     values: Tensor
     ids: Tensor
-    """[tokens, k]: the experts that processed each token; -1 for a dropped pick."""
+    """[tokens, k]: the experts that processed each token; -1 for a dropped assignment."""
     losses: dict[str, Tensor]
 
 
@@ -103,11 +103,11 @@ class MoeLayer(nn.Module):
             self.up.data[at], self.down.data[at] = mlp.up.data, mlp.down.data
 
     def replay(self, ids: NDArray[np.integer]) -> Replay:
-        """From this rank's [tokens, k] of a trace, as `trace.ids[start:stop, layer]`. An unknown id is no pick."""
+        """From this rank's [tokens, k] of a trace, as `trace.ids[start:stop, layer]`. An unknown id is no expert."""
         if ids.ndim != 2 or ids.shape[1] != self.model.top_k:
             raise InputError(f"ids to replay have the shape {ids.shape}. Give [tokens, {self.model.top_k}].")
         known = (ids >= 0) & (ids < self.model.experts)
-        on_device = torch.from_numpy(np.where(known, ids.astype(np.int64), NO_PICK)).to(self.up.device)
+        on_device = torch.from_numpy(np.where(known, ids.astype(np.int64), NO_EXPERT)).to(self.up.device)
         return Replay(on_device, not known.all())
 
     def forward(self, inputs: Tensor, replay: Replay | None = None) -> Output:
@@ -126,9 +126,9 @@ class MoeLayer(nn.Module):
             raise InputError(f"the replay holds {len(replay.ids)} tokens, but the input {len(tokens)}. Give as many.")
         choice = self.router(tokens, inputs.shape[:-2].numel(), replay.ids if replay else None)
         has_gaps = bool(self.router.options.capacity_factor or (replay and replay.has_gaps))
-        order, ends = sort_picks(self._slots(choice.ids, has_gaps), self.slot_count)
+        order, ends = sort_assignments(self._slots(choice.ids, has_gaps), self.slot_count)
         if has_gaps:
-            order = order._replace(pick_of_row=order.pick_of_row[: int(ends[-1])])
+            order = order._replace(assignment_of_row=order.assignment_of_row[: int(ends[-1])])
         rows, gates = permute(tokens, order), order.of_rows(choice.gates)
         shared = self.shared(tokens) if self.shared else None
         if self.peers is None:
@@ -147,7 +147,7 @@ class MoeLayer(nn.Module):
         yield Output((values if shared is None else values + shared).view_as(inputs), choice.ids, choice.losses)
 
     def _slots(self, ids: Tensor, has_gaps: bool) -> Tensor:
-        """The slot of each pick, and one past the last for what is no pick."""
+        """The slot of each assignment, and one past the last for what is no expert."""
         slots = ids
         if not self.in_order:
             experts = ids.clamp(min=0)
@@ -161,7 +161,7 @@ class MoeLayer(nn.Module):
             return self._experts(rows, gates, arriving.sum(0).cumsum(0).int())
         every_row = torch.arange(len(rows), device=rows.device)
         slots = torch.searchsorted(arriving.flatten().cumsum(0), every_row, right=True) % held
-        order, ends = sort_picks(slots[:, None], held)
+        order, ends = sort_assignments(slots[:, None], held)
         return unpermute(self._experts(permute(rows, order), order.of_rows(gates), ends), order)
 
     def _experts(self, rows: Tensor, gates: Tensor, ends: Tensor) -> Tensor:

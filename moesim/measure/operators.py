@@ -18,44 +18,48 @@ ATTENTION_BACKENDS = [
 
 
 class Permutation(NamedTuple):
-    """Between picks in token order and rows sorted by their destination."""
+    """Between assignments in token order and rows sorted by their destination."""
 
-    pick_of_row: Tensor
-    row_of_pick: Tensor
+    assignment_of_row: Tensor
+    row_of_assignment: Tensor
     """[tokens, k]."""
 
     def spread(self, tokens: Tensor) -> Tensor:
-        if not len(self.pick_of_row):
+        if not len(self.assignment_of_row):
             return tokens.new_empty(0, tokens.shape[1])
-        return fused.spread(tokens.contiguous(), self.pick_of_row, self.row_of_pick.shape[1])
+        return fused.spread(tokens.contiguous(), self.assignment_of_row, self.row_of_assignment.shape[1])
 
     def collect(self, rows: Tensor) -> Tensor:
         if not len(rows):
-            return rows.new_zeros(len(self.row_of_pick), rows.shape[1])
-        return fused.collect(rows.contiguous(), self.row_of_pick)
+            return rows.new_zeros(len(self.row_of_assignment), rows.shape[1])
+        return fused.collect(rows.contiguous(), self.row_of_assignment)
 
-    def of_rows(self, by_pick: Tensor) -> Tensor:
-        """One number for each pick, in the order of the rows."""
-        return by_pick.flatten().index_select(0, self.pick_of_row)
+    def of_rows(self, by_assignment: Tensor) -> Tensor:
+        """One number for each assignment, in the order of the rows."""
+        return by_assignment.flatten().index_select(0, self.assignment_of_row)
 
 
-def sort_picks(destinations: Tensor, count: int) -> tuple[Permutation, Tensor]:
-    """Sort [tokens, k] picks by destination, and give the row at which each of `count` destinations ends.
+def sort_assignments(destinations: Tensor, count: int) -> tuple[Permutation, Tensor]:
+    """Sort [tokens, k] assignments by destination, and give the row at which each of `count` destinations ends.
 
-    Picks for the destination `count` come last. Unlike `bincount`, nothing here makes the host wait for the device.
+    Those for the destination `count` come last. Unlike `bincount`, nothing here makes the host wait for the device.
     """
-    ordered, pick_of_row = destinations.flatten().int().sort(stable=True)
+    ordered, assignment_of_row = destinations.flatten().int().sort(stable=True)
     rows = torch.arange(len(ordered), device=ordered.device)
-    row_of_pick = torch.empty_like(rows).scatter_(0, pick_of_row, rows).view_as(destinations)
+    row_of_assignment = torch.empty_like(rows).scatter_(0, assignment_of_row, rows).view_as(destinations)
     every = torch.arange(count, dtype=torch.int32, device=ordered.device)
-    return Permutation(pick_of_row, row_of_pick), torch.searchsorted(ordered, every, right=True, out_int32=True)
+    return Permutation(assignment_of_row, row_of_assignment), torch.searchsorted(
+        ordered, every, right=True, out_int32=True
+    )
 
 
 class _Permute(Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, pick_of_row: Tensor, row_of_pick: Tensor, spreads: bool) -> Tensor:
-        ctx.save_for_backward(pick_of_row, row_of_pick)
-        ctx.spreads, order = spreads, Permutation(pick_of_row, row_of_pick)
+    def forward(
+        ctx: Any, values: Tensor, assignment_of_row: Tensor, row_of_assignment: Tensor, spreads: bool
+    ) -> Tensor:
+        ctx.save_for_backward(assignment_of_row, row_of_assignment)
+        ctx.spreads, order = spreads, Permutation(assignment_of_row, row_of_assignment)
         return order.spread(values) if spreads else order.collect(values)
 
     @staticmethod

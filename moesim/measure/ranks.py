@@ -45,7 +45,7 @@ class Ranks:
         return self._groups[size]
 
     def group_sizes(self, every: bool) -> list[int]:
-        """A node, two nodes and the whole job; with `every`, the powers of two between and beneath them too."""
+        """A node, two nodes and the whole job; with `every`, the powers of two between and below them too."""
         sizes = {self.per_node, 2 * self.per_node, self.size}
         if every:
             sizes |= {self.per_node << power for power in range(self.size.bit_length())}
@@ -70,13 +70,13 @@ class Ranks:
         return values
 
     def on_first(self, work: Callable[[], Value]) -> Value:
-        """Only rank 0 touches files, so nodes need share none. All ranks get its result, or its refusal."""
+        """Only rank 0 touches files, so nodes need share none. All ranks get its result, or its error."""
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:
                 outcome = [work()]
-            except InputError as refusal:
-                outcome = [refusal]
+            except InputError as error:
+                outcome = [error]
         dist.broadcast_object_list(outcome)
         if isinstance(outcome[0], InputError):
             raise outcome[0]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from moesim.base.errors import InputError
 from moesim.base.schema import NonNegative, Positive, Record, parse
-from moesim.measure.operators import sort_picks
+from moesim.measure.operators import sort_assignments
 from moesim.model.architecture import Model
-from moesim.routing.capacity import NO_PICK
+from moesim.routing.capacity import NO_EXPERT
 from moesim.routing.demand import capacity_rows
 from moesim.routing.spec import Routing
 
@@ -23,16 +23,18 @@ class RouterOptions(Record):
     normalise_gates: bool = Field(True, description="A token's gates sum to 1.")
     bias_rate: NonNegative = Field(0, description="The step by which `update_bias` moves each expert's bias.")
     expert_loss: NonNegative = Field(0, description="Balances experts over the micro-batch.")
-    device_loss: NonNegative = Field(0, description="Balances the picks of the model's groups.")
+    device_loss: NonNegative = Field(0, description="Balances the assignments of the model's groups.")
     communication_loss: NonNegative = Field(0, description="Balances the tokens that each group receives.")
     sequence_loss: NonNegative = Field(0, description="Balances experts within each sequence.")
     z_loss: NonNegative = Field(0, description="Keeps the logits small.")
-    capacity_factor: Positive | None = Field(None, description="Picks past this share are dropped; None for dropless.")
+    capacity_factor: Positive | None = Field(
+        None, description="Assignments past this share are dropped; None for dropless."
+    )
 
 
 class Choice(NamedTuple):
     ids: Tensor
-    """[tokens, k], best first; -1 where a pick is dropped."""
+    """[tokens, k], best first; -1 where an assignment is dropped."""
     gates: Tensor
     losses: dict[str, Tensor]
     """Those that are on, times their coefficients."""
@@ -63,7 +65,7 @@ class Router(nn.Module):
         if self.options.normalise_gates and self.model.top_k > 1:  # a lone gate of 1 would have no gradient
             gates = gates / (gates.sum(1, keepdim=True) + 1e-20)
         if self.options.bias_rate and self.training:
-            self.load += self._picked(ids).sum(0)
+            self.load += self._chosen(ids).sum(0)
         losses = self._losses(logits, scores, ids, sequences)
         return Choice(self._within_capacity(ids), gates, losses)
 
@@ -85,19 +87,19 @@ class Router(nn.Module):
         self.bias += self.options.bias_rate * (self.load.mean() - self.load).sign()
         self.load.zero_()
 
-    def _picked(self, ids: Tensor) -> Tensor:
+    def _chosen(self, ids: Tensor) -> Tensor:
         """[tokens, experts] of ones and zeros."""
-        picked = torch.zeros(len(ids), self.model.experts, device=ids.device)
-        return picked.scatter_add_(1, ids.clamp(min=0), (ids >= 0).float())
+        chosen = torch.zeros(len(ids), self.model.experts, device=ids.device)
+        return chosen.scatter_add_(1, ids.clamp(min=0), (ids >= 0).float())
 
     def _losses(self, logits: Tensor, scores: Tensor, ids: Tensor, sequences: int) -> dict[str, Tensor]:
         """Each balancing loss weighs mean scores by load, which is 1 where it is even (DeepSeek-V2 and V3)."""
         model, options = self.model, self.options
         losses = {"z_loss": logits.logsumexp(1).square().mean()} if options.z_loss else {}
         if options.expert_loss or options.device_loss or options.communication_loss or options.sequence_loss:
-            picked = self._picked(ids)
+            chosen = self._chosen(ids)
             shares = scores if model.score == "softmax" else scores / scores.sum(1, keepdim=True)
-            load = picked.view(sequences, -1, model.experts).mean(1) * (model.experts / model.top_k)
+            load = chosen.view(sequences, -1, model.experts).mean(1) * (model.experts / model.top_k)
             share = shares.view(sequences, -1, model.experts).mean(1)
             if options.sequence_loss:
                 losses["sequence_loss"] = (load * share).sum(1).mean()
@@ -107,13 +109,13 @@ class Router(nn.Module):
             if options.device_loss:
                 losses["device_loss"] = (load.mean(1) * share.sum(1)).sum()
             if options.communication_loss:
-                reached = picked.view(len(ids), model.groups, -1).amax(2).mean(0) * (model.groups / model.top_groups)
+                reached = chosen.view(len(ids), model.groups, -1).amax(2).mean(0) * (model.groups / model.top_groups)
                 losses["communication_loss"] = (reached * share.sum(1)).sum()
         return {name: getattr(options, name) * loss for name, loss in losses.items()}
 
     def _within_capacity(self, ids: Tensor) -> Tensor:
-        """Each expert keeps its first picks in token order."""
+        """Each expert keeps its first assignments in token order."""
         if (capacity := capacity_rows(self.capacity, self.model, len(ids))) is None:
             return ids
-        order, ends = sort_picks(ids + 1, self.model.experts)  # what is no pick comes first, so ends are starts
-        return torch.where(order.row_of_pick - ends[ids.clamp(min=0)] < capacity, ids, NO_PICK)
+        order, ends = sort_assignments(ids + 1, self.model.experts)  # what is no expert comes first, so ends are starts
+        return torch.where(order.row_of_assignment - ends[ids.clamp(min=0)] < capacity, ids, NO_EXPERT)

@@ -26,7 +26,7 @@ class Loss(NamedTuple):
     language: Tensor
     balancing: Tensor | int
     ids: list[Tensor]
-    """The picks of each layer."""
+    """The assignments of each layer."""
 
 
 def _ones(width: int, weights: Weights) -> nn.Parameter:
@@ -83,8 +83,8 @@ class Transformer(nn.Module):
         cos, sin, stream = angles.cos(), angles.sin(), embedding(text[:, :-1], self.table)
         ids, balancing = [], []
         for block in self.blocks:
-            stream, picks, losses = block(stream, cos, sin, replay)
-            ids.append(picks)
+            stream, chosen, losses = block(stream, cos, sin, replay)
+            ids.append(chosen)
             balancing += losses.values()
         logits = linear(_norm(stream, self.final_norm).flatten(0, 1), self.head)
         return Loss(cross_entropy(logits, text[:, 1:].flatten()).mean(), sum(balancing), ids)

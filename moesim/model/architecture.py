@@ -1,19 +1,22 @@
-"""A decoder's sizes, and which kind of layer stands where."""
+"""A decoder's sizes, and the mechanisms that each of its layers holds."""
 
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from moesim.base.errors import InputError, divisors, suggest_number
 from moesim.base.schema import AnyCase, Count, CountOrZero, Record
+from moesim.model.layers.attention import GroupedAttention
+from moesim.model.layers.latent_attention import LatentAttention
+from moesim.model.layers.mlp import Mlp
+from moesim.model.layers.moe import Moe
+from moesim.model.operators import Mechanism
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 16384
 
 
-class LayerKind(NamedTuple):
-    moe: bool
-    windowed: bool
+Layer = tuple[Mechanism, ...]
 
 
 class Model(Record):
@@ -41,7 +44,7 @@ class Model(Record):
     gated: bool = Field(True, description="MLPs and experts have a gate (SwiGLU): three matrices, not two.")
     dense_width: CountOrZero = Field(0, le=2**22, description="Inner width of a dense MLP.")
     experts: CountOrZero = Field(0, le=MAX_EXPERTS, description="Routed experts in a layer; 0 for a dense model.")
-    top_k: CountOrZero = Field(0, description="Routed experts that a token picks.")
+    top_k: CountOrZero = Field(0, description="Routed experts for each token.")
     expert_width: CountOrZero = Field(0, le=2**22, description="Inner width of a routed expert.")
     expert_bias: bool = Field(
         False, description="Routed experts add biases and clamp their activation, as gpt-oss's do."
@@ -102,7 +105,7 @@ class Model(Record):
         least = -(-self.top_k * self.groups // self.experts)
         if not least <= self.top_groups <= self.groups:
             raise InputError(
-                f"top_groups = {self.top_groups} cannot give top_k = {self.top_k} picks from {self.groups} groups of "
+                f"top_groups = {self.top_groups} cannot give top_k = {self.top_k} experts from {self.groups} groups of "
                 f"{self.experts // self.groups}. Choose {least} to {self.groups}."
             )
         if not self.moe_layer_ids:
@@ -132,9 +135,27 @@ class Model(Record):
         candidates = range(self.dense_layers, self.layers, self.moe_every) if self.experts else ()
         return tuple(layer for layer in candidates if layer not in self.dense_layer_ids)
 
-    def layer_kinds(self) -> tuple[LayerKind, ...]:
-        moe, pattern = set(self.moe_layer_ids), self.window_pattern if self.window else "f"
-        return tuple(LayerKind(layer in moe, pattern[layer % len(pattern)] == "w") for layer in range(self.layers))
+    @property
+    def layer_windows(self) -> tuple[int, ...]:
+        """Each layer's window; 0 for full attention."""
+        pattern = self.window_pattern
+        return tuple(self.window if pattern[layer % len(pattern)] == "w" else 0 for layer in range(self.layers))
+
+    def decoder_layers(self) -> tuple[Layer, ...]:
+        mixers = {window: self._mixer(window) for window in set(self.layer_windows)}
+        dense, moe_ids = Mlp(self.hidden, self.dense_width, self.gated), set(self.moe_layer_ids)
+        sizes = (self.hidden, self.experts, self.top_k, self.expert_width, self.shared_total_width)
+        moe = Moe(*sizes, self.gated, self.expert_bias)
+        return tuple((mixers[window], moe if at in moe_ids else dense) for at, window in enumerate(self.layer_windows))
+
+    def _mixer(self, window: int) -> Mechanism:
+        sizes = (self.hidden, self.heads, self.key_heads, self.qk_dim, self.v_dim, window)
+        chunked = bool(window) and self.window_kind == "chunked"
+        if not self.kv_lora_rank:
+            return GroupedAttention(*sizes, chunked, self.qk_norm)
+        return LatentAttention(
+            *sizes, chunked, kv_rank=self.kv_lora_rank, q_rank=self.q_lora_rank, rope_dim=self.rope_dim
+        )
 
 
 _MOE_ONLY = (

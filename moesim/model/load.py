@@ -22,12 +22,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 class Upcycle(Record):
     experts: Count = Field(description="Copies of each dense MLP.")
-    top_k: Count = Field(2, description="Copies that a token picks.")
+    top_k: Count = Field(2, description="Copies that each token is routed to.")
 
 
 class Derivation(Record):
     upcycle: Upcycle | None = Field(None, description="Turns a dense model into an MoE: `{experts: 8, top_k: 2}`.")
-    split_experts: Count = Field(1, description="Splits each expert m ways, and picks m times as many.")
+    split_experts: Count = Field(1, description="Splits each expert m ways, and routes to m times as many.")
 
 
 @cache

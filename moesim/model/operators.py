@@ -1,23 +1,23 @@
-"""An operator is one step of a layer on one GPU: its kernels in three phases, its weights, and what it saves.
+"""An operator is one step of a layer on one GPU: its tasks in three phases, its weights, and what it saves.
 
 This one description yields time, memory, parameters and FLOPs.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from moesim.model.kernels import BF16_BYTES, FP32_BYTES, Gemm, GroupedGemm, Kernel, Memory, Transfer
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, GroupedGemm, Memory, Sequences, Task
 
-# Stretches of compute between which the all-to-alls fall: `main` before dispatch, `tail` after combine.
-Segment = Literal["main", "shared", "experts", "tail"]
+# A layer's dependencies: `main` feeds `shared` and `dispatch`, then come `experts`, `combine` and `tail` in turn.
+Segment = Literal["main", "shared", "dispatch", "experts", "combine", "tail"]
+ALL_TO_ALLS = ("dispatch", "combine")
 FP8_SAVED_BYTES = 1 + 1 / 32  # with the scales
 
 
 class Shard(NamedTuple):
-    """What one GPU sees of a micro-batch, and the habits of its software that change shapes."""
+    """What one GPU sees of a micro-batch, and the choices of its software that change shapes."""
 
-    micro_batch: int = 1
-    seq_len: int = 4096
+    batch: tuple[Sequences, ...]
     tp: int = 1
     cp: int = 1
     etp: int = 1
@@ -27,6 +27,8 @@ class Shard(NamedTuple):
     precision: str = "bf16"
     grad_bytes: int = 2 * FP32_BYTES
     """Moved for each weight when its gradient is accumulated: a read and a write."""
+    exchanges_tokens: bool = False
+    """The experts are spread over ranks."""
     sender_permutes: bool = True
     receiver_permutes: bool = False
     arrivals_per_row: float = 1
@@ -39,7 +41,7 @@ class Shard(NamedTuple):
     @property
     def tokens(self) -> int:
         """Inside the tensor-parallel region."""
-        return self.micro_batch * self.seq_len // self.cp
+        return sum(each.number * each.query_len for each in self.batch) // self.cp
 
     @property
     def residual_tokens(self) -> int:
@@ -50,13 +52,18 @@ class Shard(NamedTuple):
         return self.precision != "bf16"
 
 
-@dataclass(slots=True)
+def whole_sequences(number: int, seq_len: int) -> tuple[Sequences, ...]:
+    """A batch in which every token is a query, as in training."""
+    return (Sequences(number, seq_len, seq_len),)
+
+
+@dataclass(slots=True, eq=False)
 class Operator:
     name: str
-    forward: tuple[Kernel, ...]
-    backward: tuple[Kernel, ...]
+    forward: tuple[Task, ...]
+    backward: tuple[Task, ...]
     """The input gradient (B)."""
-    weight: tuple[Kernel, ...] = ()
+    weight: tuple[Task, ...] = ()
     """The weight gradient (W)."""
     parameters: int = 0
     """On this GPU; of one expert in the `experts` segment."""
@@ -77,6 +84,21 @@ class Operator:
         self.rerun_by += (module,)
         self.freed_by += (module,)
         return self
+
+
+class Mechanism(Protocol):
+    """One residual branch of a layer, with its norm: a token mixer or an MLP. Equal mechanisms compare equal."""
+
+    @property
+    def name(self) -> str: ...
+
+    def operators(self, shard: Shard) -> list[Operator]: ...
+
+
+def placed(operators: list[Operator], segment: Segment, scope: str) -> list[Operator]:
+    for operator in operators:
+        operator.segment, operator.scope = segment, scope
+    return operators
 
 
 def norm(name: str, tokens: int, width: int, weights: int | None = None) -> Operator:
@@ -107,7 +129,7 @@ def activation(shard: Shard, gated: bool, width: int, tokens: int = 0, rows: int
     )
 
 
-def _cast(precision: str, elements: int, row_elements: int = 0) -> tuple[Kernel, ...]:
+def _cast(precision: str, elements: int, row_elements: int = 0) -> tuple[Task, ...]:
     """Read BF16, write FP8 by rows and by columns."""
     if precision == "bf16":
         return ()
@@ -125,16 +147,16 @@ def linear(
     held_tokens = tokens if split == "row" else shard.residual_tokens
     forward = (*_cast(dtype, held_tokens * k), Gemm(tokens, n, k, dtype))
     backward = (*_cast(dtype, tokens * n), Gemm(tokens, k, n, dtype, "nn"))
-    weight: tuple[Kernel, ...] = (Gemm(n, k, tokens, dtype, "tn", shard.grad_bytes),)
+    weight: tuple[Task, ...] = (Gemm(n, k, tokens, dtype, "tn", shard.grad_bytes),)
     if split and shard.tp > 1:
         size = tokens * (inputs if split == "column" else outputs) * BF16_BYTES
         gathered = size / 2 if dtype in ("fp8", "mxfp8") else size
-        gather = Transfer("all_gather", "tp", gathered, overlapped=shard.tp_overlap)
-        reduce = Transfer("reduce_scatter" if shard.sequence_parallel else "all_reduce", "tp", size)
+        gather = Collective("all_gather", "tp", gathered, overlapped=shard.tp_overlap)
+        reduce = Collective("reduce_scatter" if shard.sequence_parallel else "all_reduce", "tp", size)
         if split == "row":
             forward += (reduce._replace(overlapped=shard.tp_overlap),)
             backward = (gather, *backward) if shard.sequence_parallel else backward
-        else:  # the two transfers of backward always run beneath its two GEMMs
+        else:  # the two transfers of backward always overlap with its two GEMMs
             backward += (reduce._replace(overlapped=True),)
             if shard.sequence_parallel:
                 forward, weight = (gather, *forward), (gather._replace(overlapped=True), *weight)

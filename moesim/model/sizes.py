@@ -6,9 +6,9 @@ from typing import Any
 from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.model.blocks import Block, model_blocks, table_parameters
-from moesim.model.kernels import Attention
 from moesim.model.load import ModelSource, load_model
-from moesim.model.operators import Shard
+from moesim.model.operators import Shard, whole_sequences
+from moesim.model.tasks import Attention
 
 TRAINING_PASSES = 3  # forward, input gradient, weight gradient
 
@@ -37,7 +37,7 @@ def model_sizes(source: ModelSource, seq_len: int = 4096) -> ModelSizes:
     if seq_len < 1:
         raise InputError(f"seq_len = {seq_len}. Give 1 or more.")
     model = load_model(source)
-    blocks = model_blocks(model, Shard(seq_len=seq_len))
+    blocks = model_blocks(model, Shard(whole_sequences(1, seq_len)))
     layers, mtp = blocks[1 : 1 + model.layers], blocks[1 + model.layers : -1]
     parts = {"embeddings": table_parameters(model, 1) * (1 if model.tied_embeddings else 2)}
     for operator in (operator for block in (*layers, blocks[-1]) for operator in block.operators):
@@ -45,7 +45,7 @@ def model_sizes(source: ModelSource, seq_len: int = 4096) -> ModelSizes:
         part = part or {"attn": "attention", "mlp": "dense_mlps"}.get(operator.scope)
         part = part if part and operator.weight else "routers_and_norms"
         parts[part] = parts.get(part, 0) + operator.parameters * (model.experts if part == "routed_experts" else 1)
-    idle = sum(block.parameters(True) for block in layers) * (model.experts - model.top_k)
+    idle = sum(block.expert_parameters for block in layers) * (model.experts - model.top_k)
     return ModelSizes(
         name=model.name,
         parameters=sum(parts.values()),
@@ -53,14 +53,14 @@ def model_sizes(source: ModelSource, seq_len: int = 4096) -> ModelSizes:
         flops_per_token=flops_per_token(model, seq_len),
         seq_len=seq_len,
         parameters_by_part={part: count for part, count in parts.items() if count},
-        mtp_parameters=sum(block.parameters(False) + block.parameters(True) * model.experts for block in mtp),
+        mtp_parameters=sum(block.dense_parameters + block.expert_parameters * model.experts for block in mtp),
         architecture=model.given(),
         assumptions=list(model.assumptions),
     )
 
 
 def flops_per_token(model: Model, seq_len: int) -> float:
-    layers = model_blocks(model, Shard(seq_len=seq_len))[1 : 1 + model.layers]
+    layers = model_blocks(model, Shard(whole_sequences(1, seq_len)))[1 : 1 + model.layers]
     products = sum(_products_per_token(block, model) * layers.count(block) for block in dict.fromkeys(layers))
     return 2 * TRAINING_PASSES * (products + table_parameters(model, 1))
 

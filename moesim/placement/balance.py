@@ -54,11 +54,11 @@ def slot_loads(loads: Loads, slots: Slots) -> Loads:
 
 
 def imbalance(loads: Loads, slots: Slots, ranks: int) -> Loads:
-    """The fullest rank's load over the mean, for each layer."""
-    return fullest(relative(loads), slots, ranks) * ranks
+    """The most loaded rank's load over the mean, for each layer."""
+    return most_loaded(relative(loads), slots, ranks) * ranks
 
 
-def fullest(loads: Loads, slots: Slots, ranks: int) -> Loads:
+def most_loaded(loads: Loads, slots: Slots, ranks: int) -> Loads:
     return slot_loads(loads, slots).reshape(len(slots), ranks, -1, *loads.shape[2:]).sum(2).max(1)
 
 
@@ -118,7 +118,7 @@ def _pack_greedily(weights: Loads, bins: int) -> Slots:
 
 
 def pack(weights: Loads, bins: int) -> Slots:
-    """Greedy packing; then the fullest bin keeps making the swap that leaves both bins lightest."""
+    """Greedy packing; then the most loaded bin keeps making the swap that leaves both bins lightest."""
     packed, room = _pack_greedily(weights, bins), weights.shape[1] // bins
     sizes = take(weights, packed).astype(np.float32).reshape(len(weights), bins, room)
     partners = int(np.clip(SWAP_CELLS // (4 * room * room), 1, bins))

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from moesim.placement.balance import Loads, Slots, balance, eplb_style, fullest, imbalance, keeps_groups
+from moesim.placement.balance import Loads, Slots, balance, eplb_style, imbalance, keeps_groups, most_loaded
 from moesim.placement.evidence import Evidence
 from moesim.placement.locality import anneal
 from moesim.placement.moves import Origin, relieve, spend
@@ -28,7 +28,7 @@ class Problem:
     slots: int
     domain_of: Slots
     groups: int
-    """Of experts, which a token's picks stay within."""
+    """Of experts, which a token's experts stay within."""
     origin: Origin
     max_moves: int | None
 
@@ -89,9 +89,13 @@ class Problem:
         return [*composed, *filter(self.allows, (self.origin.align(slots, self.domain_of) for slots in baselines))]
 
     def _risk(self, slots: Slots) -> Loads | float:
-        """How much fuller the fullest rank is likely to be on other tokens than on those fitted."""
+        """How much more loaded the most loaded rank is likely to be on other tokens than on those fitted."""
         loads, tokens = self.evidence
-        return fullest(tokens.outlooks, slots, self.ranks).mean(1) / fullest(loads, slots, self.ranks) if tokens else 1
+        return (
+            most_loaded(tokens.outlooks, slots, self.ranks).mean(1) / most_loaded(loads, slots, self.ranks)
+            if tokens
+            else 1
+        )
 
     def _balanced(self, grouping: tuple[int, int]) -> Slots:
         return self.origin.align(balance(self.evidence.loads, self.slots, self.ranks, *grouping), self.domain_of)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moesim.placement.balance import Loads, relative
-from moesim.routing.capacity import count_picks
+from moesim.routing.capacity import count_routed
 from moesim.routing.demand import Demand
 from moesim.routing.trace import Ids, Trace
 
@@ -28,25 +28,25 @@ class Evidence(NamedTuple):
     loads: Loads
     """[layers, experts]: shares."""
     tokens: Tokens | None = None
-    """Where the routing tells which experts a token picks together."""
+    """Where the routing tells which experts a token chooses together."""
 
 
 def evidence_of(demand: Demand, experts: int, recorded_tokens: int | None = None) -> Evidence:
     """`recorded_tokens` are those behind a demand that may repeat them. The fewer, the less sure are the loads."""
     if demand.ids is None:
         assert demand.counts is not None
-        return Evidence(relative(demand.counts.sum(1, dtype=float)[demand.draw_of].sum(1)))
-    random, loads, samples, runs = np.random.default_rng(0), np.zeros((len(demand.draw_of), experts)), [], []
-    for layer, draws in enumerate(demand.draw_of):
+        return Evidence(relative(demand.counts.sum(1, dtype=float)[demand.sample_of].sum(1)))
+    random, loads, samples, runs = np.random.default_rng(0), np.zeros((len(demand.sample_of), experts)), [], []
+    for layer, routed in enumerate(demand.sample_of):
         sample = []
-        for number, draw in enumerate(draws.tolist()):
-            ids = demand.ids(draw)
+        for number, at in enumerate(routed.tolist()):
+            ids = demand.ids(at)
             ids = ids.reshape(-1, ids.shape[-1])
-            loads[layer] += count_picks(ids, experts)
-            sample.append(ids[random.integers(len(ids), size=-(-SAMPLE_TOKENS // len(draws)))])
+            loads[layer] += count_routed(ids, experts)
+            sample.append(ids[random.integers(len(ids), size=-(-SAMPLE_TOKENS // len(routed)))])
             length = max(min(recorded_tokens or len(ids), len(ids)) // OUTLOOKS, 1)
-            starts = random.integers(len(ids) - length + 1, size=len(range(number, OUTLOOKS, len(draws))))
-            runs += [count_picks(ids[start : start + length], experts) for start in starts]
+            starts = random.integers(len(ids) - length + 1, size=len(range(number, OUTLOOKS, len(routed))))
+            runs += [count_routed(ids[start : start + length], experts) for start in starts]
         samples.append(np.concatenate(sample)[:SAMPLE_TOKENS])
     shares, swings = relative(loads), relative(np.reshape(runs, (len(loads), OUTLOOKS, experts)))
     outlooks = np.maximum(shares[:, None] + SWING * (swings - swings.mean(1, keepdims=True)), 0)
@@ -77,5 +77,5 @@ def _part(trace: Trace, span: slice, name: str) -> Trace:
     if trace.ids is None:
         return replace(trace, name=name, counts=trace.counts[span])
     ids = trace.ids[span]
-    counts = np.array([[count_picks(ids[:, layer], trace.experts) for layer in range(trace.layers)]], float)
+    counts = np.array([[count_routed(ids[:, layer], trace.experts) for layer in range(trace.layers)]], float)
     return replace(trace, name=name, counts=counts, ids=ids, seq_lens=None, whole=None)

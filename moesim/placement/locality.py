@@ -1,4 +1,4 @@
-"""Simulated annealing that weighs the fullest rank against the NVLink domains that each token reaches.
+"""Simulated annealing that weighs the most loaded rank against the NVLink domains that each token reaches.
 
 The tokens of a slot are a bit set, so the tokens that a domain would receive after a swap are counted exactly.
 """
@@ -69,7 +69,7 @@ class _Load:
         self.membership = (np.arange(ranks)[:, None] == self.rank_of).astype(float)
 
     def after_swaps(self, slot: int) -> Loads:
-        """[layers, partner]: the fullest rank's load, averaged over the outlooks."""
+        """[layers, partner]: the most loaded rank's load, averaged over the outlooks."""
         now = self.membership @ self.sizes
         gained = self.sizes - self.sizes[:, slot, None]
         here, there = now[:, self.rank_of[slot], None] + gained, now[:, self.rank_of] - gained
@@ -112,14 +112,14 @@ def _share(bits: Bits) -> Loads:
 
 
 def _token_bits(slots: Slots, ids: NDArray[np.integer], experts: int, random: np.random.Generator) -> Bits:
-    """[layers, slots, words]. A token takes any one replica of each expert that it picks."""
+    """[layers, slots, words]. A token takes any one replica of each expert that it chooses."""
     bits = []
     for layer, (row, replicas) in enumerate(zip(slots, replica_counts(slots, experts), strict=True)):
-        picks = ids[layer].astype(np.int64)
-        token, pick = np.nonzero((picks >= 0) & (picks < experts))
-        expert = picks[token, pick]
+        chosen = ids[layer].astype(np.int64)
+        token, choice = np.nonzero((chosen >= 0) & (chosen < experts))
+        expert = chosen[token, choice]
         slot = np.argsort(row)[(np.cumsum(replicas) - replicas)[expert] + random.integers(replicas[expert])]
-        used = np.zeros((len(row), len(picks)), bool)
+        used = np.zeros((len(row), len(chosen)), bool)
         used[slot, token] = True
         bits.append(np.packbits(used, axis=1).view(np.uint64))
     return np.stack(bits)

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from moesim.placement.balance import Loads, Slots, replica_counts, sharpen, swap, take
 
 LEAST_GAIN = 1e-3
-"""Of the sum of sharpened loads, which is 0.003% of the fullest rank's load."""
+"""Of the sum of sharpened loads, which is 0.003% of the most loaded rank's load."""
 MAX_DONORS = 64
 MAX_STEPS = 256
 
@@ -62,7 +62,7 @@ class Origin:
 
 
 def relieve(start: Slots, loads: Loads, origin: Origin, zone_of: Slots) -> Iterator[Slots]:
-    """Step by step, unload each layer's fullest rank in the way that gains most for its moves.
+    """Step by step, unload each layer's most loaded rank in the way that gains most for its moves.
 
     A step swaps two experts, or gives the slot of a replica to another expert. Load stays among the ranks of one zone.
     `loads` holds shares.
@@ -74,14 +74,16 @@ def relieve(start: Slots, loads: Loads, origin: Origin, zone_of: Slots) -> Itera
         held = held_by_rank(slots, origin.experts, ranks)
         replicas = held.sum(1)
         totals = np.einsum("lre,le->lr", held, loads / replicas)
-        fullest, scaled = totals.argmax(1), loads / totals.max(1, keepdims=True)
+        most_loaded, scaled = totals.argmax(1), loads / totals.max(1, keepdims=True)
         totals /= totals.max(1, keepdims=True)
-        own, near = fullest[:, None] * room + np.arange(room), zone_of[rank_of] == zone_of[fullest, None]
+        own, near = most_loaded[:, None] * room + np.arange(room), zone_of[rank_of] == zone_of[most_loaded, None]
 
         sizes, others = take(scaled / replicas, slots), totals[:, None, rank_of]
         shifted = take(sizes, own)[..., None] - sizes[:, None]
         by_swap = 1 + sharpen(others) - sharpen(1 - shifted) - sharpen(others + shifted)
-        by_swap *= (near & (rank_of != fullest[:, None]))[:, None] / np.maximum(origin.added_by_swaps(slots, own), 0.5)
+        by_swap *= (near & (rank_of != most_loaded[:, None]))[:, None] / np.maximum(
+            origin.added_by_swaps(slots, own), 0.5
+        )
         mine, partner = np.divmod(by_swap.reshape(len(slots), -1).argmax(1), slots.shape[1])
         swap_gain = by_swap[layers, mine, partner]
 

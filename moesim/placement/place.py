@@ -86,7 +86,7 @@ def place(
     problem = Problem(
         _evidence(fitted),
         slots,
-        domains_of(job.wiring, job.pipelines[0].sites[0].ep_groups[0]),
+        domains_of(job.wiring, job.first_group.ep_groups[0]),
         model.groups if model.top_groups < model.groups else 1,
         origin,
         None if options.max_moved is None else int(options.max_moved * slots * len(current)),
@@ -198,7 +198,7 @@ def _workloads(
 
     def of(routing: Routing) -> Workload:
         demand = sample_demand(routing, job.model, job.batch, by_layer=True)
-        return Workload(name_of(routing), replace(whole.scenario, routing=routing), job.plan, demand)
+        return Workload(name_of(routing), replace(whole.setup, routing=routing), job.plan, demand)
 
     if not lasting:
         return whole, of(test) if test else whole
@@ -212,7 +212,7 @@ def _workloads(
 
 
 def _evidence(fitted: Workload) -> Evidence:
-    model, routing = fitted.scenario.model, fitted.scenario.routing
+    model, routing = fitted.setup.model, fitted.setup.routing
     if not fitted.demand:
         return Evidence(relative(np.ones((len(model.moe_layer_ids), model.experts))))
     return evidence_of(fitted.demand, model.experts, trace_of(routing, model).tokens if routing.trace else None)

@@ -47,7 +47,7 @@ def notes_of(job: Job, slots_left_out: int, scored_on_fitted: bool) -> list[str]
         notes.append("The scores come from the fitted data, so they flatter. Give another trace as the test.")
     if slots_left_out > 0:
         notes.append("The redundant experts cost more time or memory than they save, and are left out. Try with fewer.")
-    if not job.scenario.plan.names_a_degree:
+    if not job.setup.plan.names_a_degree:
         plan = job.plan
         notes.append(f"The scenario names no degree. Name tp: {plan.tp}, pp: {plan.pp} and ep: {plan.ep} to keep them.")
     return notes

@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesim.results.result import PARTS, AllToAll, HotRank, Imbalance, Link
+from moesim.cost.price import IDLE_LINKS, LinkSeconds
+from moesim.hardware.fabric import LINKS, link_name
+from moesim.results.result import PARTS, AllToAll, Bottleneck, HotRank, Imbalance, Link
+from moesim.sim.events import Activity
 from moesim.train.chunks import ChunkTime
 from moesim.train.order import all_to_all_counts
+from moesim.train.run import Run
 from moesim.train.step import Step
 
 HOT_RANKS_SHOWN = 5
@@ -23,38 +27,97 @@ class Time(NamedTuple):
 
 
 def account(step: Step) -> Time:
-    run, kinds, pp = step.run, step.program.kinds, step.job.plan.pp
-    spent_s = [0.0] * len(kinds)
-    for program, spans in zip(step.program.ranks, run.spans, strict=True):
-        for (number, _, _, _), (start_s, end_s) in zip(program.steps, spans, strict=True):
-            spent_s[number] += end_s - start_s
+    """Every part is measured by itself, so that their sum checks the simulation."""
+    run, program, pp = step.run, step.program, step.job.plan.pp
+    chunks, table = step.chunks_of(run.pipeline, explain=True), program.table
+    starts_s, ends_s = np.concatenate(run.events.starts_s), np.concatenate(run.events.ends_s)
+    number = {chunk: at for at, chunk in enumerate(dict.fromkeys(chunks))}
+    pool = max(len(chunk.seconds) for chunk in number)
+    pools_s = np.array([chunk.seconds * (pool // len(chunk.seconds)) for chunk in number])
+    samples = (table.micro_batch + np.array([worker.first_sample for worker in run.workers])[table.rank]) % pool
+    alone_s = np.bincount(table.kind, pools_s[np.array([number[chunk] for chunk in chunks])[table.kind], samples])
+    spent_s, means_s = np.bincount(table.kind, ends_s - starts_s), pools_s.mean(1).tolist()
+
     parts_s, actions_s = dict.fromkeys(PARTS, 0.0), defaultdict[str, float](float)
     all_to_all_s, exposed_s, runs = [0.0] * pp, [0.0] * pp, defaultdict[ChunkTime, float](float)
-    for kind, count, chunk, send_s, seconds in zip(
-        kinds, step.program.counts, run.chunks, run.send_s, spent_s, strict=True
+    for kind, count, chunk, activity, alone, spent in zip(
+        program.kinds, program.counts, chunks, run.activities, alone_s.tolist(), spent_s.tolist(), strict=False
     ):
-        # Parts are means over the pool, so they are scaled to the samples that these actions took.
-        times = (seconds - count * send_s) / (sum(chunk.parts_s.values()) or 1)
+        times = alone / (means_s[number[chunk]] or 1)  # parts are means over the pool, not over these samples
+        held_s = count * sum(send.flow.seconds for send in activity.sends if send.blocks)
+        shared_s = spent - alone - held_s
+        traffic = _slowed_traffic(chunk, activity, run.link_s[kind.rank]) if shared_s > 1e-12 else "pp"
         runs[chunk] += times
-        parts_s["pp"] += count * send_s / pp
-        actions_s[kind.name] += seconds / pp
-        all_to_all_s[kind.rank] += chunk.all_to_all_s * times
-        exposed_s[kind.rank] += chunk.parts_s.get("all_to_all", 0) * times
+        parts_s["pp"] += held_s / pp
+        parts_s[traffic] += shared_s / pp
+        actions_s[kind.name] += spent / pp
+        slowed_s = shared_s if traffic == "all_to_all" else 0.0
+        all_to_all_s[kind.rank] += chunk.all_to_all_s * times + slowed_s
+        exposed_s[kind.rank] += chunk.parts_s.get("all_to_all", 0) * times + slowed_s
     for chunk, times in runs.items():
         for part, seconds in chunk.parts_s.items():
             parts_s[part] += seconds * times / pp
-    pipeline_end_s = max(spans[-1][1] for spans in run.spans)
-    idle_s = pipeline_end_s - sum(spent_s) / pp
-    gather_s = min(run.first_gather_s, idle_s)
-    parts_s["bubble"] = actions_s["bubble"] = max(idle_s - gather_s, 0)
-    parts_s["dp"] += gather_s + max(run.reduced_s) - pipeline_end_s + step.last_gather_s
-    parts_s["optimizer"] = step.optimizer_s
+
+    bubble_s, sends_s, gathers_s = (seconds / pp for seconds in _idle_s(run, starts_s, ends_s))
+    closing_s = gathers_s + max(run.reduced_s) - float(ends_s.max()) + step.last_gather_s
+    parts_s["bubble"], parts_s["optimizer"] = bubble_s, step.optimizer_s
+    parts_s["pp"] += sends_s
+    parts_s["dp"] += closing_s
     parts_s["host"] += step.overhead_s
-    actions_s["optimizer"] = step.seconds - sum(actions_s.values())
-    rounding_s = 1e-11 * step.seconds
-    return Time(
-        {part: s * (s > rounding_s) + 0.0 for part, s in parts_s.items()}, dict(actions_s), all_to_all_s, exposed_s
+    actions_s["bubble"], actions_s["optimizer"] = bubble_s + sends_s, closing_s + step.optimizer_s + step.overhead_s
+    rounding_s = 1e-10 * step.seconds
+    parts_s = {part: seconds if abs(seconds) > rounding_s else 0.0 for part, seconds in parts_s.items()}
+    return Time(parts_s, dict(actions_s), all_to_all_s, exposed_s)
+
+
+def _slowed_traffic(chunk: ChunkTime, activity: Activity, rank_link_s: dict[str, LinkSeconds]) -> str:
+    """Of the traffic that an action waits for: the kind that has most links in common with the rank's other flows."""
+    held = [
+        np.multiply(send.flow.use.shares, send.flow.seconds)
+        for send in activity.sends
+        if send.blocks and send.flow.seconds
+    ]
+    own, others_s = chunk.link_s | {"pp": sum(held, IDLE_LINKS)}, rank_link_s["dp"] + rank_link_s.get("pp", 0)
+    return max(own, key=lambda traffic: own[traffic] @ others_s)
+
+
+def _idle_s(run: Run, starts_s: np.ndarray, ends_s: np.ndarray) -> tuple[float, float, float]:
+    """Over all ranks: waiting for another rank's work, for a send that is under way, and for weights."""
+    program, table = run.program, run.program.table
+    first = np.searchsorted(table.rank, np.arange(len(program.ranks)))
+    free_s = np.roll(ends_s, 1)
+    free_s[first] = 0
+    sent_s = np.maximum(free_s, np.append(ends_s, 0)[table.senders].max(1))
+    sent_s, arrived_s = np.minimum(sent_s, starts_s), starts_s.copy()
+    for rank, action in run.gathered_for:
+        at, needs = first[rank] + action, program.ranks[rank].steps[action].needs
+        arrived_s[at] = max([sent_s[at], *(run.events.arrivals_s[message] for message in needs)])
+    drained_s = sum(ends_s.max() - own[-1] for own in run.events.ends_s)
+    # Later ranks wait for the first one's weights too.
+    passed_on_s = np.minimum(sent_s[first], starts_s[first].min()).sum()
+    return (
+        float((sent_s - free_s).sum() + drained_s - passed_on_s),
+        float((arrived_s - sent_s).sum()),
+        float((starts_s - arrived_s).sum() + passed_on_s),
     )
+
+
+def bottleneck_of(step: Step, all_to_all: AllToAll) -> Bottleneck | None:
+    job, by_rank = step.job, step.run.link_s
+    totals_s = np.array([sum(own.values()) for own in by_rank])
+    rank, link = np.unravel_index(totals_s.argmax(), totals_s.shape)
+    if not (busy_s := float(totals_s[rank, link])):
+        return None
+    traffic_s = {traffic: float(link_s[link]) for traffic, link_s in by_rank[rank].items() if link_s[link]}
+    traffic_s = dict(sorted(traffic_s.items(), key=lambda each: -each[1]))
+    kind, of_tokens = LINKS[link], all_to_all.bottleneck_link
+    if next(iter(traffic_s)) == "all_to_all" and of_tokens and of_tokens.kind == kind:
+        name = of_tokens.name  # routing makes the links of one kind differ
+    else:
+        gpus = np.append(step.run.pipeline.gpus[rank], job.grid.pipeline_ranks()[rank])
+        name = link_name(job.wiring, kind, int(gpus[job.wiring.speed(kind, gpus).argmin()]))
+    kind = "pcie" if kind == "nvlink" and job.wiring.pcie else kind
+    return Bottleneck(name, kind, busy_s, busy_s / step.seconds, traffic_s)
 
 
 def all_to_all_of(step: Step, time: Time) -> AllToAll:
@@ -62,20 +125,20 @@ def all_to_all_of(step: Step, time: Time) -> AllToAll:
     rank = time.all_to_all_s.index(total_s)
     if not total_s:
         return AllToAll()
-    costs, stages = step.chunks.costs(step.run.pipeline.sites[rank]), step.program.ranks[rank].stages
-    calls = np.zeros((2, len(job.traffic().slot_rows)))  # how often each draw travels out, and back
+    group, stages = step.run.pipeline.groups[rank], step.program.ranks[rank].stages
+    calls = np.zeros((2, len(job.traffic().slot_rows)))  # how often each routing sample travels out, and back
     for stage in stages:
-        routed, draws = [block for block in job.stage_blocks[stage] if block.moe], job.stage_draws(stage)
-        passes = np.array([all_to_all_counts(block, step.chunks.habits) for block in routed]).reshape(-1, 2)
-        for back, own in enumerate(passes.T / draws.shape[1]):
-            calls[back] += np.bincount(draws.ravel(), np.repeat(own, draws.shape[1]), calls.shape[1])
-    calls *= job.micro_batches / (2 if job.plan.schedule == "dualpipe" else 1)
+        routed, samples = [block for block in job.stage_blocks[stage] if block.moe], job.stage_samples(stage)
+        passes = np.array([all_to_all_counts(block, step.chunks.options) for block in routed]).reshape(-1, 2)
+        for back, own in enumerate(passes.T / samples.shape[1]):
+            calls[back] += np.bincount(samples.ravel(), np.repeat(own, samples.shape[1]), calls.shape[1])
+    calls *= job.micro_batches / (2 if job.plan.pipeline_schedule.mirrored else 1)
 
-    pair = max(costs.exchanges, key=lambda pair: float((pair[0].link_copies / pair[0].routes.lanes).max()))
+    pair = max(map(job.exchanges, group.ep_groups), key=lambda pair: (pair[0].link_copies / pair[0].routes.lanes).max())
     routes = pair[0].routes
     on_nvlink = routes.kinds == "nvlink"
     rates = job.network.link_bytes_per_s(routes)
-    sizes = [exchange.link_copies * costs.token_bytes(exchange.combine) for exchange in pair]
+    sizes = [exchange.link_copies * job.token_bytes(exchange.returns) for exchange in pair]
     link_bytes = calls[0] @ sizes[0] + calls[1] @ sizes[1]
     busiest = int((link_bytes / rates).argmax())
     leaves = np.array([start.split()[0] for start, _ in routes.links])
@@ -104,7 +167,7 @@ def all_to_all_of(step: Step, time: Time) -> AllToAll:
 def imbalance_of(step: Step) -> Imbalance:
     job = step.job
     is_even = (
-        job.routing.policy == "balanced" and not job.routing.capacity_factor and job.scenario.placement == "contiguous"
+        job.routing.policy == "balanced" and not job.routing.capacity_factor and job.setup.placement == "contiguous"
     )
     if not job.model.experts or is_even:
         return Imbalance(step.seconds, 0.0)
@@ -113,12 +176,12 @@ def imbalance_of(step: Step) -> Imbalance:
     slot_rows = traffic.slot_rows.reshape(len(traffic.slot_rows), -1)
     rank_rows = traffic.slot_rows.sum(-1, dtype=float)
     load = (rank_rows / np.maximum(rank_rows.mean(-1, keepdims=True), 1e-9))[
-        traffic.draw_of
+        traffic.sample_of
     ]  # [layers, samples, ranks]
     return Imbalance(
         balanced_step_time_s=balanced_s,
         cost_s=step.seconds - balanced_s,
-        expert_imbalance=float((slot_rows.max(1) / np.maximum(slot_rows.mean(1), 1e-9))[traffic.draw_of].mean()),
+        expert_imbalance=float((slot_rows.max(1) / np.maximum(slot_rows.mean(1), 1e-9))[traffic.sample_of].mean()),
         rank_imbalance=float(load.max(-1).mean()),
         dropped_share=job.demand.dropped_share,
         hot_ranks=_hot_ranks(step, load) if job.has_hot_experts else (),
@@ -135,7 +198,7 @@ def _hot_ranks(step: Step, load: np.ndarray) -> tuple[HotRank, ...]:
         if excess[ep_rank] > 1e-6:
             by_layer = load[:, :, ep_rank].mean(1)
             layer = int(by_layer.argmax())
-            gpu = rank_of[stage_of[layer]] * (job.gpus // job.plan.pp) + ep_rank * job.plan.etp
+            gpu = job.gpu_of(rank_of[stage_of[layer]], ep_rank)
             share = float(excess[ep_rank] / excess.sum())
             hot.append(HotRank(ep_rank, share, job.model.moe_layer_ids[layer], float(by_layer[layer]), gpu))
     return tuple(hot)

@@ -8,6 +8,7 @@ from moesim.base.documents import read_document
 from moesim.hardware.constants import FOLDER
 from moesim.hardware.topology import load_topology
 from moesim.train.job import Job
+from moesim.train.plan.rank_order import USUAL_ORDER
 
 CONFIDENCE_FILE = FOLDER / "confidence.yaml"
 # Judgements, not fits: what each unmeasured thing adds, in quadrature, to the interval's half-width in logarithms.
@@ -44,6 +45,9 @@ def traits_of(job: Job) -> dict[str, float]:
         "slowed parts": topology.slow,
         "an oversubscribed or shared-NIC fabric": topology.oversubscription > 1
         or topology.nics_per_node < topology.gpus_per_node,
+        "ECMP": topology.load_balancing == "ecmp",
+        "a rail-only fabric": topology.fabric == "rail-only",
+        "another rank order": plan.rank_order != USUAL_ORDER,
         "more than 4,096 GPUs": job.gpus > 4096,
     }
     traits = {name: UNMEASURED_FEATURE for name, present in features.items() if present}

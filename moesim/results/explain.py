@@ -2,7 +2,8 @@
 
 from moesim.base.units import setting
 from moesim.model.layout import AUTO, format_layout
-from moesim.results.result import PARTS, AllToAll, Imbalance
+from moesim.results.result import PARTS, TRAFFIC, AllToAll, Bottleneck, Imbalance
+from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.job import Job
 from moesim.train.plan.fields import Plan
 from moesim.train.step import Step
@@ -15,11 +16,13 @@ _REMEDIES = {
     "tp": "Lower tp, keep it inside one NVLink domain, or set tp_overlap.",
     "cp": "Lower cp, or keep it inside one NVLink domain.",
     "dp": "A larger batch, BF16 gradients or dp_overlap would shrink it.",
-    "pp": "An interleaved schedule runs the sends beneath compute.",
+    "pp": "Fewer stages would send less.",
     "waiting": "Better balance, or a placement from `moesim place`, would shrink it.",
     "host": "CUDA graphs, a larger micro_batch or fewer experts on each GPU would shrink it.",
     "optimizer": "A larger batch or more sharding would shrink it.",
 }
+_LINK_NAMES = {"nvlink": "NVLink limits", "pcie": "PCIe limits", "nic": "The NICs limit", "uplink": "The uplinks limit"}
+BUSY_LINK_SHARE = 0.5
 _MEMORY_REMEDIES = {
     "activations": "Recompute more, lower micro_batch, or raise tp or cp.",
     "workspace": "Lower micro_batch, or raise tp or cp.",
@@ -36,7 +39,11 @@ def _moot_fields(job: Job) -> dict[str, str]:
         (plan.cp == 1, "with cp = 1", ("cp_comm",)),
         (plan.stages == 1, "with one stage", ("layout",)),
         (not plan.fsdp, "without FSDP", ("fsdp_reshard",)),
-        (plan.framework != "megatron", f"for {plan.framework}, which has one software profile", ("release",)),
+        (
+            not FRAMEWORKS[plan.framework].profiles,
+            f"for {plan.framework}, which has one software profile",
+            ("release",),
+        ),
     )
     return {name: why for moot, why, names in reasons if moot for name in names}
 
@@ -55,22 +62,15 @@ def ignored_choices(job: Job) -> list[str]:
     return notes
 
 
-def framework_notes(job: Job) -> list[str]:
-    objections = job.scenario.objections_to(job.plan)
-    return [
-        f"{job.plan.framework} cannot run this plan, which is simulated as if it could: {'; '.join(objections)}"
-    ] * bool(objections)
-
-
-def assumptions_of(step: Step) -> list[str]:
+def assumptions_of(step: Step, train_tokens: float) -> list[str]:
     job, plan = step.job, step.job.plan
-    chosen = job.scenario.plan.model_fields_set
+    chosen = job.setup.plan.model_fields_set
     unsaid = (
         chosen | _moot_fields(job).keys() | {"dispatcher_sms", "layout"}
     )  # the last two have sentences of their own
     notes = [f"plan.{name} = {setting(value)}" for name, value in plan.__dict__.items() if name not in unsaid]
     notes += ignored_choices(job)
-    if not job.scenario.plan.names_a_degree:
+    if not job.setup.plan.names_a_degree:
         notes.append("tp and pp are the least that fit" if step.fits else "no tp and pp fit; these come closest")
     if plan.stages > 1 and plan.layout.strip().lower() == AUTO:
         notes.append(f"stages are balanced as {format_layout(job.layout)}")
@@ -80,7 +80,14 @@ def assumptions_of(step: Step) -> list[str]:
         notes.append(
             f"the job uses {job.wiring.gpus_per_domain} of the {job.topology.gpus_per_domain} GPUs in each domain"
         )
-    notes += framework_notes(job)
+    if reasons := job.setup.unsupported(plan):
+        notes.append(f"{plan.framework} cannot run this plan, which is simulated as if it could: {'; '.join(reasons)}")
+    if not job.topology.has_nvlink:
+        notes.append(f"a GPU's PCIe port moves {job.topology.nvlink_gb_per_s:g} GB/s each way, to any peer or NIC")
+    if job.topology.allocation != "packed":
+        notes.append("other jobs take their share of each leaf's uplinks")
+    if job.topology.load_balancing == "ecmp":
+        notes.append("ECMP collisions are those of the average launch")
     if job.model.mtp_layers and not job.software.trains_mtp:
         notes.append(f"{plan.framework} does not train MTP layers; they are costed all the same")
     if job.model.experts:
@@ -90,13 +97,14 @@ def assumptions_of(step: Step) -> list[str]:
     notes.append(f"software costs are those of the {job.software.name} profile")
     notes.append("MFU counts causal attention, without MTP or recomputation, against the dense BF16 rate")
     notes.append(
-        f"costs are for {job.scenario.train_tokens:g} tokens "
-        f"at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
+        f"costs are for {train_tokens:g} tokens at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
     )
     return [*job.model.assumptions, *notes]
 
 
-def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, imbalance: Imbalance) -> str:
+def limit_of(
+    step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, imbalance: Imbalance, link: Bottleneck | None
+) -> str:
     sentences = []
     if not step.fits:
         parts = max(step.memory, key=lambda rank: rank.gib).parts_bytes
@@ -110,10 +118,19 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
     if share["elementwise"] < compute / 2:  # the usual amount, and part of computing
         compute += share.pop("elementwise")
     worst = max(share, key=share.__getitem__)
-    if imbalance.cost_s / step.seconds > share[worst]:
+    waits_for_links = worst in (*TRAFFIC, "bubble") and compute < 3 * share[worst]
+    if (
+        link
+        and link.busy_share > BUSY_LINK_SHARE
+        and waits_for_links
+        and imbalance.cost_s / step.seconds < share[worst]
+    ):
+        remedy = _remedy(step, next(iter(link.traffic_s)), 0, all_to_all)
+        sentences.append(f"{_LINK_NAMES[link.kind]} this plan: {describe_link(link)}. {remedy}")
+    elif imbalance.cost_s / step.seconds > share[worst]:
         sentences.append(
             f"Uneven routing limits the speed: it costs {imbalance.cost_s / step.seconds:.0%} of the step, as the "
-            f"fullest rank gets {imbalance.rank_imbalance:.2f} times the mean load. "
+            f"most loaded rank gets {imbalance.rank_imbalance:.2f} times the mean load. "
             + (
                 _REMEDIES["waiting"]
                 if step.job.has_hot_experts
@@ -135,23 +152,32 @@ def limit_of(step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, im
     return " ".join(sentence.strip() for sentence in sentences)
 
 
+def describe_link(link: Bottleneck) -> str:
+    shares = {TRAFFIC[traffic]: seconds / link.busy_s for traffic, seconds in link.traffic_s.items()}
+    kinds = [f"{name} ({share:.0%})" if share < 0.995 else name for name, share in shares.items() if share >= 0.005]
+    return f"{link.name} is busy for {link.busy_share:.0%} of the step, with {', '.join(kinds)}"
+
+
 def _remedy(step: Step, part: str, seconds: float, all_to_all: AllToAll) -> str:
     if part in ("waiting", "bubble") and step.job.topology.slow:
         return ""
+    plan = step.job.plan
+    if part == "pp" and plan.vp > 1 and plan.pipeline_schedule.vp is None:
+        return "Every stage adds sends, so lower vp."
     if part == "bubble":
         return _bubble_remedy(step, seconds)
     return _REMEDIES.get(part) or _all_to_all_remedy(step, all_to_all)
 
 
 def _bubble_remedy(step: Step, bubble_s: float) -> str:
-    busy_s = [sum(end_s - start_s for start_s, end_s in spans) for spans in step.run.spans]
+    busy_s = [sum(ends_s) - sum(starts_s) for starts_s, ends_s in zip(*step.run.events[:2], strict=True)]
     mean_s = sum(busy_s) / len(busy_s)
     if max(busy_s) - mean_s > bubble_s / 2:
         heaviest = (
             f"pipeline rank {busy_s.index(max(busy_s))} has {max(busy_s) / mean_s - 1:.0%} more work than the average"
         )
         return f"Most of it comes from uneven stages: {heaviest}. Try another layout or pp."
-    if step.job.plan.schedule in ("gpipe", "1f1b", "interleaved"):
+    if not step.job.plan.pipeline_schedule.defers_weights:
         return "More micro-batches, more virtual stages or a zero-bubble schedule would shrink it."
     return "More micro-batches or a smaller pp would shrink it."
 
@@ -159,7 +185,11 @@ def _bubble_remedy(step: Step, bubble_s: float) -> str:
 def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:
     plan, on_nics = step.job.plan, all_to_all.nic_s > all_to_all.nvlink_s
     options = ["a smaller ep"]
-    options += ["a2a_overlap"] * (not plan.a2a_overlap)
-    options += ["deepep or hybridep"] * (plan.dispatcher not in ("deepep", "hybridep"))
-    options += ["faster NICs"] * on_nics
-    return f"It is bound by {'the NICs' if on_nics else 'NVLink'}; try {', '.join(options)}."
+    if not plan.a2a_overlap:
+        options.append("a2a_overlap")
+    if step.job.topology.has_nvlink and not step.job.dispatcher.needs_nvlink:
+        options.append("deepep or hybridep")
+    if on_nics:
+        options.append("a faster network")
+    inside = "NVLink" if step.job.topology.has_nvlink else "PCIe"
+    return f"The all-to-all is bound by {'the network' if on_nics else inside}; try {', '.join(options)}."

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.base.errors import InputError, suggest_number
+from moesim.model.operators import ALL_TO_ALLS
 from moesim.results.caveats import caveats_of
 from moesim.results.simulate import ScenarioSource, as_scenario
 from moesim.train.job import Job
+from moesim.train.rank_groups import RankGroup
 from moesim.train.step import prepare
-from moesim.train.work import SiteCosts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,22 +62,22 @@ def layer_of(job: Job, layer: int | None = None) -> LayerResult:
         raise InputError(f"{job.model.name} has no MoE layer. Choose a model with experts, or upcycle this one.")
     if layer is not None and layer not in layer_ids:
         raise InputError(f"layer {layer} is not an MoE layer of {job.model.name}. {suggest_number(layer, layer_ids)}")
-    sites = dict.fromkeys(site for pipeline in job.pipelines for site in pipeline.sites)
-    return max((_on_site(SiteCosts(job, site), layer) for site in sites), key=lambda result: result.total_s)
+    groups = dict.fromkeys(group for pipeline in job.pipelines for group in pipeline.groups)
+    return max((_in_group(job, group, layer) for group in groups), key=lambda result: result.total_s)
 
 
-def _on_site(costs: SiteCosts, layer: int | None) -> LayerResult:
-    job, traffic = costs.job, costs.job.traffic()
-    draws = traffic.draw_of if layer is None else traffic.draw_of[job.model.moe_layer_ids.index(layer)]
-    weights = np.bincount(draws.ravel(), minlength=len(traffic.slot_rows)) / draws.size
+def _in_group(job: Job, group: RankGroup, layer: int | None) -> LayerResult:
+    traffic = job.traffic()
+    samples = traffic.sample_of if layer is None else traffic.sample_of[job.model.moe_layer_ids.index(layer)]
+    weights = np.bincount(samples.ravel(), minlength=len(traffic.slot_rows)) / samples.size
     rows = traffic.slot_rows.sum(-1, dtype=float)
-    block = next(block for block in job.blocks if block.moe)
-    experts_s = np.broadcast_to(costs.works(block)["experts", "F"].seconds, rows.shape)
+    works = job.costs(group).works(next(block for block in job.blocks if block.moe))
+    experts_s = np.broadcast_to(works["experts", "F"].seconds, rows.shape)
     dispatch_s, combine_s = (
-        float(weights @ np.broadcast_to(seconds, (len(rows), 1))[:, 0]) * (job.plan.ep > 1)
-        for seconds in costs.all_to_all_s
+        float(weights @ np.broadcast_to(works[name, "F"].seconds, (len(rows), 1))[:, 0]) if job.plan.ep > 1 else 0.0
+        for name in ALL_TO_ALLS
     )
-    exchange, size = costs.exchanges[0][0], costs.token_bytes(combine=False)
+    exchange, size = job.exchanges(group.ep_groups[0])[0], job.token_bytes(returns=False)
     matrix, link_bytes = np.tensordot(weights, exchange.hops, 1) * size, weights @ exchange.link_copies * size
     routes = exchange.routes
     rates = job.network.link_bytes_per_s(routes)

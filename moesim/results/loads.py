@@ -22,10 +22,12 @@ class Loads(NamedTuple):
 
 
 def loads_of(job: Job, micro_batch: int | None = None) -> Loads:
-    """In one micro-batch, or by default over all that were drawn."""
+    """In one micro-batch, or by default over all that were sampled."""
     traffic, experts = job.traffic(), job.model.experts
-    draws = traffic.draw_of if micro_batch is None else traffic.draw_of[:, [micro_batch % traffic.draw_of.shape[1]]]
-    rows = np.array([traffic.slot_rows[layer].sum(0, dtype=float) for layer in draws])
+    samples = (
+        traffic.sample_of if micro_batch is None else traffic.sample_of[:, [micro_batch % traffic.sample_of.shape[1]]]
+    )
+    rows = np.array([traffic.slot_rows[layer].sum(0, dtype=float) for layer in samples])
     by_expert = np.array(
         [np.bincount(job.placement.of_layer(at), each.ravel(), experts) for at, each in enumerate(rows)]
     )
@@ -35,6 +37,6 @@ def loads_of(job: Job, micro_batch: int | None = None) -> Loads:
 
 def graph_of(job: Job, layer: LayerResult) -> nx.DiGraph:
     """The part of the cluster that holds `layer.links`, with the links that they leave unused."""
-    groups = dict.fromkeys(site.ep_groups[0] for pipeline in job.pipelines for site in pipeline.sites)
+    groups = dict.fromkeys(each.ep_groups[0] for pipeline in job.pipelines for each in pipeline.groups)
     graphs = (build_graph(job.wiring, group) for group in groups)
     return next(graph for graph in graphs if all(graph.has_edge(link["from"], link["to"]) for link in layer.links))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moesim.results.timeline import action_rows, task_rows, write_timeline
+from moesim.scenario.scenario import Scenario
 from moesim.train.step import Step
 
 if TYPE_CHECKING:
@@ -22,11 +23,23 @@ PARTS = {
     "tp": "exposed TP traffic",
     "cp": "exposed CP traffic",
     "dp": "exposed DP traffic",
-    "pp": "pipeline sends",
+    "pp": "exposed PP traffic",
     "waiting": "waiting on slowest rank",
     "bubble": "pipeline bubble",
     "host": "host overhead",
     "optimizer": "optimizer",
+}
+NETWORK_CASES = {
+    "packed": "on packed nodes",
+    "scattered": "on scattered nodes",
+    "bad_ecmp_hashes": "in the worst of 20 launches under ECMP",
+}
+TRAFFIC = {
+    "all_to_all": "all-to-all",
+    "tp": "TP traffic",
+    "cp": "CP traffic",
+    "dp": "weights and gradients",
+    "pp": "pipeline sends",
 }
 
 
@@ -39,6 +52,21 @@ class Link:
     gb_per_s: float
     """While an all-to-all runs."""
     limit_gb_per_s: float
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    """The link that all traffic together keeps busy the longest."""
+
+    name: str
+    kind: str
+    """`nvlink`, `pcie`, `nic` or `uplink`."""
+    busy_s: float
+    """At the payload rate that the traffic reaches."""
+    busy_share: float
+    """Of the step."""
+    traffic_s: dict[str, float]
+    """`busy_s` by kind of traffic, most first."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +88,7 @@ class HotRank:
     ep_rank: int
     """The position in every expert-parallel group."""
     share_of_excess: float
-    """Of all the rows by which the fullest rank exceeds the mean, the share in which this rank is the fullest."""
+    """Of all the rows by which the most loaded rank exceeds the mean, the share in which that is this rank."""
     worst_layer: int
     worst_load: float
     """Its rows over the mean in that layer."""
@@ -87,6 +115,8 @@ class Result:
     step_time_s: float
     step_time_interval_s: tuple[float, float]
     """Holds the real time in nine cases of ten."""
+    step_time_by_network_s: dict[str, float]
+    """Where it depends on luck: with nodes `packed` and `scattered`, and with `bad_ecmp_hashes`."""
     tokens_per_s: float
     tokens_per_s_per_gpu: float
     tflops_per_gpu: float
@@ -99,7 +129,7 @@ class Result:
     cost_usd: float
 
     peak_memory_gib: float
-    """Allocated on the fullest GPU."""
+    """Allocated on the most loaded GPU."""
     memory_limit_gib: float
     """The device's memory less the CUDA context and NCCL's buffers."""
     fits: bool
@@ -112,6 +142,8 @@ class Result:
     """The same time by pipeline action; sums to the step."""
     all_to_all_s: float
     all_to_all: AllToAll
+    bottleneck_link: Bottleneck | None
+    """None where nothing is sent."""
     imbalance: Imbalance
 
     plan: dict[str, Any]
@@ -124,10 +156,11 @@ class Result:
     """What no measurement covers, which widens the interval."""
     caveats: list[str]
     """Whatever changes the meaning of these figures, such as dropped tokens."""
+    scenario: Scenario = field(repr=False, compare=False)
     step: Step = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "step"}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         return {name: asdict(value) if is_dataclass(value) else value for name, value in values.items()}  # type: ignore[arg-type]
 
     def breakdown(self) -> "pd.DataFrame":
@@ -136,7 +169,7 @@ class Result:
         )
 
     def memory(self) -> "pd.DataFrame":
-        """The fullest GPU of each pipeline rank."""
+        """The most loaded GPU of each pipeline rank."""
         rows = [{f"{part}_gib": size / 2**30 for part, size in rank.parts_bytes.items()} for rank in self.step.memory]
         return _table([{"pipeline_rank": at, **row, "total_gib": sum(row.values())} for at, row in enumerate(rows)])
 
@@ -150,7 +183,7 @@ class Result:
 
     def write_timeline(self, path: str | Path) -> None:
         """Chrome trace JSON, which Perfetto opens."""
-        write_timeline(self.step, Path(path), self.caveats)
+        write_timeline(self.step, Path(path), self.caveats, self.scenario.input_files())
 
 
 def _table(rows: list[dict[str, Any]]) -> "pd.DataFrame":

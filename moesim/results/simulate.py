@@ -1,19 +1,21 @@
 """`simulate` and `compare`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moesim.base.units import GIB
+from moesim.hardware.topology import NAMED_ALLOCATIONS
 from moesim.model.layout import format_layout
 from moesim.model.sizes import flops_per_token
-from moesim.results.accounting import account, all_to_all_of, imbalance_of
+from moesim.results.accounting import account, all_to_all_of, bottleneck_of, imbalance_of
 from moesim.results.caveats import caveats_of
 from moesim.results.confidence import interval_of
 from moesim.results.explain import assumptions_of, limit_of
 from moesim.results.result import Result
 from moesim.scenario.scenario import Scenario, load
+from moesim.train.job import Job
 from moesim.train.step import Step, prepare
 
 if TYPE_CHECKING:
@@ -36,45 +38,67 @@ def simulate(scenario: ScenarioSource) -> Result:
 
 
 def summarise(step: Step) -> Result:
-    job, plan, seconds = step.job, step.job.plan, step.seconds
-    time = account(step)
+    job, plan, scenario = step.job, step.job.plan, step.job.setup
+    assert isinstance(scenario, Scenario)
+    if len(job.pipelines) == 1:  # so that no chunk is timed first without its breakdown, and then with it
+        step.chunks_of(job.pipelines[0], explain=True)
+    seconds, time = step.seconds, account(step)
     all_to_all, imbalance = all_to_all_of(step, time), imbalance_of(step)
-    fullest = max(range(plan.pp), key=lambda rank: step.memory[rank].gib)
+    bottleneck = bottleneck_of(step, all_to_all)
+    most_loaded = max(range(plan.pp), key=lambda rank: step.memory[rank].gib)
     tokens_per_s = plan.global_batch * plan.seq_len / seconds
     tflops = tokens_per_s / job.gpus * flops_per_token(job.model, plan.seq_len) / 1e12
-    hours = job.scenario.train_tokens / tokens_per_s / 3600
+    hours = scenario.train_tokens / tokens_per_s / 3600
     interval_s, uncalibrated = interval_of(job, seconds)
     return Result(
-        name=job.scenario.name,
+        name=scenario.name,
         step_time_s=seconds,
         step_time_interval_s=interval_s,
+        step_time_by_network_s=_by_network_s(step),
         tokens_per_s=tokens_per_s,
         tokens_per_s_per_gpu=tokens_per_s / job.gpus,
         tflops_per_gpu=tflops,
         mfu=tflops / job.topology.bf16_tflops,
         gpus=job.gpus,
-        train_tokens=job.scenario.train_tokens,
+        train_tokens=scenario.train_tokens,
         gpu_hours=hours * job.gpus,
         days=hours / 24,
         cost_usd=hours * job.gpus * job.topology.usd_per_gpu_hour,
         peak_memory_gib=step.peak_memory_gib,
         memory_limit_gib=step.memory_limit_gib,
         fits=step.fits,
-        memory_gib={part: size / GIB for part, size in step.memory[fullest].parts_bytes.items()},
-        fullest_rank=fullest * (job.gpus // plan.pp) + step.memory[fullest].ep_rank * plan.etp,
+        memory_gib={part: size / GIB for part, size in step.memory[most_loaded].parts_bytes.items()},
+        fullest_rank=job.gpu_of(most_loaded, step.memory[most_loaded].ep_rank),
         breakdown_s=time.breakdown_s,
         schedule_s=time.schedule_s,
         all_to_all_s=max(time.all_to_all_s),
         all_to_all=all_to_all,
+        bottleneck_link=bottleneck,
         imbalance=imbalance,
         plan=plan.model_dump(mode="json"),
         layout=format_layout(job.layout),
-        limit=limit_of(step, time.breakdown_s, all_to_all, imbalance),
-        assumptions=assumptions_of(step),
+        limit=limit_of(step, time.breakdown_s, all_to_all, imbalance, bottleneck),
+        assumptions=assumptions_of(step, scenario.train_tokens),
         uncalibrated=uncalibrated,
         caveats=caveats_of(step),
+        scenario=scenario,
         step=step,
     )
+
+
+def _by_network_s(step: Step) -> dict[str, float]:
+    """Only thin or colliding uplinks make a step depend on where its nodes are."""
+    job, topology = step.job, step.job.topology
+    has_ecmp = topology.load_balancing == "ecmp"
+    if job.gpus <= job.wiring.gpus_per_domain or not (has_ecmp or topology.oversubscription > 1):
+        return {}
+    found = {}
+    for allocation in NAMED_ALLOCATIONS:
+        moved = replace(job.setup, topology=topology.model_copy(update={"allocation": allocation}))
+        found[allocation] = (step if moved.topology == topology else Step(Job(moved, job.plan, job.shared))).seconds
+    if has_ecmp:
+        found["bad_ecmp_hashes"] = Step(Job(job.setup, job.plan, job.shared, bad_hashes=True)).seconds
+    return found
 
 
 @dataclass(frozen=True)
@@ -99,7 +123,7 @@ class Comparison:
 
 
 def _settings(result: Result) -> dict[str, Any]:
-    scenario = result.step.job.scenario
+    scenario = result.scenario
     routing = scenario.routing.trace.name if scenario.routing.trace else scenario.routing.policy
     written = {key: value for key in ("model", "topology") if isinstance(value := scenario.document[key], Mapping)}
     return {

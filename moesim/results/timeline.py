@@ -1,6 +1,7 @@
 """Views of a simulated step in time: pipeline actions, the tasks inside one, and a kernel-level Chrome trace."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +10,16 @@ import numpy as np
 
 from moesim.base.files import atomic_output
 from moesim.cost.kernels import Seconds
+from moesim.cost.price import TRANSFERS
+from moesim.sim.links import Flow
 from moesim.sim.streams import COMPUTE
-from moesim.train.chunks import ChunkTime
+from moesim.train.chunks import ALL_TO_ALL_STREAM, FSDP_STREAM
+from moesim.train.run import DP_STREAM, SEND_STREAMS
 from moesim.train.schedules import Action
 from moesim.train.step import Step
 
 MAX_KERNEL_EVENTS = 3_000_000  # about 300 MB, near what Perfetto opens in a browser
-THREADS = ("schedule", COMPUTE, "all-to-all", "data-parallel")
+THREADS = ("schedule", COMPUTE, ALL_TO_ALL_STREAM, "tp", "cp", FSDP_STREAM, *SEND_STREAMS, DP_STREAM)
 
 
 class Span(NamedTuple):
@@ -35,51 +39,96 @@ def action_label(action: Action) -> str:
 
 def action_rows(step: Step) -> list[dict[str, Any]]:
     rows = []
-    for rank, (program, spans) in enumerate(zip(step.program.ranks, step.run.spans, strict=True)):
-        for at, (action, (start_s, end_s)) in enumerate(zip(program.actions, spans, strict=True)):
+    for rank, (program, *times) in enumerate(zip(step.program.ranks, *step.run.events[:2], strict=True)):
+        for at, (action, start_s, end_s) in enumerate(zip(program.actions, *times, strict=True)):
             stage, micro_batch = next(chunk for chunk in action if chunk)
             row = {"pipeline_rank": rank, "action": at, "kind": action.kind, "label": action_label(action)}
             rows.append(row | {"stage": stage, "micro_batch": micro_batch, "start_s": start_s, "end_s": end_s})
     return rows
 
 
-def _recorded(step: Step, rank: int, action: int) -> tuple[ChunkTime, int]:
-    """An action's chunk with its spans kept, and the sample that the action took."""
-    kind, micro_batch, _, _ = step.program.ranks[rank].steps[action]
-    chunk = step.chunks.time(step.program.kinds[kind], step.run.pipeline.sites[rank], step.weights[rank], record=True)
-    return chunk, (micro_batch + step.sample_offset(rank)) % len(chunk.seconds)
-
-
-def _spans(chunk: ChunkTime, sample: int, ep_rank: int, kernels: bool) -> Iterator[Span]:
-    """From the chunk's start, on one GPU."""
+def _chunk_spans(step: Step, rank: int, kind: int, sample: int, kernels: bool) -> Iterator[Span]:
+    """From the chunk's start, on the rank's most loaded GPU."""
+    group, ep_rank = step.run.pipeline.groups[rank], step.memory[rank].ep_rank
+    chunk = step.chunks.time(step.program.kinds[kind], group, step.weights[rank], explain=True)
+    free_s: dict[str, float] = defaultdict(float)
 
     def at(seconds: Seconds, row: int = sample) -> float:
         if not isinstance(seconds, np.ndarray):
             return seconds
         return seconds.item(row % seconds.shape[0], ep_rank % seconds.shape[1])
 
-    for task, *times in chunk.streams.spans or ():
+    def transfer(name: str, stream: str, part: str, start_s: float, end_s: float) -> Iterator[Span]:
+        """The transfers of one stream run in turn."""
+        if end_s > (start_s := max(start_s, free_s[stream])):
+            free_s[stream] = end_s
+            yield Span(name, stream, part, start_s, end_s - start_s)
+
+    for launch, *times in sorted(chunk.spans or (), key=lambda span: at(span.start_s)):
         ready_s, start_s, end_s = map(at, times)
-        if task.stream != COMPUTE:
-            if start_s > ready_s:
-                yield Span(f"{task.name}: wait", task.stream, "waiting", ready_s, start_s - ready_s)
-            yield Span(task.name, task.stream, task.part, start_s, end_s - start_s)
+        if launch.stream != COMPUTE:
+            yield from transfer(f"{launch.name}: wait", launch.stream, "waiting", ready_s, start_s)
+            yield from transfer(launch.name, launch.stream, launch.traffic, start_s, end_s)
             continue
-        work, draws = task.detail
-        if not kernels:
-            yield Span(f"{work.name} {work.phase}", COMPUTE, work.phase, start_s, end_s - start_s)
-            continue
-        draw = 0 if draws is None else int(draws[sample % len(draws)])
-        # Contention stretches the kernels, and a slow host leaves gaps between them.
-        stretch, pace = (seconds / at(work.seconds, draw) for seconds in (at(task.seconds), end_s - start_s))
-        for name, part, seconds in work.kernels:
-            kernel_s = at(seconds, draw)
-            yield Span(f"{name} {work.phase}", COMPUTE, part, start_s, kernel_s * stretch)
-            start_s += kernel_s * pace
+        work, samples = launch.detail.work, launch.detail.samples
+        row, whole = 0 if samples is None else int(samples[sample % len(samples)]), f"{work.name} {work.phase}"
+        # Lost SMs stretch the kernels; a slow host and shared links leave gaps between them.
+        stretch, pace = (seconds / at(work.seconds, row) for seconds in (at(launch.seconds), end_s - start_s))
+        computing_from_s, before = start_s, ""
+        for name, part, seconds, hidden_s in step.job.costs(group).pieces(work):
+            own_s, label = at(seconds, row), f"{name} {work.phase}"
+            next_s = start_s + own_s * pace
+            if part in TRANSFERS:  # its hidden part overlaps with its operator's kernel, before or after it
+                early_s, late_s = (hidden_s, 0.0) if before == name.rpartition(" ")[0] else (0.0, hidden_s)
+                yield from transfer(label, part, part, start_s - early_s, min(next_s + late_s, end_s))
+                if not kernels and start_s > computing_from_s:
+                    yield Span(whole, COMPUTE, work.phase, computing_from_s, start_s - computing_from_s)
+                computing_from_s = next_s
+            elif kernels:
+                yield Span(label, COMPUTE, part, start_s, own_s * stretch)
+            start_s, before = next_s, name
+        if not kernels and end_s - computing_from_s > 1e-12:
+            yield Span(whole, COMPUTE, work.phase, computing_from_s, end_s - computing_from_s)
+
+
+def _sample(step: Step, rank: int, action: int) -> tuple[int, int]:
+    """An action's kind, and which of its chunk's samples it took."""
+    kind, micro_batch, _, _ = step.program.ranks[rank].steps[action]
+    return kind, (micro_batch + step.run.workers[rank].first_sample) % len(step.run.chunks[kind].seconds)
+
+
+def _flows(step: Step, rank: int) -> Iterator[Span]:
+    """The rank's pipeline sends, and its weight and gradient traffic of once a step."""
+    worker, events = step.run.workers[rank], step.run.events
+    free_s: dict[Any, float] = defaultdict(float)
+
+    def span(name: str, flow: Flow, start_s: float, end_s: float) -> Iterator[Span]:
+        start_s, free_s[flow.stream] = max(start_s, free_s[flow.stream]), end_s
+        if flow.seconds:
+            yield Span(name, str(flow.stream), "dp" if flow.stream == DP_STREAM else "pp", start_s, end_s - start_s)
+
+    for message, flow in worker.opening:
+        yield from span("gather weights", flow, 0.0, events.arrivals_s[message])
+    for (number, _, _, gives), end_s in zip(worker.steps, events.ends_s[rank], strict=True):
+        sends = worker.activities[number].sends
+        held_from_s = worked_s = end_s - sum(send.flow.seconds for send in sends if send.blocks)
+        for (flow, lead_s, blocks), message in zip(sends, gives, strict=True):
+            name = "reduce gradients" if flow.stream == DP_STREAM else "send"
+            if blocks:
+                yield from span(name, flow, held_from_s, held_from_s := held_from_s + flow.seconds)
+            else:
+                yield from span(name, flow, worked_s - lead_s, events.arrivals_s[message])
 
 
 def task_rows(step: Step, rank: int, action: int) -> list[dict[str, Any]]:
-    return [span._asdict() for span in _spans(*_recorded(step, rank, action), step.memory[rank].ep_rank, kernels=False)]
+    """With the part of the rank's other traffic that runs during the action."""
+    start_s, end_s = step.run.events.starts_s[rank][action], step.run.events.ends_s[rank][action]
+    spans = list(_chunk_spans(step, rank, *_sample(step, rank, action), kernels=False))
+    for flow in _flows(step, rank):
+        from_s, to_s = max(flow.start_s, start_s), min(flow.start_s + flow.duration_s, end_s)
+        if to_s > from_s:
+            spans.append(flow._replace(start_s=from_s - start_s, duration_s=to_s - from_s))
+    return [span._asdict() for span in spans]
 
 
 def _opening(span: Span) -> str:
@@ -89,13 +138,13 @@ def _opening(span: Span) -> str:
     return f',\n{{"ph":"X","name":"{span.name}","cat":"{span.part}","tid":{tid},"dur":{duration_ns}e-3,"pid":'
 
 
-def write_timeline(step: Step, path: Path, caveats: list[str]) -> None:
-    """The fullest GPU of each pipeline rank. Past the size limit, later actions appear without their kernels."""
+def write_timeline(step: Step, path: Path, caveats: list[str], inputs: list[Path]) -> None:
+    """The most loaded GPU of each pipeline rank. Past the size limit, later actions appear without their kernels."""
     run, templates = step.run, {}
-    with atomic_output(path, step.job.scenario.input_files()) as scratch, scratch.open("w", encoding="utf-8") as file:
+    with atomic_output(path, inputs) as scratch, scratch.open("w", encoding="utf-8") as file:
         names = []
-        for rank, first in enumerate(run.pipeline.first_ranks):
-            gpu = first + step.memory[rank].ep_rank * step.job.plan.etp
+        for rank, gpus in enumerate(run.pipeline.gpus):
+            gpu = gpus[step.memory[rank].ep_rank * step.job.grid.ep_stride]
             labels = [
                 ("process_name", 0, f"pipeline rank {rank} (GPU {gpu})" + "".join(f"; {each}" for each in caveats))
             ]
@@ -105,30 +154,30 @@ def write_timeline(step: Step, path: Path, caveats: list[str]) -> None:
             ]
         head = {"displayTimeUnit": "ms", "otherData": {"caveats": caveats}, "traceEvents": names}
         file.write(json.dumps(head).removesuffix("]}"))
-        for rank, (program, spans) in enumerate(zip(step.program.ranks, run.spans, strict=True)):
-            budget, closing = MAX_KERNEL_EVENTS // len(run.spans), f'{rank},"ts":%de-3}}'
-            for at, (action, (start_s, end_s)) in enumerate(zip(program.actions, spans, strict=True)):
+        for rank, (program, *times) in enumerate(zip(step.program.ranks, *run.events[:2], strict=True)):
+            budget, closing = MAX_KERNEL_EVENTS // step.job.plan.pp, f'{rank},"ts":%de-3}}'
+            for at, (action, start_s, end_s) in enumerate(zip(program.actions, *times, strict=True)):
                 whole = Span(action_label(action), "schedule", action.kind, start_s, end_s - start_s)
                 file.write(_opening(whole) + closing % (start_s * 1e9))
                 if budget > 0:
-                    key = (*_recorded(step, rank, at), step.memory[rank].ep_rank)
-                    if key not in templates:
-                        inside = list(_spans(*key, kernels=True))
+                    kind, sample = _sample(step, rank, at)
+                    if (key := (run.chunks[kind], sample, step.memory[rank].ep_rank)) not in templates:
+                        inside = list(_chunk_spans(step, rank, kind, sample, kernels=True))
                         templates[key] = ([*map(_opening, inside), ""], np.array([span.start_s for span in inside]))
                     openings, offsets_s = templates[key]
                     file.write(closing.join(openings) % tuple(((start_s + offsets_s) * 1e9).astype(int).tolist()))
                     budget -= len(offsets_s)
-            for span in _ending(step, rank):
+            for span in (*_flows(step, rank), *_ending(step, rank)):
                 file.write(_opening(span) + closing % (span.start_s * 1e9))
         file.write("]}\n")
 
 
 def _ending(step: Step, rank: int) -> list[Span]:
-    end_s, reduced_s = step.run.spans[rank][-1][1], max(step.run.reduced_s)
+    end_s, reduced_s = step.run.own_reduced_s[rank], max(step.run.reduced_s)
     spans = [
-        Span("reduce gradients", "data-parallel", "dp", end_s, step.run.reduced_s[rank] - end_s),
+        Span("sum embeddings", DP_STREAM, "dp", end_s, step.run.reduced_s[rank] - end_s),
         Span("optimizer", COMPUTE, "optimizer", reduced_s, step.optimizer_s),
-        Span("gather weights", "data-parallel", "dp", reduced_s + step.optimizer_s, step.last_gather_s),
+        Span("gather weights", DP_STREAM, "dp", reduced_s + step.optimizer_s, step.last_gather_s),
         Span("step overhead", "schedule", "host", step.seconds - step.overhead_s, step.overhead_s),
     ]
     return [span for span in spans if span.duration_s > 0]

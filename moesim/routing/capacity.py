@@ -11,7 +11,7 @@ from moesim.routing.demand import Demand, capacity_rows, share_out
 from moesim.routing.spec import Routing
 
 Ids = NDArray[np.integer]
-NO_PICK = -1
+NO_EXPERT = -1
 
 
 def drop_overflow(ids: Ids, experts: int, capacity: int) -> Ids:
@@ -26,7 +26,7 @@ def spill_overflow(ids: Ids, scores: NDArray[np.floating], capacity: int) -> Ids
     """
     experts = scores.shape[1]
     kept = drop_overflow(ids, experts, capacity)
-    room = capacity - count_picks(kept, experts)
+    room = capacity - count_routed(kept, experts)
     waiting = (ids >= 0) & (kept < 0)
     tokens = np.flatnonzero(waiting.any(1))
     options = scores[tokens]
@@ -37,8 +37,8 @@ def spill_overflow(ids: Ids, scores: NDArray[np.floating], capacity: int) -> Ids
         rows, wanted = np.arange(len(tokens)), options.argmax(1)
         possible = options[rows, wanted] > -np.inf
         options[rows, wanted] = -np.inf
-        granted = _admit(np.where(possible, wanted, NO_PICK), room)
-        room -= count_picks(granted, experts)
+        granted = _admit(np.where(possible, wanted, NO_EXPERT), room)
+        room -= count_routed(granted, experts)
         served = tokens[granted >= 0]
         places = waiting[served].argmax(1)
         kept[served, places], waiting[served, places] = granted[granted >= 0], False
@@ -47,13 +47,13 @@ def spill_overflow(ids: Ids, scores: NDArray[np.floating], capacity: int) -> Ids
     return kept
 
 
-def count_picks(ids: Ids, experts: int) -> NDArray[np.intp]:
+def count_routed(ids: Ids, experts: int) -> NDArray[np.intp]:
     return np.bincount(_bins(ids.ravel(), experts), minlength=experts + 1)[:experts]
 
 
 def join_ids(parts: Sequence[Ids]) -> NDArray[np.int16]:
     """The tokens of all parts, padded to the widest."""
-    joined = np.full((sum(map(len, parts)), max(part.shape[1] for part in parts)), NO_PICK, np.int16)
+    joined = np.full((sum(map(len, parts)), max(part.shape[1] for part in parts)), NO_EXPERT, np.int16)
     for part, end in zip(parts, np.cumsum([len(part) for part in parts]), strict=True):
         joined[end - len(part) : end, : part.shape[1]] = part
     return joined
@@ -70,7 +70,7 @@ def _admit(ids: Ids, room: NDArray[np.integer]) -> NDArray[np.int16]:
     bins = _bins(ids, len(room))
     asked = np.bincount(bins, minlength=len(room) + 1)
     queue_end = np.repeat(np.cumsum(asked) - asked + np.append(room, 0), asked)
-    bins[np.argsort(bins, kind="stable")[np.arange(len(bins)) >= queue_end]] = NO_PICK
+    bins[np.argsort(bins, kind="stable")[np.arange(len(bins)) >= queue_end]] = NO_EXPERT
     return bins
 
 
@@ -82,8 +82,8 @@ def limit_demand(demand: Demand, routing: Routing, model: Model, tokens: int) ->
     counts, ids = demand.counts, demand.ids
     if counts is None:
         assert ids is not None
-        samples = range(int(demand.draw_of.max()) + 1)
-        counts = np.array([[count_picks(source, experts) for source in ids(sample)] for sample in samples], np.float32)
+        samples = range(int(demand.sample_of.max()) + 1)
+        counts = np.array([[count_routed(source, experts) for source in ids(sample)] for sample in samples], np.float32)
     kept = np.minimum(counts, capacity)
     if spill:
         fitting = np.minimum(counts.sum(-1, keepdims=True) / capacity, experts)

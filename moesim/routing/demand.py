@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 class Demand:
     """A routing sample is one MoE layer in one micro-batch."""
 
-    draw_of: NDArray[np.int64]
+    sample_of: NDArray[np.int64]
     """[MoE layers, micro-batches]: which routing sample each layer sees in each micro-batch of the pool."""
     counts: NDArray[np.float32] | None = None
     """[samples, sources, experts]: routed tokens, where only their number is known."""
@@ -70,19 +70,19 @@ def natural_demand(
     distinct = ceil(batch.sources / batch.sources_per_sequence)
     scale = pool_cells // POOL_CELLS
     samples = scale * int(np.clip(POOL_CELLS // (batch.sources * max(model.experts, batch.sources)), *POOL_SAMPLES))
-    draw_of = spread_samples(random, layers, samples, by_layer)
+    sample_of = spread_samples(random, layers, samples, by_layer)
 
     spread = sequence_spread(model, routing.skew)
     # The sum of several sequences' log-normal popularities is close to one narrower log-normal.
     spread = np.sqrt(
         np.logaddexp(spread**2 - np.log(sequences), np.log1p(-1 / sequences) if sequences > 1 else -np.inf)
     )
-    counts = lognormal_rates(random, (int(draw_of.max()) + 1, distinct), spread, model) * np.float32(batch.tokens)
-    return Demand(draw_of, np.repeat(counts, batch.sources_per_sequence, axis=1)[:, : batch.sources])
+    counts = lognormal_rates(random, (int(sample_of.max()) + 1, distinct), spread, model) * np.float32(batch.tokens)
+    return Demand(sample_of, np.repeat(counts, batch.sources_per_sequence, axis=1)[:, : batch.sources])
 
 
 def spread_samples(random: np.random.Generator, layers: int, samples: int, by_layer: bool) -> NDArray[np.int64]:
-    """`Demand.draw_of` for layers that are alike."""
+    """`Demand.sample_of` for layers that are alike."""
     if by_layer:
         return np.arange(layers * ceil(samples / layers)).reshape(layers, -1)
     return random.permuted(np.tile(np.arange(samples), (layers, 1)), axis=1)

@@ -18,7 +18,7 @@ _OCTET_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).ast
 class Copies(NamedTuple):
     """Tokens sent, as [samples, source rank, destination], by each way of counting them."""
 
-    picks: Counts
+    assignments: Counts
     """To each rank, one for every token-expert assignment."""
     ranks: Counts
     """To each rank, one however many of its experts were chosen."""
@@ -28,7 +28,7 @@ class Copies(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Traffic:
-    draw_of: NDArray[np.int64]
+    sample_of: NDArray[np.int64]
     slot_rows: Counts
     """[samples, ranks, slots on a rank]: tokens that each expert processes."""
     copies: Copies
@@ -40,13 +40,13 @@ def route(
     demand: Demand, placement: Placement, model: Model, domain_of: NDArray[np.int64], tokens: int, padded_rows: int = 0
 ) -> Traffic:
     """`domain_of` numbers each rank's NVLink domain from 0. `padded_rows` fills every expert's share to that size."""
-    draw_of, counts = demand.draw_of, demand.counts
+    sample_of, counts = demand.sample_of, demand.counts
     if padded_rows:
-        draw_of = np.zeros((len(draw_of), 1), np.int64)
+        sample_of = np.zeros((len(sample_of), 1), np.int64)
         counts = np.full((1, len(domain_of), model.experts), padded_rows, np.float32)
     if counts is None:
         assert demand.ids is not None
-        layer_of = {int(sample): layer for layer, samples in enumerate(draw_of) for sample in samples}
+        layer_of = {int(sample): layer for layer, samples in enumerate(sample_of) for sample in samples}
         parts = [
             _count_tokens(demand.ids(sample), placement.of_layer(layer_of[sample]), model.experts, domain_of)
             for sample in range(len(layer_of))
@@ -54,13 +54,13 @@ def route(
     elif placement.varies_by_layer:
         parts = [
             _expect(counts[samples] / np.float32(tokens), placement.of_layer(layer), model, domain_of, tokens)
-            for layer, samples in enumerate(draw_of)
+            for layer, samples in enumerate(sample_of)
         ]
-        draw_of = np.arange(draw_of.size).reshape(draw_of.shape)
+        sample_of = np.arange(sample_of.size).reshape(sample_of.shape)
     else:
         parts = [_expect(counts / np.float32(tokens), placement.of_layer(0), model, domain_of, tokens)]
     rows, *copies = parts[0] if len(parts) == 1 else (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    return Traffic(draw_of, rows.reshape(len(rows), len(domain_of), -1), Copies(*copies), tokens)
+    return Traffic(sample_of, rows.reshape(len(rows), len(domain_of), -1), Copies(*copies), tokens)
 
 
 def _count_tokens(

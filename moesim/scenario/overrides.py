@@ -14,7 +14,7 @@ from moesim.routing.spec import routing_fields
 
 Overrides = Mapping[str, Any] | Iterable[str]
 """`{"plan.ep": 32}` or `["plan.ep=32"]`."""
-_PATH_FIELDS = {"model", "topology", "routing", "placement", "base", "trace"}
+_PATH_FIELDS = {"model", "topology", "routing", "placement", "base", "trace", "topology_conf"}
 
 
 def parts_of(dotted: str) -> list[str]:
@@ -39,11 +39,12 @@ def parse_assignments(assignments: Iterable[str], option: str = "--set") -> dict
 
 
 def merged(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """By dotted name, each section before its fields. A field with two values is an error."""
+    """By dotted name, each section before its fields, which win over it. Two values for one field are an error."""
     changes: dict[str, Any] = {}
     for written, value in sorted(pairs, key=lambda pair: len(parts_of(pair[0]))):
         name = dotted_name(written)
-        for earlier in _values_given(changes, name):
+        rivals = {other: given for other, given in changes.items() if other == name or not isinstance(given, Mapping)}
+        for earlier in _values_given(rivals, name):
             if earlier != value:
                 raise InputError(f"{name} is given twice, as {setting(earlier)} and as {setting(value)}. Keep one.")
         changes[name] = value

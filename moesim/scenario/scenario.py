@@ -19,8 +19,8 @@ from moesim.model.load import Derivation, load_model
 from moesim.routing.placement import NAMED_PLACEMENTS, Placement
 from moesim.routing.spec import Routing, load_routing, routed_model
 from moesim.scenario.overrides import Overrides, apply_changes, changes_of, layered, parts_of
+from moesim.train.job import Setup
 from moesim.train.plan.fields import Plan
-from moesim.train.plan.frameworks import framework_objections
 
 
 class ScenarioFile(Record):
@@ -37,22 +37,15 @@ class ScenarioFile(Record):
 
 SECTION_FIELDS = {
     "plan": [*Plan.model_fields],
-    "topology": ["base", *Topology.model_fields],
+    "topology": ["base", "topology_conf", *Topology.model_fields],
     "model": ["base", *Model.model_fields, *Derivation.model_fields],
     "routing": [*Routing.model_fields],
 }
 
 
 @dataclass(frozen=True)
-class Scenario:
+class Scenario(Setup):
     name: str
-    model: Model
-    topology: Topology
-    gpus: int
-    plan: Plan
-    routing: Routing
-    placement: Placement | str
-    """A name, the absolute path of a file, or a placement made in memory."""
     train_tokens: float
     document: dict[str, Any] = field(repr=False, compare=False)
     """What the user wrote, with overrides applied. Its paths are relative to `folder`."""
@@ -80,11 +73,6 @@ class Scenario:
     def with_plan(self, plan: Plan) -> "Scenario":
         others = {name: value for name, value in self.overrides.items() if name.partition(".")[0] != "plan"}
         return replace(self, plan=plan, document={**self.document, "plan": plan.given()}, overrides=others)
-
-    def objections_to(self, plan: Plan) -> list[str]:
-        """Why its framework cannot run the completed `plan` with this model, cluster and routing."""
-        drops, pads = self.routing.capacity_factor is not None, self.routing.pad_to_capacity
-        return framework_objections(plan, self.model, self.gpus, drops_tokens=drops, pads=pads)
 
     def to_yaml(self) -> str:
         try:

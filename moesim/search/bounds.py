@@ -1,48 +1,85 @@
 """Lower bounds on the step time and peak memory of every plan in a group, at the cost of a few matrix products."""
 
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from math import lcm
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from moesim.base.units import GIB
 from moesim.cost.dispatch import DISPATCHERS
-from moesim.hardware.fabric import wire
+from moesim.cost.price import Price
+from moesim.hardware.topology import Topology
 from moesim.model.layout import COUNT_ENDS
-from moesim.search.layer_bounds import (
-    PASSES,
-    Experts,
-    Floats,
-    LayerBounds,
-    Layers,
-    Transfers,
-    dense_of,
-    experts_of,
-    transfers_of,
-)
-from moesim.search.schedule_bounds import Paths, outline, paths, short_run
+from moesim.model.operators import ALL_TO_ALLS
+from moesim.search.resource_totals import DENSE_SEGMENTS, PASSES, Floats, ResourceTotals, priced_segments
+from moesim.search.schedule_paths import Paths, outline, paths, short_run
 from moesim.search.space import Group, Space, Staging
-from moesim.search.weight_bounds import Weights, weights_of
+from moesim.train.block_costs import rank_jitter
 from moesim.train.job import Job
-from moesim.train.plan.sites import pipelines
-from moesim.train.work import PHASES
+from moesim.train.recompute import recomputation
+from moesim.train.schedules import SCHEDULES
+from moesim.train.shared import Shared
+from moesim.train.weights import Parameters, RankWeights
 
-POOLS_KEPT = 96
-ROUNDING = 1 - 1e-6  # routing is drawn in single precision
+ROUNDING = 1 - 1e-6  # routing is sampled in single precision
 T = TypeVar("T")
 
 
-class RecentPools(OrderedDict):
-    """A `shared` dict that forgets its oldest entries, as a pool of draws takes megabytes."""
+class Layers(NamedTuple):
+    times_s: Floats
+    """As `ResourceTotals.of` gives them."""
+    kept_bytes: Floats
+    """[block, dispatcher x recompute]."""
+    scratch_bytes: Floats
 
-    def __setitem__(self, key: object, value: object) -> None:
-        super().__setitem__(key, value)
-        if len(self) > POOLS_KEPT:
-            self.popitem(last=False)
+
+class Weights(NamedTuple):
+    rates: Floats
+    """[block, 4]: bytes of state; and seconds, where nothing hides them, to reduce, to update and to gather again."""
+    whole_bytes: float
+    """The state of every block."""
+    traffic_s: float
+    """Of sharded weights and gradients, in each micro-batch."""
+
+
+def _weights_of(job: Job) -> Weights:
+    """From a rank that holds the whole model, where fixed costs weigh least, and whose replicas are nearest."""
+    plan, gathers, scatters = job.plan, job.plan.gathers_every_micro_batch, job.plan.scatters_every_micro_batch
+    rank = RankWeights(job, (plan.pp - 1) // 2 if plan.pipeline_schedule.mirrored else 0, range(len(job.layout)))
+    blocks, total = list(dict.fromkeys(job.blocks)), rank.total
+    counts = np.array([rank.of_block(block) for block in blocks], float)
+    if job.model.tied_embeddings:  # the head may be the embedding that the rank holds anyway
+        counts[-1] = 0
+    whole, shard = counts.sum(1) / sum(total), counts @ [1 / each.shards.size for each in rank.replicas] / rank.shard
+    state = rank.state_bytes()
+    unsharded_bytes = (0 if gathers else state["weights"]) + (0 if scatters else state["gradients"])
+    state_bytes = whole * unsharded_bytes + shard * state["optimizer"]
+
+    def exposed_s(price_of: Callable[[Parameters], Price], hidden: bool) -> Floats:
+        halves = (Parameters(total.dense, 0), Parameters(0, total.experts))
+        return counts @ [0 if hidden else price_of(half).seconds / max(sum(half), 1) for half in halves]
+
+    reduce_s, gather_s = (
+        exposed_s(rank.final_reduce, plan.dp_overlap),
+        exposed_s(rank.gather, plan.dp_overlap or gathers),
+    )
+    rates = np.array([state_bytes, reduce_s, np.minimum(whole, shard) * rank.optimizer_s(), gather_s]).T
+    traffic_s = 0.0
+    if plan.pp == 1 and scatters:
+        traffic_s = rank.scatter(total).seconds + (2 * rank.gather(total).seconds if gathers else 0)
+    return Weights(rates, float(state_bytes @ [job.blocks.count(block) for block in blocks]), traffic_s)
+
+
+def _at_its_best(topology: Topology, gpus: int) -> Topology:
+    """A cluster whose first rank group is no slower than any of this one's."""
+    pod_gpus = topology.nodes_per_leaf * topology.gpus_per_node
+    is_even = topology.allocation == "scattered" or (
+        topology.allocation == "packed" and gpus % min(pod_gpus, gpus) == 0
+    )
+    uplinks = {} if is_even else {"oversubscription": 1, "load_balancing": "adaptive"}
+    return topology.model_copy(update={"slow": (), **uplinks})
 
 
 class Ranks(NamedTuple):
@@ -58,9 +95,9 @@ class Ranks(NamedTuple):
 
 class Bounds:
     def __init__(self, space: Space) -> None:
-        self.space, self.shared = space, RecentPools()
-        scenario = space.scenario
-        self._healthy = replace(scenario, topology=scenario.topology.model_copy(update={"slow": ()}))
+        self.space, self.shared, scenario = space, Shared(costs=64, gpu=8), space.scenario
+        self.samples_vary = bool(space.model.experts) and scenario.routing.policy != "balanced"
+        self._healthy = replace(scenario, topology=_at_its_best(scenario.topology, space.gpus))
         self._known: dict[object, Any] = {}
 
     def _once(self, key: object, compute: Callable[..., T], *arguments: Any) -> T:
@@ -68,18 +105,18 @@ class Bounds:
             self._known[key] = compute(*arguments)
         return self._known[key]
 
-    def _probe(self, group: Group, **changes: Any) -> Job:
-        """A job of the group on a healthy cluster. `changes` need not make a plan that can run."""
+    def _variant(self, group: Group, **changes: Any) -> Job:
+        """The group's first plan with other options, on the cluster at its best."""
         plan = self._once(("plan", group), self.space.first_plan, group)
         return Job(self._healthy, plan.model_copy(update=changes), self.shared)
 
     @cached_property
     def sample(self) -> Job:
-        return self._probe(self.space.groups[0])
+        return self._variant(max(self.space.groups, key=lambda group: group.shape.ep > 1))
 
     @cached_property
-    def _layer_bounds(self) -> LayerBounds:
-        return LayerBounds(self.space, self.sample)
+    def _totals(self) -> ResourceTotals:
+        return ResourceTotals(self.sample, self.space.overlaps, self.space.recomputes)
 
     @cached_property
     def _block_at(self) -> Floats:
@@ -91,14 +128,23 @@ class Bounds:
         shape, plan = group.shape, self.space.scenario.plan
         return plan.global_batch * shape.tp * shape.cp * group.pp // (shape.micro_batch * self.space.gpus)
 
-    def _weights(self, group: Group, mirrored: bool = False) -> Weights:
-        shape = group.shape
-        key = ("weights", shape.tp, shape.ep, shape.etp, group.pp, mirrored, *group.sharding.values())
+    def _weights(self, group: Group, schedule: str = "1f1b") -> Weights:
+        shape, mirrored = group.shape, SCHEDULES[schedule].mirrored and group.pp % 2 == 0
+        spans_cp = not self.space.scenario.plan.rank_order.endswith("pp")
+        key = (
+            "weights",
+            shape.tp,
+            spans_cp and shape.cp,
+            shape.ep,
+            shape.etp,
+            group.pp,
+            mirrored,
+            *group.sharding.values(),
+        )
         if key not in self._known:
-            schedule = "dualpipe" if mirrored else "1f1b"
-            job = self._probe(group, schedule=schedule, vp=1, layout=COUNT_ENDS)
+            job = self._variant(group, schedule=schedule if mirrored else "1f1b", vp=1, layout=COUNT_ENDS)
             # Without a pipeline, no rank's weights can avoid a slow link.
-            self._known[key] = weights_of(Job(self.space.scenario, job.plan, self.shared) if group.pp == 1 else job)
+            self._known[key] = _weights_of(Job(self.space.scenario, job.plan, self.shared) if group.pp == 1 else job)
         return self._known[key]
 
     def least_state_gib(self, group: Group) -> float:
@@ -110,42 +156,48 @@ class Bounds:
         return self._micro_batches(group) * self._weights(group).traffic_s * ROUNDING
 
     def _layers(self, group: Group, routed: bool) -> Layers:
-        space, (tp, cp, ep, etp, size) = self.space, group.shape
-        scatters, lockstep = self._weights(group).scatters, lcm(tp * cp, etp * ep)
-        wiring = self._once(("wiring", lockstep), wire, self._healthy.topology, space.gpus, lockstep)
-        site = pipelines(wiring, tp, cp, etp, ep, 1)[0].sites[0]
-        attention = (tp, cp, size, site.tp, site.cp, scatters)
-        tokens = (size / (tp * cp), ep, etp, lockstep) if routed else ep > 1
+        """Attention does not depend on the expert degrees, nor experts on attention's, so each is priced once."""
+        space, (tp, cp, ep, etp, size), job = self.space, group.shape, self._once(("job", group), self._variant, group)
+        place, scatters = job.first_group, job.plan.scatters_every_micro_batch
+        attention = (tp, cp, size, place.tp, place.cp, scatters)
+        tokens = (job.batch, etp, place.etp, place.ep_groups, job.wiring, job.grid.group_size) if routed else ep > 1
         if (key := ("layers", attention, tokens)) in self._known:
             return self._known[key]
 
-        def dense(name: str) -> Any:
-            return dense_of(self._probe(group, dispatcher=name, a2a_overlap=False).balanced(), site, space.recomputes)
-
-        def experts(name: str) -> Experts:
-            if not routed:
-                return Experts(np.zeros((2, len(space.recomputes), len(PHASES), 3)), 0, 0)
-            return experts_of(self._probe(group, dispatcher=name, a2a_overlap=False), site, space.recomputes)
-
-        def transfers(name: str, a2a: bool) -> Transfers:
-            if not routed:
-                return Transfers(np.zeros((2, 4)), 0)
-            return transfers_of(self._probe(group, dispatcher=name, a2a_overlap=a2a), site)
+        def priced(
+            segments: Sequence[str], key: object, dispatcher: str, a2a: bool = False
+        ) -> tuple[Floats, Floats, float]:
+            if (segments, key) not in self._known:
+                variant = self._variant(group, dispatcher=dispatcher, a2a_overlap=a2a)
+                blocks = dict.fromkeys(variant.blocks if segments == DENSE_SEGMENTS else ())
+                sizes = np.array([[recomputation(block, each)[1:] for block in blocks] for each in space.recomputes])
+                sm_loss = variant.gpu.sm_loss(variant.dispatcher_sms) if ep > 1 else 0
+                self._known[segments, key] = priced_segments(variant, segments, space.recomputes), sizes, sm_loss
+            return self._known[segments, key]
 
         names = space.dispatchers if ep > 1 else space.dispatchers[:1] * len(space.dispatchers)
-        permutes = {name: DISPATCHERS[name].sender_permutes or ep == 1 for name in names}
-        self._known[key] = self._layer_bounds.combine(
-            [self._once(("dense", attention, permutes[name]), dense, name) for name in names],
-            [self._once(("experts", tokens, scatters, name), experts, name) for name in names],
-            [
-                [self._once(("transfers", tokens, name, a2a), transfers, name, a2a) for name in names]
-                for a2a, _ in space.overlaps
-            ],
+        dense = [
+            priced(DENSE_SEGMENTS, (attention, DISPATCHERS[name].sender_permutes or ep == 1), name) for name in names
+        ]
+        times_s = np.tile([each[0] for each in dense], (len(space.overlaps), 1, 1, 1, 1, 1, 1))
+        sm_loss, rows = np.zeros(times_s.shape[:2]), 0.0
+        if routed and space.model.experts:
+            times_s += [priced(("experts",), (tokens, scatters, name), name)[0] for name in names]
+            sent = [
+                [priced(ALL_TO_ALLS, (tokens, name, a2a), name, a2a) for name in names] for a2a, _ in space.overlaps
+            ]
+            times_s += [[each[0] for each in row] for row in sent]
+            sm_loss += [[each[2] for each in row] for row in sent]
+            rows = np.atleast_2d(job.expert_rows.rows).mean(1).min()
+        jitter = rank_jitter(job.constants, job.grid.group_size) if routed else 0
+        kept, scratch = (
+            (np.array([each[1] for each in dense]) @ (1, rows)).transpose(3, 2, 0, 1).reshape(2, times_s.shape[3], -1)
         )
+        self._known[key] = Layers(self._totals.of(times_s, jitter, sm_loss), kept, scratch)
         return self._known[key]
 
     def _stage_blocks(self, group: Group, staging: Staging) -> list[Floats]:
-        positions = self._probe(group, **staging._asdict()).stage_positions
+        positions = self._variant(group, **staging._asdict()).stage_positions
         return [np.array([self._block_at[stage[:most]].sum(0) for stage in positions]) for most in (None, 1)]
 
     def _layout(self, group: Group, staging: Staging) -> list[Floats]:
@@ -169,9 +221,7 @@ class Bounds:
 
     def _weight_costs(self, group: Group, ranks: Ranks) -> tuple[Floats, Floats, Floats]:
         """For each [overlap, staging]: each rank's state, each chain's last reduction, and what follows that."""
-        rates = [
-            self._weights(group, each.schedule == "dualpipe" and not group.pp % 2).rates for each in group.stagings
-        ]
+        rates = [self._weights(group, each.schedule).rates for each in group.stagings]
         state, reduce_s, *closing_s = np.moveaxis(ranks.blocks @ np.array(rates), -1, 0)
         reduce_s = np.concatenate([reduce_s, np.repeat(reduce_s[..., :1], group.pp, -1)], -1)
         end_s = np.max(closing_s, -1).sum(0) + self.sample.constants.step_overhead_ms * 1e-3
@@ -188,7 +238,7 @@ class Bounds:
         return chains_s, passes_s, end_s.item()
 
     def of(self, group: Group, routed: bool = True) -> tuple[Floats, Floats]:
-        """Seconds and GiB, shaped as `group.legal`. Unless `routed`, experts are free and no routing is drawn."""
+        """Seconds and GiB, shaped as `group.legal`. Unless `routed`, experts are free and no routing is sampled."""
         count = self._micro_batches(group)
         ranks = self._once(("ranks", id(group.legal)), self._ranks, group, count)
         state, reduce_s, end_s = self._weight_costs(group, ranks)

@@ -5,11 +5,12 @@ from dataclasses import replace
 import pandas as pd
 
 from moesim.base.errors import divisors
+from moesim.cost.dispatch import DISPATCHERS
 from moesim.results.layer import layer_of
 from moesim.train.job import Job
 from moesim.train.plan.choices import Choices
 from moesim.train.plan.defaults import complete_plan
-from moesim.train.plan.fields import DISPATCHERS
+from moesim.train.shared import Shared
 
 
 def all_to_all_by_ep(job: Job, most: int) -> pd.DataFrame:
@@ -17,7 +18,7 @@ def all_to_all_by_ep(job: Job, most: int) -> pd.DataFrame:
 
     Experts are placed contiguously, since a placement holds for one size only.
     """
-    scenario, shared = replace(job.scenario, placement="contiguous"), dict(job.shared)
+    scenario, shared = replace(job.setup, placement="contiguous"), Shared()
     choices, held = Choices(job.model, job.topology, job.gpus), job.plan.replace(tp=job.plan.tp, pp=job.plan.pp)
     rows = []
     for ep in (size for size in divisors(job.model.experts) if 1 < size <= most):

@@ -11,12 +11,13 @@ import numpy as np
 
 from moesim.base.errors import InputError
 from moesim.search.bounds import Bounds
-from moesim.search.layer_bounds import Floats
+from moesim.search.chunk_bounds import chunk_bound_s
+from moesim.search.resource_totals import Floats
 from moesim.search.space import Group, Space
-from moesim.search.steady_bounds import SteadyBounds
 from moesim.train.job import Job
 from moesim.train.plan.fields import Plan
-from moesim.train.step import Run, Step
+from moesim.train.run import Run
+from moesim.train.step import Step
 
 LOOKS_PER_SIMULATION = 20
 
@@ -46,7 +47,6 @@ class Explorer:
     def __init__(self, space: Space, headroom: float) -> None:
         self.space, self.bounds = space, Bounds(space)
         self.cap_gib = Step(self.bounds.sample).memory_limit_gib * (1 - headroom)
-        self._draws_vary = bool(space.model.experts) and space.scenario.routing.policy != "balanced"
         self.runs: dict[Plan, Run] = {}
         """Of the ranked plans, so that they are not simulated twice."""
         self.ranked: list[Simulated] = []
@@ -101,7 +101,7 @@ class Explorer:
             self.too_large += left
             return
         yield self.bounds.least_traffic_s(group), None
-        for routed in (False, True) if self._draws_vary else (True,):
+        for routed in (False, True) if self.bounds.samples_vary else (True,):
             seconds, gib = self.bounds.of(group, routed)
             places = np.flatnonzero(group.legal & (gib <= self.cap_gib))
             self.too_large, left = self.too_large + left - len(places), len(places)
@@ -133,8 +133,8 @@ class Explorer:
             return self.ranked[top - 1].seconds if len(self.ranked) >= top else inf
 
         family_s: dict[object, float] = {}
-        steady, looks = SteadyBounds(self.bounds), 0
-        passes = (False, True) if self._draws_vary else (False,)
+        looks = 0
+        passes = (False, True) if self.bounds.samples_vary else (False,)
         for least_s, candidate in self._candidates(lambda: inf if full_front else last_listed_s()):
             group, at, least_gib, _ = candidate
             looked_at = candidate.looks == len(passes)
@@ -157,7 +157,7 @@ class Explorer:
                 continue
             if not looked_at:
                 if job := self._job(group, at):
-                    closer_s = max(steady.seconds(group, at, job, passes[candidate.looks]), least_s)
+                    closer_s = max(chunk_bound_s(self.bounds, group, at, job, passes[candidate.looks]), least_s)
                     self._own_s[group, at] = closer_s
                     self._wait(closer_s, candidate._replace(looks=candidate.looks + 1), iter(()))
                 continue

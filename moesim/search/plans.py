@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from moesim.base.errors import InputError, suggest_name
 from moesim.base.schema import field_name
-from moesim.hardware.topology import MAX_GPUS
+from moesim.hardware.topology import MAX_GPUS, NAMED_ALLOCATIONS
 from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, as_scenario, summarise
 from moesim.scenario.scenario import Scenario
@@ -144,10 +144,11 @@ def _ranked(explorer: Explorer, plan: Plan) -> RankedPlan:
     idle = {"fsdp_reshard": not plan.fsdp, "fsdp": True, "tp_overlap": plan.tp == 1}
     names = {name for name in SEARCHED if not idle.get(name)} | space.chosen.keys()
     written = space.scenario.plan.replace(**{name: getattr(plan, name) for name in names})
-    step = prepare(space.scenario.with_plan(written), explorer.bounds.shared)
+    scenario = space.scenario.with_plan(written)
+    step = prepare(scenario, explorer.bounds.shared)
     if plan in explorer.runs and step.job.plan.__dict__ == plan.__dict__:
         step.run = explorer.runs[plan]
-    return RankedPlan(summarise(step), step.job.scenario, objections=tuple(space.scenario.objections_to(plan)))
+    return RankedPlan(summarise(step), scenario, objections=tuple(space.scenario.unsupported(plan)))
 
 
 def _merits(plan: RankedPlan) -> tuple[float, float, float]:
@@ -174,7 +175,9 @@ def _on_more_gpus(space: Space, headroom: float, budget: int) -> RankedPlan | No
     for count in sorted(n for n in counts if space.gpus < n <= min(space.gpus * GROWTH[-1], MAX_GPUS)):
         if count > node and count % node:
             continue
-        larger = Space(space.scenario.override({"gpus": count}), space.any_framework)
+        listed = space.scenario.topology.allocation not in NAMED_ALLOCATIONS  # and then too few
+        changes = {"gpus": count} | ({"topology.allocation": "packed"} if listed else {})
+        larger = Space(space.scenario.override(changes), space.any_framework)
         if larger.groups:
             explorer = Explorer(larger, headroom)
             explorer.explore(1, False, budget, lambda share: None)

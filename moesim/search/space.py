@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import combinations, islice, product
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,11 @@ from moesim.base.errors import InputError, divisors
 from moesim.model.layout import AUTO, COUNT_ENDS, is_layout_string, parse_layout
 from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
 from moesim.scenario.scenario import Scenario
+from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.defaults import complete_plan
-from moesim.train.plan.fields import TWO_STAGE_SCHEDULES, Plan
-from moesim.train.plan.frameworks import FRAMEWORKS
+from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import MAX_EXPERT_RANKS, IllegalPlan
+from moesim.train.schedules import SCHEDULES
 
 MAX_TP = 8
 MAX_PP = 64
@@ -45,7 +47,7 @@ Mask = NDArray[np.bool_]
 
 
 class Shape(NamedTuple):
-    """What settles the work of one layer on one GPU."""
+    """What decides the work of one layer on one GPU."""
 
     tp: int
     cp: int
@@ -79,9 +81,9 @@ class Space:
         self.chosen: Fields = {name: getattr(plan, name) for name in plan.model_fields_set}
         self.slots = count_slots(scenario.placement, self.model)
         self.rejected: Counter[str] = Counter()
-        self._frameworks = list(FRAMEWORKS.values()) if any_framework else [FRAMEWORKS[plan.framework]]
+        self._frameworks = [each.runs for name, each in FRAMEWORKS.items() if any_framework or name == plan.framework]
         self._verdicts: dict[object, Any] = {}
-        self._messages: dict[str, tuple[int, str]] = {}
+        self._errors: dict[str, tuple[int, IllegalPlan]] = {}
 
         self.dispatchers = self._values("dispatcher", self._offered("dispatchers") if self.slots else ["alltoall"])
         self.overlaps = self._overlaps()
@@ -106,8 +108,8 @@ class Space:
         scenario, draft = self.scenario, self.scenario.plan.model_copy(update=_DEFAULTS | values)
         draft.model_fields_set.intersection_update(values)
         plan = complete_plan(draft, self.model, scenario.topology, self.gpus, self.slots)
-        if not self.any_framework and (objections := scenario.objections_to(plan)):
-            raise IllegalPlan(objections[0], objections[0])
+        if not self.any_framework and (reasons := scenario.unsupported(plan)):
+            raise IllegalPlan(reasons[0], "framework", reasons[0])
         return plan
 
     def first_plan(self, group: Group) -> Plan:
@@ -172,25 +174,25 @@ class Space:
         return [{"zero": stage} for stage in stages]
 
     def _repeats_another(self, schedule: str, pp: int) -> bool:
-        """GPipe is 1F1B with more memory, and DualPipe is two DualPipeV of half its depth."""
         if pp == 1:
             return schedule != "1f1b"
-        return schedule == "gpipe" or (schedule == "dualpipe" and pp > 2 and "pp" not in self.chosen)
+        each = SCHEDULES[schedule]  # a mirrored one is repeated at another depth
+        return pp >= (each.never_best_from_pp or inf) and not (each.mirrored and "pp" in self.chosen)
 
     def _stagings(self, pp: int) -> tuple[Staging, ...]:
         units, layout, found = self.model.layers + 2, self.chosen.get("layout", AUTO), []
         for schedule in self._values("schedule", self._offered("schedules")):
             if "schedule" not in self.chosen and self._repeats_another(schedule, pp):
                 continue
-            if schedule != "interleaved":
-                vps = [2 if schedule in TWO_STAGE_SCHEDULES else 1]
+            if fixed_vp := SCHEDULES[schedule].vp:
+                vps = [fixed_vp]
             elif is_layout_string(layout):
                 vps = [max(len(parse_layout(layout)) // pp, 2)]
             else:
                 evenly = {n for n in range(2, MAX_VP + 1) if not units % (pp * n) or not self.model.layers % (pp * n)}
                 vps = sorted(n for n in {*USUAL_VP, *evenly} if n == 2 or pp * n <= units)
             for vp in self._values("vp", vps):
-                stages = pp if schedule == "dualpipe" else pp * vp
+                stages = SCHEDULES[schedule].stages(pp, vp)
                 layouts = [AUTO, *[COUNT_ENDS] * (stages > 1 and units % stages == 0)]
                 found += [Staging(schedule, vp, each) for each in self._values("layout", layouts)]
         return tuple(found)
@@ -203,27 +205,27 @@ class Space:
         overlaps = dict(zip(("a2a_overlap", "shared_expert_overlap"), self.overlaps[overlap], strict=True))
         return overlaps | {"dispatcher": self.dispatchers[dispatcher], "recompute": self.recomputes[recompute]}
 
-    def _refusal(self, key: object, fields: Fields, without: Iterable[str] = ()) -> str:
+    def _broken_rule(self, key: object, fields: Fields, without: Iterable[str] = ()) -> str:
         if key not in self._verdicts:
             try:
                 self.plan(fields, without)
                 self._verdicts[key] = ""
-            except InputError as error:
-                self._verdicts[key] = getattr(error, "rule", "") or str(error)
-                self._messages.setdefault(self._verdicts[key], (-len(set(without)), str(error)))
+            except IllegalPlan as error:
+                self._verdicts[key] = error.rule
+                self._errors.setdefault(error.rule, (-len(set(without)), error))
         return self._verdicts[key]
 
     def why_empty(self) -> str:
         """A rule of a later part was met by every plan that got so far, so the latest rules say most."""
 
         def lateness(reason: str) -> tuple[int, bool]:
-            field = reason.partition(" divides ")[0]
-            return self._messages[reason][0], field in self.chosen or field not in SEARCHED
+            part, error = self._errors[reason]
+            return part, error.fields[0] in self.chosen or error.fields[0] not in SEARCHED
 
         latest = max(map(lateness, self.rejected), default=None)
         reasons = [reason for reason in self.rejected if lateness(reason) == latest][:REASONS_SHOWN]
-        lines = [f"  {self._messages[reason][1]}" for reason in reasons]
-        if any(reason.startswith(self.scenario.plan.framework) for reason in reasons):
+        lines = [f"  {self._errors[reason][1]}" for reason in reasons]
+        if any(self._errors[reason][1].fields == ("framework",) for reason in reasons):
             lines.append("Change plan.framework, or pass --any-framework to search regardless.")
         return "\n".join([f"no plan with the scenario's choices can run on {self.gpus:,} GPUs:", *lines])
 
@@ -239,8 +241,8 @@ class Space:
                 "a search. Set plan.tp, plan.cp or plan.micro_batch."
             )
         for shape, pp, (number, sharding) in product(shapes, depths, shardings):
-            if refusal := self._degree_refusal(shape, sharding, pp, number):
-                self.rejected[refusal] += len(stagings[pp]) * int(self._distinct(shape.ep > 1).sum())
+            if rule := self._degree_broken_rule(shape, sharding, pp, number):
+                self.rejected[rule] += len(stagings[pp]) * int(self._distinct(shape.ep > 1).sum())
                 continue
             key = (pp, shape.tp * shape.cp, shape.micro_batch, shape.ep > 1, shape.etp > 1)
             if key not in masks:
@@ -251,13 +253,13 @@ class Space:
         for each, times in uses.items():
             self.rejected.update({reason: count * times for reason, count in masks[each][1].items()})
 
-    def _degree_refusal(self, shape: Shape, sharding: Fields, pp: int, number: int) -> str:
+    def _degree_broken_rule(self, shape: Shape, sharding: Fields, pp: int, number: int) -> str:
         """Asked of a plan whose batch, schedule and options cannot be at fault."""
         if (key := (*shape[:4], pp, number)) in self._verdicts:
             return self._verdicts[key]
         batch = {"micro_batch": 1, "global_batch": max(self.gpus // (shape.tp * shape.cp), 1), "schedule": "1f1b"}
         fields = self._degrees(shape, sharding, pp) | batch | _PLAIN_OPTIONS
-        return self._refusal(key, fields, _OPTION_FIELDS | _BATCH_FIELDS)
+        return self._broken_rule(key, fields, _OPTION_FIELDS | _BATCH_FIELDS)
 
     def _distinct(self, spread: bool) -> Mask:
         """Without expert parallelism, dispatchers and overlaps are all one plan."""
@@ -274,14 +276,14 @@ class Space:
         for at, staging in enumerate(stagings):
             fields = degrees | staging._asdict()
             batch_key = ("batch", pp, shape.tp * shape.cp, shape.micro_batch, staging)
-            if refusal := self._refusal(batch_key, fields | _PLAIN_OPTIONS, _OPTION_FIELDS):
-                refused[refusal] += int(distinct.sum())
+            if rule := self._broken_rule(batch_key, fields | _PLAIN_OPTIONS, _OPTION_FIELDS):
+                refused[rule] += int(distinct.sum())
                 continue
             key = ("options", pp > 1, staging.schedule, shape.ep > 1, shape.etp > 1)
             if key not in self._verdicts:
                 reasons = np.full(distinct.shape, "", object)
                 for index in zip(*np.nonzero(distinct), strict=True):
-                    reasons[index] = self._refusal((key, index), fields | self._options(*index))
+                    reasons[index] = self._broken_rule((key, index), fields | self._options(*index))
                 self._verdicts[key] = distinct & (reasons == ""), Counter(reasons[reasons != ""].tolist())
             legal[at] = self._verdicts[key][0]
             refused.update(self._verdicts[key][1])

@@ -57,7 +57,7 @@ class SkewLimit:
     skew: float
     """The most that fits if limited, and otherwise the end of the range."""
     rank_imbalance: float
-    """There: the fullest rank's rows over the mean, averaged over layers and micro-batches."""
+    """There: the most loaded rank's rows over the mean, averaged over layers and micro-batches."""
     peak_memory_gib: float
 
 
@@ -89,8 +89,8 @@ def what_if(
     asked = [changes] if isinstance(changes, Mapping) else list(changes)
     if len(asked) > MAX_CHANGES:
         raise InputError(f"{len(asked)} changes are over the limit of {MAX_CHANGES}. Use `moesim sweep`.")
-    step = prepare(as_scenario(scenario))
-    trials = [(_name(each), True, _asked_job(step.job, each)) for each in asked]
+    step = prepare(scenario := as_scenario(scenario))
+    trials = [(_name(each), True, _asked_job(scenario, step.job, each)) for each in asked]
     trials += [(name, False, job) for name, job in _usual_jobs(step.job)]
     base, found = summarise(step), []
     for name, is_asked, job in trials:
@@ -107,11 +107,11 @@ def _name(changes: Mapping[str, Any]) -> str:
     return ", ".join(f"{field}={units.setting(value)}" for field, value in changes.items())
 
 
-def _asked_job(job: Job, changes: Mapping[str, Any]) -> Job:
-    """Degrees that were left open stay as they were settled, so that only the change is measured."""
+def _asked_job(scenario: Scenario, job: Job, changes: Mapping[str, Any]) -> Job:
+    """Degrees that were left open stay as they were resolved, so that only the change is measured."""
     held = {f"plan.{name}": getattr(job.plan, name) for name in ("tp", "pp")}
     try:
-        changed = job.scenario.override(changes)
+        changed = scenario.override(changes)
         if not changed.plan.names_a_degree and not is_layout_string(changed.plan.layout):
             changed = changed.override(held)
         return prepare(changed, job.shared if changed.model == job.model else None).job
@@ -120,8 +120,7 @@ def _asked_job(job: Job, changes: Mapping[str, Any]) -> Job:
 
 
 def _varied(job: Job, **changes: Any) -> Job:
-    scenario: Scenario = replace(job.scenario, **changes)
-    return Job(scenario, job.plan, job.shared)
+    return Job(replace(job.setup, **changes), job.plan, job.shared)
 
 
 def _usual_jobs(job: Job) -> Iterator[tuple[str, Job]]:
@@ -144,7 +143,7 @@ def skew_limit(job: Job) -> SkewLimit:
     kept = {name: getattr(job.routing, name) for name in ("seed", "capacity_factor", "pad_to_capacity")}
 
     def at(notch: int) -> Step:
-        return Step(Job(replace(job.scenario, routing=Routing(skew=round(notch * SKEW_STEP, 2), **kept)), job.plan))
+        return Step(Job(replace(job.setup, routing=Routing(skew=round(notch * SKEW_STEP, 2), **kept)), job.plan))
 
     low, high = 0, round(MAX_SKEW / SKEW_STEP)
     verdict: Any = "limited"

@@ -1,201 +1,249 @@
-"""Turns a pipeline action into tasks, runs them on the streams, and keeps the outcome for equal actions."""
+"""Turns a pipeline action into launches, runs them on the streams, and keeps the outcome for equal actions."""
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moesim.cost.kernels import Seconds
-from moesim.sim.streams import COMPUTE, Streams, Task
+from moesim.cost.price import IDLE_LINKS, LinkSeconds, Price
+from moesim.model.blocks import Block
+from moesim.model.operators import ALL_TO_ALLS
+from moesim.sim.links import NO_LINKS, Links, LinkUse
+from moesim.sim.streams import COMPUTE, Launch, Span, Streams, mean_s
+from moesim.train.block_costs import BlockCosts, Work
 from moesim.train.job import Job
-from moesim.train.order import ALL_TO_ALLS, BACKWARD, FORWARD, WEIGHT_TRAFFIC, Habits, Item, issue_order
-from moesim.train.plan.sites import Site
+from moesim.train.order import BACKWARD, FORWARD, WEIGHT_TRAFFIC, Item, OverlapOptions, issue_order
 from moesim.train.program import Kind
-from moesim.train.schedules import sends_block
+from moesim.train.rank_groups import RankGroup
 from moesim.train.weights import RankWeights
-from moesim.train.work import SiteCosts, Work
+
+ALL_TO_ALL_STREAM, FSDP_STREAM = "all-to-all", "fsdp"
 
 
 @dataclass(frozen=True, eq=False)
 class ChunkTime:
-    """Lists have an entry for each sampled micro-batch."""
-
     seconds: list[float]
-    activations_ready_s: list[float]
-    gradients_ready_s: list[float]
-    parts_s: dict[str, float]
-    """Means over samples and ranks, which sum to the mean of `seconds`."""
+    """For each sampled micro-batch."""
+    leads_s: tuple[float, float]
+    """How long before its end the activations are ready, and the gradients."""
+    link_s: dict[str, LinkSeconds]
+    """By kind of traffic."""
+    use: LinkUse
     all_to_all_s: float
     """Hidden or not."""
-    streams: Streams
+    parts_s: dict[str, float]
+    """If it was explained: means over samples and ranks, which sum to the mean of `seconds`."""
+    spans: list[Span] | None
 
 
-def _mean(seconds: Seconds) -> float:
-    return float(seconds.sum()) / seconds.size if isinstance(seconds, np.ndarray) else seconds
+class Priced(NamedTuple):
+    """An item of a chunk."""
+
+    item: Item
+    block: Block
+    stream: str
+    work: Work
+    samples: Any
+    """The routing sample of its layer in each sampled micro-batch."""
+    seconds: Seconds
 
 
-def _pick(seconds: Seconds, draws: Any) -> Seconds:
-    """The sampled draws of one layer."""
-    return seconds[draws] if isinstance(seconds, np.ndarray) and len(seconds) > 1 else seconds
+def link_use(link_s: LinkSeconds, seconds: float, blocking: float = 0.0) -> LinkUse:
+    if not seconds or not link_s.any():
+        return NO_LINKS
+    return LinkUse(tuple(min(busy_s / seconds, 1.0) for busy_s in link_s.tolist()), blocking)
 
 
-def _listed(seconds: Seconds, samples: int) -> list[float]:
-    values = seconds.ravel().tolist() if isinstance(seconds, np.ndarray) else [seconds]
-    return values * (samples // len(values))
+def sampled(seconds: Seconds, samples: Any) -> Seconds:
+    return seconds[samples] if isinstance(seconds, np.ndarray) and len(seconds) > 1 else seconds
+
+
+def overlap_share(transfer_s: Any, compute_s: Any) -> Any:
+    """Of the compute that overlaps with some transfers: how much runs while they hold SMs."""
+    return np.minimum(transfer_s / np.maximum(compute_s, 1e-30), 1)
 
 
 class Chunks:
     def __init__(self, job: Job) -> None:
-        self.job, plan = job, job.plan
-        self.habits = Habits(
-            all_to_all=plan.ep > 1,
-            a2a_overlap=plan.a2a_overlap,
-            shared_overlap=plan.shared_expert_overlap,
-            recompute=plan.recompute,
-            gathers=job.gathers_every_micro_batch,
-            scatters=job.scatters_every_micro_batch,
-            prefetches=plan.dp_overlap,
-            stops_early=job.software.recompute_stops_early,
-        )
-        self._costs: dict[Site, SiteCosts] = {}
-        self._times: dict[tuple[object, ...], ChunkTime] = {}
+        self.job, self.options = job, OverlapOptions.of(job.plan)
+        plan = job.plan
+        # Unless a blocking send has just stopped it, the host is ahead of the GPU when a chunk begins.
+        self.host_leads = plan.pp == 1 or not plan.pipeline_schedule.blocks_on_sends(plan.a2a_overlap)
 
-    def costs(self, site: Site) -> SiteCosts:
-        if site not in self._costs:
-            self._costs[site] = SiteCosts(self.job, site)
-        return self._costs[site]
+    def content(self, kind: Kind) -> tuple[object, ...]:
+        """Equal for actions that take equally long on one rank group."""
+        job, stages = self.job, [stage for stage in kind.stages if stage is not None]
+        layers = () if job.layers_share_samples and job.fold else tuple(job.stage_moe_layers[each] for each in stages)
+        return kind.name, tuple(job.stage_blocks[stage] for stage in stages), layers
 
-    def time(self, kind: Kind, site: Site, weights: RankWeights, record: bool = False) -> ChunkTime:
-        job = self.job
-        stages = (kind.forward, kind.weight if kind.backward is None else kind.backward)
-        content = stages
-        if job.shares_draws and job.fold:
-            content = tuple(None if stage is None else job.stage_blocks[stage] for stage in stages)  # type: ignore[assignment]
-        key = (site, kind.name, content, self.habits.scatters and weights.replicas, record)
-        if key not in self._times:
-            self._times[key] = self._run(kind, stages, self.costs(site), weights, record)
-        return self._times[key]
-
-    def _run(
-        self, kind: Kind, stages: tuple[int | None, ...], costs: SiteCosts, weights: RankWeights, record: bool
+    def time(
+        self, kind: Kind, group: RankGroup, weights: RankWeights | None, explain: bool = False, lightest: bool = False
     ) -> ChunkTime:
-        job = self.job
-        blocks: list[Any] = [None if stage is None else job.stage_blocks[stage] for stage in stages]
-        items = issue_order(blocks[FORWARD], blocks[BACKWARD], kind.name.replace("F&B", "BW"), self.habits)
-        paired = kind.name == "F&B"
-        draws = self._draws(stages, paired)
-        parts_s: dict[str, float] = defaultdict(float)
-        tasks, works = [], []
-        for item in items:
-            block, layer_draws = blocks[item.chain][item.block], draws.get((item.chain, item.block))
-            if item.what in ALL_TO_ALLS:
-                tasks.append(self.all_to_all(item, costs, layer_draws, paired))
-            elif item.what in WEIGHT_TRAFFIC:
-                tasks.append(self._weight_traffic(item, weights, block))
-            elif work := costs.works(block).get((item.what, item.phase)):
-                works.append((len(tasks), item, work, layer_draws))
-                awaits = [("gather", item.chain, item.block)] * self.habits.gathers + [item.chain] * (
-                    not item.independent
-                )
-                if self.habits.scatters and not self.habits.prefetches:
-                    awaits.append(("scatter", item.chain, item.block + 1))
-                seconds = _pick(work.seconds, layer_draws)
-                tasks.append(
-                    Task(
-                        work.name, COMPUTE, item.chain, seconds, work.host_s, tuple(awaits), detail=(work, layer_draws)
-                    )
-                )
-                for part, part_s in work.parts.items():
-                    parts_s[part] += _mean(part_s if job.shares_draws else _pick(part_s, layer_draws))
-        self._slow_down(tasks, works, paired, parts_s)
+        """`weights` are needed under FSDP. `lightest` gives a quick lower bound on every sample."""
+        costs, options = self.job.costs(group), self.options
+        sharded = (weights.replicas, self.job.grad_bytes) if weights and options.scatters else None
+        key = (self.content(kind), options, self.host_leads, sharded, lightest)
+        if (known := costs.chunks.get(key)) is None or (explain and known.spans is None):
+            priced = self._priced(kind, costs, weights, lightest)
+            known = costs.chunks[key] = self._run(priced, kind.name == "F&B", costs, explain, lightest)
+        return known
 
-        arrays = any(isinstance(task.seconds, np.ndarray) for task in tasks)
-        # Unless a blocking send has just stopped it, the host is ahead of the GPU when a chunk begins. It cannot be so
-        # for ever, so a chunk still takes at least its launches' time.
-        launches_s = sum(task.host_s for task in tasks)
-        stopped = job.plan.pp > 1 and sends_block(job.plan.schedule, job.plan.a2a_overlap)
-        streams = Streams(arrays, 0.0 if stopped else launches_s, job.constants.host_serial_share, record)
-        last_input_gradient = max((at for at, item, _, _ in works if item.phase == "B"), default=-1)
-        gradients_s = None
-        for at, task in enumerate(tasks):
-            streams.run(task)
-            if at == last_input_gradient and job.plan.a2a_overlap:  # the last weight gradients hide the send
-                gradients_s = streams.produced_s(BACKWARD)
-        seconds = streams.finish(launches_s)
-        for part, idle_s in streams.idle_s.items():
-            parts_s[part] += _mean(idle_s)
-        samples = np.size(seconds)
-        return ChunkTime(
-            seconds=_listed(seconds, samples),
-            activations_ready_s=_listed(streams.latest(streams.produced_s(FORWARD), launches_s), samples),
-            gradients_ready_s=_listed(
-                seconds if gradients_s is None else streams.latest(gradients_s, launches_s), samples
-            ),
-            parts_s=parts_s,
-            all_to_all_s=sum(_mean(task.seconds) for task in tasks if task.part == "all_to_all"),
-            streams=streams,
-        )
+    def _priced(self, kind: Kind, costs: BlockCosts, weights: RankWeights | None, lightest: bool) -> list[Priced]:
+        job, paired = self.job, kind.name == "F&B"
+        blocks: list[Any] = [None if stage is None else job.stage_blocks[stage] for stage in kind.stages]
+        samples = {} if lightest or not job.model.experts else self._samples(kind.stages, paired)
+        found = []
+        for item in issue_order(blocks[FORWARD], blocks[BACKWARD], "BW" if paired else kind.name, self.options):
+            block, own = blocks[item.chain][item.block], samples.get((item.chain, item.block))
+            if item.what in WEIGHT_TRAFFIC:
+                assert weights
+                price = (weights.gather if item.what == "gather" else weights.scatter)(weights.of_block(block))
+                found.append(Priced(item, block, FSDP_STREAM, _weight_traffic(item, block, price), own, price.seconds))
+            elif work := costs.works(block, job.plan.recompute).get((item.what, item.phase)):
+                work = work.lightest if lightest else work
+                stream, seconds = ALL_TO_ALL_STREAM if item.what in ALL_TO_ALLS else COMPUTE, sampled(work.seconds, own)
+                if paired and stream != COMPUTE:
+                    seconds = seconds * job.constants.overlapped_transfer_slowdown
+                found.append(Priced(item, block, stream, work, own, seconds))
+        return found
 
-    def _draws(self, stages: tuple[int | None, ...], paired: bool) -> dict[tuple[int, int], Any]:
+    def _samples(self, stages: tuple[int | None, ...], paired: bool) -> dict[tuple[int, int], Any]:
         """For each (chain, block) that routes. The two halves of a pair are different micro-batches."""
         found: dict[tuple[int, int], Any] = {}
         for chain, stage in enumerate(stages):
             if stage is not None:
-                draws = self.job.stage_draws(stage)
-                if paired and chain == BACKWARD and draws.shape[1] > 1:
-                    draws = np.roll(draws, draws.shape[1] // 2, axis=1)
+                samples = self.job.stage_samples(stage)
+                if paired and chain == BACKWARD and samples.shape[1] > 1:
+                    samples = np.roll(samples, samples.shape[1] // 2, axis=1)
                 routed = [(chain, at) for at, block in enumerate(self.job.stage_blocks[stage]) if block.moe]
-                found.update(zip(routed, draws, strict=True))
+                found.update(zip(routed, samples, strict=True))
         return found
 
-    def all_to_all(self, item: Item, costs: SiteCosts, draws: Any, paired: bool) -> Task:
-        slowdown = self.job.constants.overlapped_transfer_slowdown if paired else 1
-        return Task(
-            name=f"{item.what} {item.phase}",
-            stream="all-to-all",
-            chain=item.chain,
-            seconds=_pick(costs.all_to_all_s[item.returns], draws) * slowdown,
-            host_s=costs.host.all_to_all_s,
-            key=item.chain,
-            part="all_to_all",
-            sync_s=costs.host.sync_s if item.what == "dispatch" and item.phase != "B" else None,
+    def _run(self, priced: list[Priced], paired: bool, costs: BlockCosts, explain: bool, lightest: bool) -> ChunkTime:
+        options, means_s = self.options, [mean_s(each.seconds) for each in priced]
+        link_s, contended = _link_totals(priced)
+        contended = contended and (options.a2a_overlap or options.shared_overlap or options.scatters)
+        losses = self._sm_losses(priced, means_s, paired)
+        # The host cannot stay ahead for ever, so a chunk takes at least its launches' time.
+        launches_s = sum(each.work.host_s for each in priced)
+        streams = Streams(
+            arrays=any(isinstance(each.seconds, np.ndarray) for each in priced),
+            host_lead_s=launches_s if self.host_leads else 0.0,
+            serial_share=costs.host.serial_share,
+            links=Links() if contended and not lightest else None,
+            explain=explain,
+        )
+        last_input_gradient = max(
+            (at for at, each in enumerate(priced) if each.item.phase == "B" and each.stream == COMPUTE), default=-1
+        )
+        gradients_s = None
+        for at, each in enumerate(priced):
+            streams.run(self._launch(each, costs, losses[at], means_s[at] if streams.links else 0.0))
+            if at == last_input_gradient and options.a2a_overlap:  # the last weight gradients hide the send
+                gradients_s = streams.produced_s(BACKWARD)
+        total_link_s = sum(link_s.values(), IDLE_LINKS)
+        least_s = {"host": launches_s}
+        if contended:  # the streams share links at their mean times, which alone could not rule this out
+            busiest = total_link_s.argmax()
+            least_s[max(link_s, key=lambda traffic: link_s[traffic][busiest])] = float(total_link_s[busiest])
+        seconds = streams.finish(**least_s)
+
+        def lead_s(ready_s: Seconds) -> float:
+            return 0.0 if ready_s is None else mean_s(seconds - streams.latest(ready_s, launches_s))
+
+        def total_s(*wanted: str) -> float:
+            return sum(s for each, s in zip(priced, means_s, strict=True) if each.stream in wanted)
+
+        # While it is not computing, it waits for its transfers.
+        inner = [each.work for each in priced if each.stream == COMPUTE and each.work.link_s]
+        transfers_s = total_s(ALL_TO_ALL_STREAM, FSDP_STREAM) + sum(mean_s(work.transfer_s) for work in inner)
+        exposed_s = mean_s(seconds) - total_s(COMPUTE) + sum(mean_s(work.exposed_s) for work in inner)
+        return ChunkTime(
+            seconds=np.ravel(seconds).tolist(),
+            leads_s=(lead_s(streams.produced_s(FORWARD)), lead_s(gradients_s)),
+            link_s=link_s,
+            use=link_use(total_link_s, mean_s(seconds), min(exposed_s / transfers_s, 1) if transfers_s else 0),
+            all_to_all_s=total_s(ALL_TO_ALL_STREAM),
+            parts_s=self._parts_s(priced, losses, costs, streams) if explain else {},
+            spans=streams.spans if explain else None,
         )
 
-    def _weight_traffic(self, item: Item, weights: RankWeights, block: Any) -> Task:
-        time_of = weights.gather_s if item.what == "gather" else weights.scatter_s
-        # Flows that meet on the NICs take turns; otherwise each has its own stream.
-        stream = "all-to-all" if weights.shares_nics_with_tokens else "data-parallel"
-        key = (item.what, item.chain, item.block)
-        return Task(
-            f"{item.what} {block.name}", stream, item.chain, time_of(weights.of_block(block)), 0.0, key=key, part="dp"
-        )
+    def _launch(self, priced: Priced, costs: BlockCosts, sm_loss: float, alone_s: float) -> Launch:
+        """`alone_s` is its mean time, if it is to share links."""
+        (item, _, stream, work, samples, seconds), options = priced, self.options
+        use, traffic = NO_LINKS, next(iter(work.link_s), "")
+        if alone_s and traffic:
+            blocking = mean_s(work.exposed_s) / mean_s(work.transfer_s) if stream == COMPUTE else 0.0
+            use = link_use(sum(work.link_s.values(), IDLE_LINKS), alone_s, blocking)
+        if stream == FSDP_STREAM:
+            return Launch(work.name, stream, item.chain, seconds, 0.0, (), item[:3], traffic, use)
+        if stream == ALL_TO_ALL_STREAM:
+            name, sync_s = f"{item.what} {item.phase}", None
+            if item.what == "dispatch" and item.phase != "B":
+                sync_s = costs.host.sync_s
+            return Launch(name, stream, item.chain, seconds, work.host_s, (), item.chain, traffic, use, sync_s)
+        awaits: tuple[Any, ...] = () if item.independent else (item.chain,)
+        if options.gathers:
+            awaits = ((item.chain, item.block, "gather"), *awaits)
+        if options.scatters and not options.prefetches:
+            awaits += ((item.chain, item.block + 1, "scatter"),)
+        if sm_loss:
+            seconds = seconds + sampled(work.tensor_core_s, samples) * sm_loss
+        return Launch(work.name, stream, item.chain, seconds, work.host_s, awaits, None, traffic, use, None, priced)
 
-    def _slow_down(
-        self, tasks: list[Task], works: list[tuple[int, Item, Work, Any]], paired: bool, parts_s: dict[str, float]
-    ) -> None:
-        """Tensor-core kernels lose the SMs that communication holds, for the share of their time that it runs."""
-        job, plan = self.job, self.job.plan
+    def _sm_losses(self, priced: list[Priced], means_s: list[float], paired: bool) -> list[float]:
+        """Tensor-core kernels lose the SMs that a transfer holds, for the share of their time that it runs."""
+        job, options, losses = self.job, self.options, [0.0] * len(priced)
+        reserved = job.software.reserves_sms and job.plan.ep > 1 and options.a2a_overlap
+        # Outside a pair, only these overlap with their own chunk's all-to-all.
+        own = ("shared", "experts") if options.a2a_overlap else ("shared",) if options.shared_overlap else ()
+        computes = [at for at, each in enumerate(priced) if each.stream == COMPUTE]
+        overlapping = {
+            ALL_TO_ALL_STREAM: [
+                at
+                for at in computes
+                if priced[at].work.in_layer
+                and (paired or reserved or (priced[at].item.independent and priced[at].item.what in own))
+            ],
+            FSDP_STREAM: computes if options.scatters and options.prefetches else [],
+        }
+        for stream, slowed in overlapping.items():
+            transfers = [at for at, each in enumerate(priced) if each.stream == stream] if slowed else []
+            if reserved and stream == ALL_TO_ALL_STREAM:
+                loss = job.gpu.sm_loss(job.dispatcher_sms)
+            elif transfers:
+                share = overlap_share(sum(means_s[at] for at in transfers), sum(means_s[at] for at in slowed))
+                loss = float(share) * job.gpu.sm_loss(max(priced[at].work.sms for at in transfers))
+            else:
+                continue
+            for at in slowed:
+                losses[at] += loss
+        return losses
 
-        def loss(sms: float, part: str, beneath: list[tuple[int, Item, Work, Any]], always: bool = False) -> float:
-            transfer_s = sum(_mean(task.seconds) for task in tasks if task.part == part)
-            compute_s = sum(_mean(tasks[at].seconds) for at, *_ in beneath)
-            share = 1 if always else min(transfer_s / compute_s, 1) if compute_s else 0
-            return share * job.sm_loss(sms)
+    def _parts_s(
+        self, priced: list[Priced], losses: list[float], costs: BlockCosts, streams: Streams
+    ) -> dict[str, float]:
+        parts_s = defaultdict(float, {part: mean_s(idle_s) for part, idle_s in streams.idle_s.items()})
+        for (_, _, stream, work, samples, _), loss in zip(priced, losses, strict=True):
+            if stream == COMPUTE:
+                for part, seconds in (*costs.parts(work).items(), ("sm_contention", work.tensor_core_s * loss)):
+                    parts_s[part] += mean_s(seconds if self.job.layers_share_samples else sampled(seconds, samples))
+        return parts_s
 
-        reserved = job.software.reserves_sms and plan.ep > 1 and plan.a2a_overlap
-        # Outside a pair, only these run beneath their own chunk's all-to-all.
-        hidden = ("shared", "experts") if plan.a2a_overlap else ("shared",) if plan.shared_expert_overlap else ()
-        beneath = [
-            (at, item, work, draws)
-            for at, item, work, draws in works
-            if work.in_layer and (paired or reserved or (item.independent and item.what in hidden))
-        ]
-        tokens_loss = loss(job.dispatcher_sms, "all_to_all", beneath, reserved) if beneath else 0
-        nccl_sms = min(job.constants.ring_sms, job.topology.sms / 2)
-        weights_loss = loss(nccl_sms, "dp", works) if self.habits.scatters and plan.dp_overlap else 0
-        slowed = {at for at, *_ in beneath}
-        for at, _, work, draws in works if weights_loss else beneath:
-            lost_s = _pick(work.tensor_core_s, draws) * (weights_loss + tokens_loss * (at in slowed))
-            parts_s["sm_contention"] += _mean(lost_s)
-            tasks[at] = tasks[at]._replace(seconds=tasks[at].seconds + lost_s)
+
+def _weight_traffic(item: Item, block: Block, price: Price) -> Work:
+    name, seconds = f"{item.what} {block.name}", price.seconds
+    return Work(name, item.phase, [], True, seconds, link_s={price.part: price.link_s}, sms=price.sms)
+
+
+def _link_totals(priced: list[Priced]) -> tuple[dict[str, LinkSeconds], bool]:
+    """By kind of traffic; and whether two streams use one kind of link."""
+    by_traffic: dict[str, LinkSeconds] = {}
+    by_stream: dict[str, LinkSeconds] = {}
+    for each in priced:
+        for traffic, link_s in each.work.link_s.items():
+            by_traffic[traffic] = by_traffic.get(traffic, IDLE_LINKS) + link_s
+            by_stream[each.stream] = by_stream.get(each.stream, IDLE_LINKS) + link_s
+    return by_traffic, len(by_stream) > 1 and (np.count_nonzero(list(by_stream.values()), 0) > 1).any()

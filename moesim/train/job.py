@@ -1,83 +1,118 @@
-"""A scenario with every choice settled, and what follows from it before any time is computed."""
+"""A training job with every choice resolved, and what follows from it before any time is computed."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from math import gcd, lcm
+from math import gcd
+from typing import Any
 
 import numpy as np
 
 from moesim.base.errors import InputError
 from moesim.cost.collectives import Network
-from moesim.cost.dispatch import DISPATCHERS, domains_of
-from moesim.cost.kernels import Gpu
+from moesim.cost.dispatch import DISPATCHERS, Exchange, Load, domains_of, exchanges, token_bytes
+from moesim.cost.kernels import NO_EXPERTS, ExpertRows, Gpu, expert_rows
+from moesim.cost.price import Dispatch, Price, Pricer
 from moesim.hardware.fabric import wire
 from moesim.hardware.routes import Ring, ring_of
+from moesim.hardware.topology import Topology, constants_for
+from moesim.model.architecture import Model
 from moesim.model.blocks import Block, model_blocks
-from moesim.model.kernels import BF16_BYTES, FP32_BYTES
 from moesim.model.layout import AUTO, Layout, even_layout, is_layout_string, parse_layout
-from moesim.model.operators import Shard
+from moesim.model.operators import Shard, whole_sequences
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Kernel, TokenExchange
 from moesim.routing.demand import Batch, Demand, capacity_rows
 from moesim.routing.placement import Placement, resolve_placement
 from moesim.routing.pool import sample_demand
 from moesim.routing.spec import Routing
 from moesim.routing.traffic import Traffic, route
-from moesim.scenario.scenario import Scenario
+from moesim.train.block_costs import BlockCosts, host_of
 from moesim.train.plan.fields import Plan
-from moesim.train.plan.sites import Pipeline, Replicas, pipelines, replicas
-from moesim.train.software import constants_for, software_of
+from moesim.train.plan.support import unsupported
+from moesim.train.rank_groups import Pipeline, RankGroup, Replicas, first_group, pipelines, replicas
+from moesim.train.shared import Shared
 from moesim.train.stages import balanced_layout
 
-Shared = dict[tuple[object, ...], object]
+
+@dataclass(frozen=True)
+class Setup:
+    """What a user decides about a job. Its plan may leave fields open."""
+
+    model: Model
+    topology: Topology
+    gpus: int
+    plan: Plan
+    routing: Routing
+    placement: Placement | str
+    """A name, the absolute path of a file, or a placement made in memory."""
+
+    def unsupported(self, plan: Plan) -> list[str]:
+        """Why its framework cannot run the completed `plan` with this model, cluster and routing."""
+        drops, pads = self.routing.capacity_factor is not None, self.routing.pad_to_capacity
+        return unsupported(plan, self.model, self.gpus, drops_tokens=drops, pads=pads)
 
 
 class Job:
-    """`plan` comes from `complete_plan`. Jobs of one scenario may pass one `shared` dict to draw routing once."""
-
-    def __init__(self, scenario: Scenario, plan: Plan, shared: Shared | None = None, fold: bool = True) -> None:
-        self.scenario, self.plan, self.fold = scenario, plan, fold
-        self.model, self.topology, self.gpus = scenario.model, scenario.topology, scenario.gpus
-        self.routing = scenario.routing
-        self.shared: Shared = {} if shared is None else shared
+    def __init__(
+        self,
+        setup: Setup,
+        plan: Plan,
+        shared: Shared | None = None,
+        fold: bool = True,
+        bad_hashes: bool = False,
+        demand: Demand | None = None,
+    ) -> None:
+        """`plan` comes from `complete_plan`. `demand` stands in for the routing's own, and so is never shared."""
+        self.setup, self.plan, self.fold, self._demand = setup, plan, fold, demand
+        self.model, self.topology, self.gpus = setup.model, setup.topology, setup.gpus
+        self.routing = setup.routing
+        self.shared = shared if shared and not demand else Shared()
         if not self.model.experts and (
-            self.routing.given() not in ({}, {"policy": "balanced"}) or scenario.placement != "contiguous"
+            self.routing.given() not in ({}, {"policy": "balanced"}) or setup.placement != "contiguous"
         ):
             raise InputError("routing and placement need a model with experts. Leave them out.")
 
-        self.software = software_of(plan)
-        self.constants = constants_for(self.topology, self.software)
-        self.gpu, self.network = Gpu(self.topology, self.constants), Network(self.topology, self.constants)
-        self.lockstep = lcm(plan.tp * plan.cp, plan.etp * plan.ep)
-        self.wiring = wire(self.topology, self.gpus, self.lockstep)
+        self.software = plan.software
+        self.gpu = self.shared.get(("gpu", self.topology, self.software), self._gpu)
+        self.constants = self.gpu.constants
+        self.network = Network(self.topology, self.constants)
+        self.grid = plan.grid(self.gpus)
+        self.wiring = wire(self.topology, self.gpus, self.grid.group_span, bad_hashes)
         self.micro_batches = plan.micro_batches(self.gpus)
         self.grad_bytes = FP32_BYTES if plan.grad_precision == "fp32" else BF16_BYTES
 
-        self.dispatcher = DISPATCHERS[plan.dispatcher]
-        usual_sms = self.constants.nccl_sms if self.dispatcher.sms is None else self.dispatcher.sms
-        if plan.dispatcher == "hybridep" and not plan.a2a_overlap:  # no compute beside it needs them
-            usual_sms *= 2
+        self.dispatcher = dispatcher = DISPATCHERS[plan.dispatcher]
+        usual_sms = self.constants.nccl_sms if dispatcher.sms is None else dispatcher.sms
+        if dispatcher.sms_alone and not plan.a2a_overlap:
+            usual_sms = dispatcher.sms_alone
         self.dispatcher_sms = plan.dispatcher_sms or min(round(usual_sms), (self.topology.sms + 1) // 2)
-        self.fp8_dispatch = plan.precision != "bf16" and self.software.fp8_dispatch and self.dispatcher.can_send_fp8
+        self.fp8_dispatch = plan.precision != "bf16" and self.software.fp8_dispatch and dispatcher.can_send_fp8
+        self._costs: dict[tuple[RankGroup, bool], BlockCosts] = {}
+
+    def _gpu(self) -> Gpu:
+        return Gpu(self.topology, constants_for(self.topology, self.software))
 
     @cached_property
     def placement(self) -> Placement:
-        return resolve_placement(self.scenario.placement, self.model, self.plan.ep)
+        return resolve_placement(self.setup.placement, self.model, self.plan.ep)
 
     @cached_property
     def local_experts(self) -> int:
         return self.placement.slot_count // self.plan.ep if self.model.experts else 0
 
     @cached_property
-    def blocks(self) -> tuple[Block, ...]:
+    def shard(self) -> Shard:
         plan, dispatcher, spread = self.plan, self.dispatcher, self.plan.ep > 1
         arrives_in_order = dispatcher.sender_permutes and self.local_experts == 1
-        shard = Shard(
-            *(plan.micro_batch, plan.seq_len, plan.tp, plan.cp, plan.etp, plan.sequence_parallel),
+        return Shard(
+            whole_sequences(plan.micro_batch, plan.seq_len),
+            *(plan.tp, plan.cp, plan.etp, plan.sequence_parallel),
             cp_ring=plan.cp_comm == "ring",
             tp_overlap=plan.tp_overlap,
             precision=plan.precision,
             # A gradient is added to the accumulated one, or else written and copied to the buffer that is scattered.
-            grad_bytes=self.grad_bytes + (BF16_BYTES if self.scatters_every_micro_batch else self.grad_bytes),
+            grad_bytes=self.grad_bytes + (BF16_BYTES if plan.scatters_every_micro_batch else self.grad_bytes),
+            exchanges_tokens=spread,
             sender_permutes=dispatcher.sender_permutes or not spread,
             receiver_permutes=dispatcher.receiver_permutes and spread and not arrives_in_order,
             arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if plan.etp > 1 else 1,
@@ -85,19 +120,10 @@ class Job:
             fp8_saves=self.software.fp8_saves,
             fp32_router_input=self.software.fp32_router_input,
         )
-        return model_blocks(self.model, shard)
 
-    def sm_loss(self, sms: float) -> float:
-        """How much longer tensor-core kernels take while communication holds `sms`, as a share of their time."""
-        return self.constants.sm_contention * sms / max(self.topology.sms - sms, 1)
-
-    @property
-    def gathers_every_micro_batch(self) -> bool:
-        return self.plan.zero == 3 and self.plan.fsdp_reshard
-
-    @property
-    def scatters_every_micro_batch(self) -> bool:
-        return self.plan.zero == 2 or self.gathers_every_micro_batch
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        return model_blocks(self.model, self.shard)
 
     @cached_property
     def layout(self) -> Layout:
@@ -125,26 +151,31 @@ class Job:
 
     @cached_property
     def pipelines(self) -> tuple[Pipeline, ...]:
-        plan = self.plan
-        return pipelines(self.wiring, plan.tp, plan.cp, plan.etp, plan.ep, plan.pp, self.fold)
+        return pipelines(self.wiring, self.grid, self.fold)
+
+    @cached_property
+    def first_group(self) -> RankGroup:
+        return first_group(self.wiring, self.grid)
 
     @cached_property
     def ep_ring(self) -> Ring:
-        return ring_of(self.wiring, np.array([self.pipelines[0].sites[0].ep_groups[0]]))
+        return ring_of(self.wiring, np.array([self.first_group.ep_groups[0]]))
+
+    def gpu_of(self, pipeline_rank: int, ep_rank: int) -> int:
+        """The first GPU in that position."""
+        return int(self.grid.pipeline_ranks()[pipeline_rank, ep_rank * self.grid.ep_stride])
 
     def replicas(self, pipeline_rank: int) -> tuple[Replicas, Replicas]:
         """Of this rank's dense weights and of its experts."""
         plan = self.plan
-        holders = (pipeline_rank, plan.pp - 1 - pipeline_rank) if plan.schedule == "dualpipe" else (pipeline_rank,)
+        holders = (pipeline_rank, plan.pp - 1 - pipeline_rank) if plan.pipeline_schedule.mirrored else (pipeline_rank,)
         dense, experts = plan.dp(self.gpus) * plan.cp * len(holders), plan.expert_dp(self.gpus) * len(holders)
         if plan.fsdp:
             dense, experts = plan.fsdp, gcd(experts, max(plan.fsdp * plan.tp // (plan.ep * plan.etp), 1))
         elif not plan.zero:
             dense = experts = 1
-        return (
-            replicas(self.wiring, plan.pp, holders, plan.tp, dense),
-            replicas(self.wiring, plan.pp, holders, plan.etp * plan.ep, experts),
-        )
+        place = (self.wiring, self.grid, tuple(sorted(holders)))
+        return replicas(*place, False, dense), replicas(*place, True, experts)
 
     @cached_property
     def batch(self) -> Batch:
@@ -153,11 +184,8 @@ class Job:
 
     @cached_property
     def demand(self) -> Demand:
-        by_layer = self.placement.varies_by_layer
-        key = ("demand", self.routing, self.batch, by_layer)
-        if key not in self.shared:
-            self.shared[key] = sample_demand(self.routing, self.model, self.batch, by_layer)
-        return self.shared[key]  # type: ignore[return-value]
+        asked = (self.routing, self.model, self.batch, self.placement.varies_by_layer)
+        return self._demand or self.shared.get(("demand", *asked), lambda: sample_demand(*asked))
 
     @property
     def padded_rows(self) -> int:
@@ -165,33 +193,90 @@ class Job:
 
     def traffic(self, ep_group: range | None = None) -> Traffic:
         """Of an expert-parallel group; the first by default. Rows are the same in every group, copies are not."""
-        domain_of = domains_of(self.wiring, ep_group or self.pipelines[0].sites[0].ep_groups[0])
-        key = ("traffic", self.routing, self.batch, self.scenario.placement, domain_of.tobytes())
-        if key not in self.shared:
-            self.shared[key] = route(
-                self.demand, self.placement, self.model, domain_of, self.batch.tokens, self.padded_rows
-            )
-        return self.shared[key]  # type: ignore[return-value]
+        domain_of = domains_of(self.wiring, ep_group or self.first_group.ep_groups[0])
+        return self.shared.get(
+            ("traffic", *self._routed, domain_of.tobytes()),
+            lambda: route(self.demand, self.placement, self.model, domain_of, self.batch.tokens, self.padded_rows),
+        )
+
+    @property
+    def _routed(self) -> tuple[object, ...]:
+        return self.routing, self.batch, self.setup.placement
+
+    def exchanges(self, ep_group: range) -> tuple[Exchange, Exchange]:
+        """Its dispatch and its combine."""
+
+        def route_tokens() -> tuple[Exchange, Exchange]:
+            traffic = self.traffic(ep_group)
+            hops = self.dispatcher.hops(traffic.copies, domains_of(self.wiring, ep_group), traffic.tokens)
+            return exchanges(self.dispatcher, hops / np.float32(self.plan.etp), self.wiring, ep_group)
+
+        return self.shared.get(("exchanges", *self._sent(ep_group)), route_tokens)
+
+    def _sent(self, ep_group: range) -> tuple[object, ...]:
+        return *self._routed, self.dispatcher.hops, self.dispatcher.uses_pxn, self.plan.etp, self.wiring, ep_group
+
+    def token_bytes(self, returns: bool) -> int:
+        exchange = next(block for block in self.blocks if block.moe).segments.get("combine" if returns else "dispatch")
+        task: Any = exchange[0].forward[0] if exchange else TokenExchange(self.model.hidden)
+        return token_bytes(task.width, task.fp8)
+
+    def _expert_rows(self) -> ExpertRows:
+        rows = self.traffic().slot_rows
+        alike = self.fold and len(rows) == 1 and (rows == rows[:, :1]).all()
+        load = expert_rows(rows[0, 0] if alike else rows, exact=bool(self.padded_rows) or self.demand.ids is not None)
+        return ExpertRows(load.experts, *map(float, load[1:])) if alike else load
 
     @cached_property
-    def shares_draws(self) -> bool:
-        """Every layer draws from one pool, so stages with equal blocks take equally long."""
-        return not self.model.experts or len(self.traffic().slot_rows) == self.traffic().draw_of.shape[1]
+    def expert_rows(self) -> ExpertRows:
+        return self.shared.get(("rows", *self._routed), self._expert_rows) if self.model.experts else NO_EXPERTS
+
+    def _loads(self, ep_group: range) -> list[Load]:
+        return self.shared.get(
+            ("loads", *self._sent(ep_group)), lambda: [each.load() for each in self.exchanges(ep_group)]
+        )
+
+    def costs(self, group: RankGroup, routed: bool = True) -> BlockCosts:
+        """Unless `routed`, no routing is sampled, and the routed experts have no price."""
+        if (group, routed) not in self._costs:
+            host = host_of(self.plan, self.constants, self.routing.capacity_factor is not None, bool(self.padded_rows))
+            tokens = (self._routed, self.plan.dispatcher, self.dispatcher_sms) if routed else None
+            key = ("costs", self.gpu, self.wiring, self.blocks[-1], group, self.grid.group_size, host, tokens)
+            self._costs[group, routed] = self.shared.get(
+                key, lambda: BlockCosts(self._pricer(group, routed), host, self.grid.group_size, group.slowdown)
+            )
+        return self._costs[group, routed]
+
+    def _pricer(self, group: RankGroup, routed: bool) -> Pricer:
+        pricer = Pricer(self.gpu, self.network, {"tp": group.tp, "cp": group.cp, "etp": group.etp})
+        if not routed:
+            return pricer
+        loads = [load for each in group.ep_groups for load in self._loads(each)] if self.plan.ep > 1 else []
+        dispatch = Dispatch(self.dispatcher, self.dispatcher_sms, loads)
+        kernels: dict[Kernel, Price] = self.shared.get(("kernels", self.gpu, *self._routed), dict)
+        return replace(pricer, experts=self.expert_rows, dispatch=dispatch, kernels=kernels)
+
+    @cached_property
+    def layers_share_samples(self) -> bool:
+        """Every layer takes its routing samples from one pool, so stages with equal blocks take equally long."""
+        return not self.model.experts or len(self.traffic().slot_rows) == self.traffic().sample_of.shape[1]
 
     @property
     def has_hot_experts(self) -> bool:
         """Some experts are busy in every micro-batch, so a placement can help."""
-        return bool(self.routing.trace) or not (self.shares_draws or self.routing.policy in ("natural", "balanced"))
+        return bool(self.routing.trace) or not (
+            self.layers_share_samples or self.routing.policy in ("natural", "balanced")
+        )
 
-    def stage_draws(self, stage: int) -> np.ndarray:
-        """[MoE layers of the stage, samples]."""
+    def stage_samples(self, stage: int) -> np.ndarray:
+        """[MoE layers of the stage, sampled micro-batches]: the routing sample of each."""
         layers = self.stage_moe_layers[stage]
         if not layers:
             return np.zeros((0, 1), np.int64)
-        draw_of = self.traffic().draw_of
-        return draw_of[np.arange(len(layers)) % len(draw_of) if self.shares_draws else list(layers)]
+        sample_of = self.traffic().sample_of
+        return sample_of[np.arange(len(layers)) % len(sample_of) if self.layers_share_samples else list(layers)]
 
     def balanced(self) -> "Job":
         """The same job with perfectly even routing and no capacity limit."""
-        scenario = replace(self.scenario, routing=Routing(policy="balanced"), placement="contiguous")
-        return Job(scenario, self.plan, self.shared, self.fold)
+        setup = replace(self.setup, routing=Routing(policy="balanced"), placement="contiguous")
+        return Job(setup, self.plan, self.shared, self.fold)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.model.blocks import Block
-from moesim.model.kernels import BF16_BYTES, Gemm, GroupedGemm
+from moesim.model.tasks import BF16_BYTES, Gemm, GroupedGemm
 from moesim.train.job import Job
 from moesim.train.recompute import held_for_weights, recomputation
 
@@ -26,14 +26,14 @@ class StageMemory(NamedTuple):
 
 
 def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
-    """`rank_rows` is [draws, ranks]."""
+    """`rank_rows` is [routing samples, ranks]."""
     kept, (one_layer, scratch) = np.zeros((1, rank_rows.shape[1])), np.zeros((2, rank_rows.shape[1]))
     deferred = kept
-    blocks, draws = job.stage_blocks[stage], job.stage_draws(stage)
+    blocks, samples = job.stage_blocks[stage], job.stage_samples(stage)
     moe_blocks = [block for block in blocks if block.moe]
     for block in dict.fromkeys(blocks):
         plan = recomputation(block, job.plan.recompute)
-        rows = rank_rows[draws[[each is block for each in moe_blocks]]] if block.moe else np.zeros((1, 1, 1))
+        rows = rank_rows[samples[[each is block for each in moe_blocks]]] if block.moe else np.zeros((1, 1, 1))
         most_rows = rows[:, : job.micro_batches].max((0, 1))
         kept = kept + blocks.count(block) * plan.kept.bytes + plan.kept.row_bytes * rows.sum(0)
         waiting = held_for_weights(block)
@@ -54,9 +54,8 @@ def buffer_bytes(job: Job, blocks: Iterable[Block]) -> float:
     shapes = {(kernel.m, kernel.n) for kernel in gradients if isinstance(kernel, Gemm)}
     shapes |= {(kernel.out_features, kernel.in_features) for kernel in gradients if isinstance(kernel, GroupedGemm)}
     sizes = [rows * columns * BF16_BYTES for rows, columns in shapes]
-    # Transformer Engine keeps a placeholder gradient for each weight shape; autograd makes one gradient at a time.
-    size = sum(sizes) if job.plan.framework == "megatron" else max(sizes, default=0)
+    size = sum(sizes) if job.software.keeps_placeholder_gradients else max(sizes, default=0)
     if any(block.moe for block in layers) and job.plan.ep > 1:
-        copies = {"allgather": 2, "deepep-low-latency": 2 * job.local_experts}.get(job.plan.dispatcher, 0)
-        size += copies * job.plan.ep * job.batch.tokens * job.model.hidden * BF16_BYTES  # sized for every token
+        copies = job.dispatcher.buffer_copies(job.local_experts)
+        size += copies * job.plan.ep * job.batch.tokens * job.model.hidden * BF16_BYTES
     return size

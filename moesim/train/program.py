@@ -1,7 +1,7 @@
 """Compiles a schedule into the event simulation's steps. This is structure, so it is kept between calls."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,11 @@ class Kind(NamedTuple):
     sends: tuple[tuple[bool, int], ...]
     """For each message given: whether it is a gradient, and the rank that it goes to."""
 
+    @property
+    def stages(self) -> tuple[int | None, int | None]:
+        """Of its forward chain and of its backward chain."""
+        return self.forward, self.weight if self.backward is None else self.backward
+
 
 @dataclass(frozen=True, eq=False)
 class RankProgram:
@@ -33,8 +38,19 @@ class RankProgram:
     activations, and 2 x slot + 1 what its deferred weight gradients need."""
     released: NDArray[np.int64]
     paired: NDArray[np.bool_]
+    first_forward: dict[int, int]
     last_weight: dict[int, int]
-    """The action that finishes each stage's gradients."""
+    """The action that first needs each stage's weights, and the one that finishes its gradients."""
+
+
+class StepTable(NamedTuple):
+    """Every rank's steps in one row."""
+
+    rank: NDArray[np.int64]
+    kind: NDArray[np.int64]
+    micro_batch: NDArray[np.int64]
+    senders: NDArray[np.int64]
+    """[steps, 2]: the steps whose messages it needs; -1 for none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +60,15 @@ class Program:
     counts: list[int]
     """How often each kind runs."""
     messages: int
+
+    @cached_property
+    def table(self) -> "StepTable":
+        steps = [step for rank in self.ranks for step in rank.steps]
+        giver = {message: at for at, step in enumerate(steps) for message in step.gives}
+        senders = [[*(giver[message] for message in step.needs), -1, -1][:2] for step in steps]
+        ranks = np.repeat(np.arange(len(self.ranks)), [len(rank.steps) for rank in self.ranks])
+        kinds, micro_batches = np.array([step[:2] for step in steps]).T
+        return StepTable(ranks, kinds, micro_batches, np.array(senders))
 
 
 @lru_cache(maxsize=96)
@@ -75,7 +100,7 @@ def compile_program(schedule: str, pp: int, vp: int, micro_batches: int, overlap
     ranks = []
     for rank, each in enumerate(written):
         steps = [step_of(rank, action) for action in each.actions]
-        holdings = _holdings(each.actions, each.stages)
+        holdings, numbered = _holdings(each.actions, each.stages), list(enumerate(each.actions))
         ranks.append(
             RankProgram(
                 stages=each.stages,
@@ -84,10 +109,11 @@ def compile_program(schedule: str, pp: int, vp: int, micro_batches: int, overlap
                 acquired=holdings[:, :2],
                 released=holdings[:, 2:],
                 paired=np.array([[bool(action.forward and action.backward)] for action in each.actions]),
-                last_weight={action.weight.stage: at for at, action in enumerate(each.actions) if action.weight},
+                first_forward={one.forward.stage: at for at, one in reversed(numbered) if one.forward},
+                last_weight={action.weight.stage: at for at, action in numbered if action.weight},
             )
         )
-    counts = np.bincount([step.kind for rank in ranks for step in rank.steps]).tolist()
+    counts = np.bincount([step.activity for rank in ranks for step in rank.steps]).tolist()
     return Program(ranks, kinds, counts, 2 * stages * micro_batches)
 
 

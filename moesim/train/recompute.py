@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from moesim.model.blocks import Block
-from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm
-from moesim.model.operators import Operator
+from moesim.model.operators import ALL_TO_ALLS, Operator
+from moesim.model.tasks import BF16_BYTES, Attention, Gemm, GroupedGemm
 
 
 class Size(NamedTuple):
@@ -15,19 +15,23 @@ class Size(NamedTuple):
 
 
 class Recomputation(NamedTuple):
-    rerun: tuple[Operator, ...]
-    repeats_all_to_all: bool
+    rerun: dict[str, tuple[Operator, ...]]
+    """By segment."""
     kept: Size
     """From forward until backward."""
     scratch: Size
     """On top of that, while this block's backward runs."""
+
+    @property
+    def repeats_all_to_all(self) -> bool:
+        return "dispatch" in self.rerun
 
 
 def _saved(operators: list[Operator]) -> Size:
     return Size(sum(op.saved_bytes for op in operators), sum(op.saved_row_bytes for op in operators))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8192)
 def recomputation(block: Block, modules: tuple[str, ...]) -> Recomputation:
     operators, chosen = list(block.operators), set(modules) if block.is_layer else set()
     if "full" in chosen:
@@ -42,7 +46,8 @@ def recomputation(block: Block, modules: tuple[str, ...]) -> Recomputation:
         max(everything.bytes - kept.bytes, 0) + max(op.scratch_bytes for op in operators),
         max(everything.row_bytes - kept.row_bytes, 0) + max(op.scratch_row_bytes for op in operators),
     )
-    return Recomputation(tuple(rerun), block.moe and bool(chosen & {"full", "moe"}), kept, scratch)
+    segments = dict.fromkeys(op.segment for op in rerun)
+    return Recomputation({name: tuple(op for op in rerun if op.segment == name) for name in segments}, kept, scratch)
 
 
 @lru_cache(maxsize=1024)
@@ -61,9 +66,13 @@ def _selective(operators: list[Operator]) -> tuple[list[Operator], Size]:
     """torchtitan's policy keeps the results of attention, of every other GEMM, and of the dispatch."""
     gemms = [(op, kernel) for op in operators for kernel in op.forward if isinstance(kernel, Gemm)][::2]
     cores = [at for at, op in enumerate(operators) if any(isinstance(kernel, Attention) for kernel in op.forward)]
-    spared = {id(op) for op, _ in gemms} | {id(operators[at]) for at in cores}
+    spared = (
+        {op for op, _ in gemms}
+        | {operators[at] for at in cores}
+        | {op for op in operators if op.segment in ALL_TO_ALLS}
+    )
     results = sum(gemm.m * gemm.n * BF16_BYTES for _, gemm in gemms) + sum(
         operators[at + 1].saved_bytes for at in cores
     )
     dispatched = next((op.saved_row_bytes for op in operators if op.saved_row_bytes), 0)
-    return [op for op in operators if id(op) not in spared], Size(operators[0].saved_bytes + results, dispatched)
+    return [op for op in operators if op not in spared], Size(operators[0].saved_bytes + results, dispatched)

@@ -1,10 +1,8 @@
-"""Pipeline schedules as data: a list of actions for each rank."""
+"""Pipeline schedules as data: a list of actions for each rank, and what else follows from each schedule."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
-
-from moesim.train.plan.fields import round_size
 
 
 class Chunk(NamedTuple):
@@ -62,6 +60,11 @@ class Rank:
         first, second = self.actions[-2:]
         if overlap and self.overlap and first.forward != second.backward:
             self.actions[-2:] = [second._replace(forward=first.forward)]
+
+
+def round_size(micro_batches: int, pp: int) -> int:
+    """Micro-batches that interleaving takes through a stage at a time: pp where that divides them."""
+    return micro_batches // max(micro_batches // pp, 1)
 
 
 def gpipe(rank: int, pp: int, vp: int, count: int, overlap: bool) -> Rank:
@@ -175,21 +178,67 @@ def dualpipev(rank: int, pp: int, vp: int, count: int, overlap: bool) -> Rank:
 class Schedule(NamedTuple):
     write: Callable[[int, int, int, int, bool], Rank]
     """From the rank, pp, vp, the micro-batches, and whether pairs overlap."""
-    sends_block: bool
-    """A rank waits for its pipeline sends, where other schedules run them beneath compute."""
+    vp: int | None = 1
+    """Stages on each rank; None where the plan chooses two or more."""
+    folded: bool = False
+    """The model runs down the ranks and back up."""
+    mirrored: bool = False
+    """Opposite ranks hold copies of the same two stages, and each copy takes half of the micro-batches."""
+    least_rounds: int = 0
+    """It needs this many times pp micro-batches."""
+    in_rounds: bool = False
+    """It takes micro-batches in rounds of pp."""
+    pairs: bool = False
+    """A forward and a backward chunk can overlap."""
+    built_on_pairs: bool = False
+    """They do so unless the plan says otherwise."""
+    defers_weights: bool = False
+    sends_block: bool = False
+    """A rank waits for its pipeline sends, where other schedules overlap them with compute."""
+    paired_sends_block: bool = False
+    """The same, when pairs overlap."""
+    never_best_from_pp: int | None = None
+    """From this depth another schedule is at least as good, so a search leaves it out."""
+
+    def stages(self, pp: int, vp: int) -> int:
+        """That the model is cut into."""
+        return pp if self.mirrored else pp * vp
+
+    def micro_batch_step(self, pp: int) -> int:
+        """Of which the micro-batches must be a multiple."""
+        return pp if self.in_rounds else 2 if self.mirrored else 1
+
+    def suits(self, pp: int, micro_batches: int) -> bool:
+        enough = micro_batches >= self.least_rounds * pp and micro_batches % self.micro_batch_step(pp) == 0
+        return enough and not (self.mirrored and pp % 2)
+
+    def blocks_on_sends(self, overlap: bool) -> bool:
+        return self.paired_sends_block if overlap else self.sends_block
+
+    def ranks_of_stages(self, pp: int, vp: int) -> tuple[int, ...]:
+        """The first rank that holds each stage."""
+        stages = range(self.stages(pp, vp))
+        return tuple(min(stage, stages[-1] - stage) if self.folded else stage % pp for stage in stages)
 
 
+_DUALPIPEV = Schedule(
+    dualpipev,
+    vp=2,
+    folded=True,
+    least_rounds=2,
+    pairs=True,
+    built_on_pairs=True,
+    defers_weights=True,
+    sends_block=True,
+    paired_sends_block=True,
+)
 SCHEDULES = {
-    "gpipe": Schedule(gpipe, sends_block=False),
-    "1f1b": Schedule(one_f_one_b, sends_block=True),
-    "interleaved": Schedule(one_f_one_b, sends_block=False),
-    "zb1p": Schedule(zb1p, sends_block=False),
-    "zbv": Schedule(zbv, sends_block=False),
-    "dualpipe": Schedule(dualpipe, sends_block=True),
-    "dualpipev": Schedule(dualpipev, sends_block=True),
+    "gpipe": Schedule(gpipe, never_best_from_pp=1),  # 1F1B with more memory
+    "1f1b": Schedule(one_f_one_b, pairs=True, sends_block=True),  # when overlapped, interleaving's code runs it
+    "interleaved": Schedule(one_f_one_b, vp=None, least_rounds=1, in_rounds=True, pairs=True),
+    "zb1p": Schedule(zb1p, defers_weights=True),
+    "zbv": Schedule(zbv, vp=2, folded=True, defers_weights=True),
+    # Two DualPipeV of half its depth.
+    "dualpipe": _DUALPIPEV._replace(write=dualpipe, mirrored=True, never_best_from_pp=3),
+    "dualpipev": _DUALPIPEV,
 }
-
-
-def sends_block(schedule: str, overlap: bool) -> bool:
-    """Overlapped 1F1B is run by the interleaved schedule's code."""
-    return SCHEDULES[schedule].sends_block and not (schedule == "1f1b" and overlap)

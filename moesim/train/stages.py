@@ -5,49 +5,32 @@ Work is weighed on a nominal GPU and not on the user's, so that a layout does no
 
 from functools import lru_cache
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
 from moesim.model.architecture import Model
 from moesim.model.blocks import Block, model_blocks
-from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Kernel, Memory
 from moesim.model.layout import Layout, block_letters
-from moesim.model.operators import Shard
-from moesim.train.plan.fields import TWO_STAGE_SCHEDULES, Plan
+from moesim.model.operators import Shard, whole_sequences
+from moesim.model.tasks import BF16_BYTES
+from moesim.train.plan.fields import Plan
 
-FLOPS_PER_HBM_BYTE = 400
 FLOPS_PER_DISPATCHED_BYTE = 2000
 HEAVIEST_STAGE_WEIGHT = 0.25  # its neighbours wait for it, though only in part
 MOST_GIVERS = 4
 
 
-def _work(kernel: Kernel, rows: int) -> float:
-    """In BF16 FLOPs."""
-    match kernel:
-        case Gemm():
-            return 2 * kernel.m * kernel.n * kernel.k / (1.6 if "fp8" in kernel.dtype else 1)
-        case GroupedGemm():
-            return 2 * rows * kernel.in_features * kernel.out_features / (1.6 if "fp8" in kernel.dtype else 1)
-        case Attention():
-            scores = kernel.batch * kernel.heads * kernel.seq_len * kernel.keys_per_query
-            return scores * (kernel.qk_dim + kernel.v_dim) * (7 if kernel.backward else 2.5)
-        case Memory():
-            return (kernel.bytes + kernel.row_bytes * rows) * FLOPS_PER_HBM_BYTE
-    return 0
-
-
 def _block_work(block: Block, model: Model, tokens: int, dispatches: bool) -> float:
     rows = tokens * model.top_k
-    kernels = [kernel for op in block.operators for kernel in (*op.forward, *op.backward, *op.weight)]
-    sent_bytes = 4 * rows * model.hidden * BF16_BYTES * (block.moe and dispatches)
-    return sum(_work(kernel, rows) for kernel in kernels) + sent_bytes * FLOPS_PER_DISPATCHED_BYTE
+    kernels: list[Any] = [task for op in block.operators for task in (*op.forward, *op.backward, *op.weight)]
+    sent_bytes = 4 * rows * model.hidden * BF16_BYTES if block.moe and dispatches else 0
+    return sum(kernel.nominal_flops(rows) for kernel in kernels) + sent_bytes * FLOPS_PER_DISPATCHED_BYTE
 
 
 def balanced_layout(model: Model, plan: Plan) -> Layout:
-    stages = range(plan.stages)
-    folded = plan.schedule in TWO_STAGE_SCHEDULES
-    rank_of = tuple(min(stage, stages[-1] - stage) if folded else stage % plan.pp for stage in stages)
-    return _balance(model, Shard(seq_len=plan.seq_len, precision=plan.precision), plan.ep > 1, rank_of)
+    shard = Shard(whole_sequences(1, plan.seq_len), precision=plan.precision)
+    return _balance(model, shard, plan.ep > 1, plan.pipeline_schedule.ranks_of_stages(plan.pp, plan.vp))
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,8 @@ from moesim import load_topology
 from moesim.hardware.fabric import build_graph, wire
 from moesim.hardware.routes import compile_routes
 from moesim.hardware.topology import topology_presets
-from moesim.train.plan.sites import pipelines
+from moesim.train.plan.fields import Plan
+from moesim.train.rank_groups import pipelines
 
 
 def routes_of(gpus, pxn=False, **changes):
@@ -55,8 +56,9 @@ def test_a_rack_is_used_in_equal_parts_that_keep_groups_whole():
 
 def test_groups_follow_megatrons_rank_order():
     # rank = t + tp * (c + cp * (d + dp * p)) for attention, and t' + etp * (e + ep * (d' + edp * p)) for experts.
-    found = pipelines(wire(load_topology("h100"), 64), tp=4, cp=4, etp=2, ep=4, pp=2, fold=False)
-    assert [each.first_ranks for each in found] == [(0, 32), (16, 48)]
-    site = found[1].sites[1]
-    assert site.ep_groups[0] == range(48, 56, 2)
-    assert (site.tp.domains, site.cp.domains, site.etp.domains) == (1, 2, 1)
+    grid = Plan(global_batch=1, tp=4, cp=4, etp=2, ep=4, pp=2).grid(64)
+    found = pipelines(wire(load_topology("h100"), 64), grid, fold=False)
+    assert [each.gpus[:, 0].tolist() for each in found] == [[0, 32], [16, 48]]
+    group = found[1].groups[1]
+    assert group.ep_groups[0] == range(48, 56, 2)
+    assert (group.tp.domains, group.cp.domains, group.etp.domains) == (1, 2, 1)

@@ -23,6 +23,7 @@ WINDOW = {"model.window": 128}
 THIN = {"topology.oversubscription": 16, "plan.ep": 32}
 SLOW = {"topology.slow": {"part": "nic", "rank": 0, "speed": 0.5}}
 TRACE = str(shipped("examples") / "granite-trace.npz")
+HOSTS = {"topology.allocation": "n[1-4]", "topology.leaf_hosts": ["n[1-2]", "n[3-4]"]}
 REFUSED = "refused"
 
 # Field: (a new value, and what the scenario needs for it to matter).
@@ -39,7 +40,7 @@ CASES = {
     "plan.dispatcher": ("deepep", {}), "plan.dispatcher_sms": (4, {"plan.dispatcher": "deepep"}),
     "plan.a2a_overlap": (True, {}), "plan.shared_expert_overlap": (True, {}), "plan.dp_overlap": (False, {}),
     "plan.tp_overlap": (True, {"plan.cuda_graphs": "full_iteration"}), "plan.framework": ("torchtitan", {}),
-    "plan.release": ("2025", {}),
+    "plan.release": ("2025", {}), "plan.rank_order": ("tp-cp-dp-ep-pp", {"plan.ep": 8}),
 
     "model.name": ("mine", {}), "model.layers": (8, {}), "model.hidden": (1024, {}), "model.vocab": (1000, {}),
     "model.tied_embeddings": (True, {}), "model.mtp_layers": (1, {}), "model.heads": (32, {}),
@@ -61,10 +62,14 @@ CASES = {
     "topology.nics_per_node": (2, {}), "topology.nic_gbps": (100, {}), "topology.fabric": ("fat-tree", {}),
     "topology.nodes_per_leaf": (4, THIN), "topology.oversubscription": (16, {"plan.ep": 32}),
     "topology.pxn": (False, {}), "topology.usd_per_gpu_hour": (9, {}), "topology.slow": (SLOW["topology.slow"], {}),
+    "topology.allocation": ("scattered", THIN), "topology.load_balancing": ("ecmp", {"plan.ep": 32}),
+    "topology.qps_per_connection": (8, {"topology.load_balancing": "ecmp", "plan.ep": 32}),
+    "topology.leaf_hosts": (["n[1-4]"], THIN | HOSTS),
     "topology.constants": ({"nic_efficiency": 0.5}, {}), "topology.slow.part": ("gpu", SLOW),
     "topology.slow.rank": (5, SLOW), "topology.slow.speed": (0.25, SLOW),
 
     "routing.policy": ("zipf", {}), "routing.trace": (TRACE, {"model": "granite-3.1-1b-a400m"}),
+    "routing.drop_repeats": (False, REFUSED),
     "routing.adapt": (True, REFUSED), "routing.seed": (1, {}), "routing.skew": (2, {}),
     "routing.lasting_skew": (2, {"routing": "softmax"}), "routing.noise": (3, {"routing": "noisy"}),
     "routing.temperature": (3, {"routing": "sampled"}), "routing.groups": (8, {"routing": "deepseek-v2"}),

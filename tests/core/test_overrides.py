@@ -66,7 +66,6 @@ def test_a_later_call_may_change_or_clear_an_override(small):
         "simulate --set plan.ep=8 --set plan.ep=16",
         "simulate --set plan.micro-batch=1 --set Plan.micro_batch=2",
         "simulate --set topology=h100 --set topology.base=h200",
-        "simulate --set topology={base:\th100,nic_gbps:\t50} --set topology.nic_gbps=100",
         "simulate --set routing=natural --set routing.trace=trace.npz",
         "sweep --set plan.ep=8 --vary plan.ep=8,16",
         "sweep --vary plan.ep=8 --vary PLAN.EP=16",
@@ -103,3 +102,9 @@ def test_a_number_that_may_be_two_months_is_an_error(small):
     with pytest.raises(InputError, match="January or October"):
         small(plan__release=2025.10)
     assert moesim.load(small().document, ["topology.nic_gbps=2025.10"]).topology.nic_gbps == 2025.1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_field_wins_over_the_section_that_it_is_in(run, order):
+    overrides = ["topology={base: h100, nic_gbps: 50}", "topology.nic_gbps=100"][::order]
+    assert moesim.load(run, overrides).topology.nic_gbps == 100

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from moesim.sim.events import Deadlock, Step, Timing, run_events
+from moesim.sim.events import Activity, Deadlock, Send, Simulation, Step, Worker
+from moesim.sim.links import Flow
 from moesim.train.program import compile_program, peak_held
 from moesim.train.schedules import SCHEDULES
 
@@ -18,10 +19,10 @@ def run(schedule, pp, vp, count, overlap=False, pair=F + B):
     """The idle time of the idlest rank, and the most activations that a rank holds."""
     program = compile_program(schedule, pp, vp, count, overlap)
     lengths = {"F": F, "B": B - W, "W": W, "BW": B, "F&B": pair}
-    timings = [Timing([(lengths[kind.name], [lengths[kind.name]] * len(kind.sends))]) for kind in program.kinds]
-    spans = run_events([rank.steps for rank in program.ranks], timings, program.messages)
-    end = max(rank[-1][1] for rank in spans)
-    idle = max(end - sum(stop - start for start, stop in rank) for rank in spans)
+    free = Send(Flow("link", 0))
+    activities = [Activity([lengths[kind.name]], sends=(free,) * len(kind.sends)) for kind in program.kinds]
+    starts, ends, _ = Simulation().run([Worker(rank.steps, activities) for rank in program.ranks])
+    idle = max(max(map(max, ends)) - sum(own_ends) + sum(own) for own, own_ends in zip(starts, ends, strict=True))
     return idle, max(peak_held(rank, [np.ones((1, 1))] * 2 * vp, np.ones(1))[0] for rank in program.ranks)
 
 
@@ -97,5 +98,6 @@ def test_interleaving_in_pytorchs_uneven_rounds_finishes(pp, count, overlap):
 
 
 def test_the_engine_reports_a_deadlock():
+    activities = [Activity([1], sends=(Send(Flow("link", 1)),))]
     with pytest.raises(Deadlock):
-        run_events([[Step(0, 0, (0,), (1,))], [Step(0, 0, (1,), (0,))]], [Timing([(1, [1])])], 2)
+        Simulation().run([Worker([Step(0, 0, (0,), (1,))], activities), Worker([Step(0, 0, (1,), (0,))], activities)])

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import moesim
 from moesim.base.files import shipped
+from moesim.cost.dispatch import DISPATCHERS
 from moesim.hardware.topology import topology_presets
-from moesim.train.plan.fields import DISPATCHERS, SCHEDULES
+from moesim.train.schedules import SCHEDULES
 from moesim.train.step import prepare
 
 EXAMPLE = shipped("examples") / "deepseek-v3.yaml"
@@ -23,7 +24,8 @@ def scenarios(draw):
     overlap = schedule not in ("gpipe", "zb1p", "zbv") and one_of(False, True)
     document = {
         "model": {"base": one_of("deepseek-v2-lite", "glm-4.5-air", "gpt-oss-20b", "gshard"), "layers": 9},
-        "topology": {"base": one_of(*topology_presets()), "nodes_per_leaf": 2, "oversubscription": one_of(1, 4)},
+        "topology": {"base": one_of(*topology_presets()), "nodes_per_leaf": 2, "oversubscription": one_of(1, 4)}
+        | one_of({}, {}, {"allocation": "scattered"}, {"load_balancing": "ecmp"}, {"fabric": "rail-only"}),
         "gpus": 64,
         "routing": one_of("balanced", "natural", "capacity-1.25", "capacity-1.0-padded"),
         "plan": {
@@ -38,6 +40,7 @@ def scenarios(draw):
             "etp": one_of(1, 1, 2),
             "zero": one_of(0, 1, 2, 3),
             "dispatcher": one_of(*DISPATCHERS),
+            "rank_order": one_of("tp-cp-ep-dp-pp", "tp-cp-ep-dp-pp", "tp-cp-dp-ep-pp"),
             "dp_overlap": one_of(False, True),
             "recompute": one_of("none", "full", "selective", "moe+layernorm", "moe_act"),
             "cuda_graphs": one_of("none", "attn", "full_iteration"),
@@ -78,7 +81,7 @@ def test_slower_hardware_never_shortens_a_step(scenario, part, speed, rank):
 
 
 @settings(max_examples=25)
-@given(scenarios(), st.sampled_from(["gpu", "nic", "nvlink", "uplink", None]), st.integers(0, 63))
+@given(scenarios(), st.sampled_from(["gpu", "nic", "nvlink", "uplink", "node", None]), st.integers(0, 63))
 def test_folding_never_changes_the_answer(scenario, part, rank):
     scenario = scenario.override({"topology.slow": part and {"part": part, "rank": rank, "speed": 0.5}})
     folded, whole = prepare(scenario), prepare(scenario, fold=False)
@@ -166,11 +169,11 @@ def test_tokens_and_weights_together_stay_under_the_nics_line_rate():
 
 
 def test_expert_tp_gathers_each_token_once_under_allgather():
-    each_pick, each_token = (
+    each_assignment, each_token = (
         simulate("qwen3-30b-a3b", 8, global_batch=64, ep=1, etp=8, dispatcher=name).breakdown_s["tp"]
         for name in ("alltoall", "allgather")
     )
-    assert each_pick / each_token == pytest.approx(8, rel=0.15)
+    assert each_assignment / each_token == pytest.approx(8, rel=0.15)
 
 
 def test_thin_uplinks_slow_an_all_to_all_of_keys():

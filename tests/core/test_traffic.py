@@ -48,10 +48,10 @@ def test_copies_expected_from_counts_match_those_of_real_tokens(name, skew):
     logits = random.standard_normal((8 * 1024, model.experts)) + skew / 2 * random.standard_normal(model.experts)
     ids = top_k_experts(logits, model.top_k, groups=model.groups, top_groups=model.top_groups).reshape(8, 1024, -1)
     counts = np.array([[np.bincount(each.ravel(), minlength=model.experts) for each in ids]], np.float32)
-    draw_of, placement = np.zeros((1, 1), int), resolve_placement("contiguous", model, 8)
+    sample_of, placement = np.zeros((1, 1), int), resolve_placement("contiguous", model, 8)
     exact, expected = (
         route(demand, placement, model, np.arange(8) // 4, 1024).copies
-        for demand in (Demand(draw_of, ids=lambda draw: ids), Demand(draw_of, counts))
+        for demand in (Demand(sample_of, ids=lambda draw: ids), Demand(sample_of, counts))
     )
     for real, modelled in zip(exact, expected, strict=True):
         assert modelled.sum() == pytest.approx(real.sum(), rel=0.03)

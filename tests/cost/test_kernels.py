@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from moesim.cost.kernels import US, Gpu, expert_rows
 from moesim.hardware.constants import Constants, declared
-from moesim.hardware.topology import load_topology
-from moesim.model.kernels import Attention, Gemm, GroupedGemm, Memory
-from moesim.train.software import constants_for
+from moesim.hardware.topology import constants_for, load_topology
+from moesim.model.tasks import Attention, Gemm, GroupedGemm, Memory, Sequences
 
 H100 = load_topology("h100")
 ROUNDING = 1 + 1e-9
@@ -20,7 +19,12 @@ written = st.sampled_from([2, 4, 8])
 kernels = st.one_of(
     st.builds(Gemm, sizes, sizes, sizes, dtypes, st.sampled_from(["nt", "tn"]), written),
     st.builds(GroupedGemm, sizes, sizes, st.sampled_from(["fwd", "dgrad", "wgrad"]), dtypes, written),
-    st.builds(lambda batch, length, back: Attention(batch, length, 16, 2, 128, 128, back), sizes, sizes, st.booleans()),
+    st.builds(
+        lambda batch, length, back: Attention(Sequences(batch, length, length), 16, 2, 128, 128, back),
+        sizes,
+        sizes,
+        st.booleans(),
+    ),
     st.builds(lambda *given: Memory(*given), st.floats(0, 1e10), sizes, st.sampled_from(["stream", "norm", "gather"])),
 )
 rows = st.lists(st.integers(0, 9000), min_size=1, max_size=8).map(lambda counts: np.array(counts, float))
@@ -79,7 +83,7 @@ def test_attention_worked_example():
         attention_passes=0.5,
         attention_floor_us=5,
     )
-    assert gpu.attention_s(Attention(1, 4096, 32, 32, 128, 128)) / US == pytest.approx(283.1, abs=0.2)
+    assert gpu.attention_s(Attention(Sequences(1, 4096, 4096), 32, 32, 128, 128)) / US == pytest.approx(283.1, abs=0.2)
 
 
 def test_memory_worked_example():
@@ -90,15 +94,18 @@ def test_memory_worked_example():
 @given(presets, kernels, rows, st.sampled_from(["bf16_tflops", "fp8_tflops", "hbm_tb_per_s"]), st.floats(0.2, 1))
 def test_slower_hardware_is_never_faster(topology, kernel, counts, field, share):
     slower, load = topology.model_copy(update={field: getattr(topology, field) * share}), expert_rows(counts, True)
-    assert shipped_gpu(topology).kernel_s(kernel, load) <= shipped_gpu(slower).kernel_s(kernel, load) * ROUNDING
+    assert (
+        shipped_gpu(topology).price(kernel, load).seconds <= shipped_gpu(slower).price(kernel, load).seconds * ROUNDING
+    )
 
 
 @given(st.integers(0, 999), kernels, rows, st.integers(1, 500), st.booleans())
 def test_more_work_is_never_faster(seed, kernel, counts, more, exact):
-    gpu, larger = any_gpu(seed), type(kernel)(kernel[0] + more, *kernel[1:])
-    before = gpu.kernel_s(kernel, expert_rows(counts, exact))
-    assert before <= gpu.kernel_s(larger, expert_rows(counts, exact)) * ROUNDING
-    assert before <= gpu.kernel_s(kernel, expert_rows(counts + more, exact)) * ROUNDING
+    size = kernel[0]._replace(number=kernel[0].number + more) if isinstance(kernel, Attention) else kernel[0] + more
+    gpu, larger = any_gpu(seed), type(kernel)(size, *kernel[1:])
+    before = gpu.price(kernel, expert_rows(counts, exact)).seconds
+    assert before <= gpu.price(larger, expert_rows(counts, exact)).seconds * ROUNDING
+    assert before <= gpu.price(kernel, expert_rows(counts + more, exact)).seconds * ROUNDING
 
 
 @given(st.integers(0, 999), sizes, sizes, sizes, dtypes)
@@ -108,7 +115,7 @@ def test_no_constants_beat_the_data_sheet(seed, m, n, k, dtype):
     roofline_s = max(2 * m * n * k / peak, ((m + n) * k * width + 2 * m * n) / gpu.hbm_bytes_per_s) / ROUNDING
     assert gpu.gemms_s([Gemm(m, n, k, dtype)])[0] >= roofline_s
     assert gpu.grouped_gemm_s(GroupedGemm(k, n, "fwd", dtype), expert_rows(np.array([m], float), True)) >= roofline_s
-    assert gpu.attention_s(Attention(1, m, 64, 8, 128, 128)) >= 64 * m * m * 256 / gpu.bf16_flops_per_s
+    assert gpu.attention_s(Attention(Sequences(1, m, m), 64, 8, 128, 128)) >= 64 * m * m * 256 / gpu.bf16_flops_per_s
     assert gpu.memory_s(Memory(m * n, access="adam")) >= m * n / gpu.hbm_bytes_per_s
 
 
@@ -116,9 +123,9 @@ def test_no_constants_beat_the_data_sheet(seed, m, n, k, dtype):
 def test_arrays_match_single_ranks_even_with_no_rows(kernel):
     gpu, counts = shipped_gpu(H100), np.random.default_rng(0).integers(0, 3000, (2, 3, 4)).astype(float)
     counts[0, 0] = 0
-    each = [[gpu.kernel_s(kernel, expert_rows(rank, True)) for rank in draw] for draw in counts]
+    each = [[gpu.price(kernel, expert_rows(rank, True)).seconds for rank in sample] for sample in counts]
     assert np.isfinite(each).all()
-    np.testing.assert_allclose(np.broadcast_to(gpu.kernel_s(kernel, expert_rows(counts, True)), (2, 3)), each)
+    np.testing.assert_allclose(np.broadcast_to(gpu.price(kernel, expert_rows(counts, True)).seconds, (2, 3)), each)
 
 
 def test_empty_kernels_take_their_floor():
@@ -131,3 +138,22 @@ def test_empty_kernels_take_their_floor():
 def test_large_gemms_reach_the_published_rate(name, measured_tflops):
     seconds = shipped_gpu(load_topology(name)).gemms_s([Gemm(16384, 16384, 16384)])[0]
     assert 2 * 16384**3 / seconds / 1e12 == pytest.approx(measured_tflops, rel=0.04)
+
+
+@given(st.integers(1, 300), st.integers(0, 300), st.sampled_from([0, 32, 100]), st.booleans())
+def test_queries_see_the_keys_that_their_mask_allows(query_len, cached, window, chunked):
+    key, query = np.arange(query_len + cached), np.arange(cached, query_len + cached)[:, None]
+    in_window = (query // window == key // window if chunked else query - key < window) if window else True
+    seen = ((key <= query) & in_window).sum() / query_len
+    kernel = Attention(Sequences(1, query_len, query_len + cached), 1, 1, 8, 8, window=window, chunked=chunked)
+    assert kernel.keys_per_query == pytest.approx(seen, abs=0.51)  # half of the diagonal
+
+
+def test_one_query_still_reads_every_key():
+    gpu = shipped_gpu(load_topology("h100"))
+    assert gpu.attention_s(Attention(Sequences(64, 1, 2**17), 8, 8, 128, 128)) >= 64 * 2**17 * 8 * 512 / 3.35e12
+
+
+def test_a_kernel_without_a_price_is_an_error():
+    with pytest.raises(TypeError, match="Sequences has no price"):
+        shipped_gpu(load_topology("h100")).price(Sequences(1, 1, 1))

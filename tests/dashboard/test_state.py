@@ -98,7 +98,7 @@ def test_offered_values_are_legal_and_keep_the_batch(visit):
     for name, values in offered.items():
         for value in values or ():
             legal = choices.with_value(plan, name, value)
-            assert not choices.refusal(legal)
+            assert not choices.error(legal)
             assert legal.global_batch == plan.global_batch or name in ("schedule", "vp")
             assert getattr(legal, name) in (value, (value,))
 
@@ -114,7 +114,7 @@ def test_the_plan_gives_way_to_any_preset_or_size(visit, change):
     with visit.attempt("control"):
         visit.change_and_repair("control", change)
     assert not (visit.message and visit.message.is_error)
-    assert not choices_of(visit.scenario).refusal(visit.scenario.plan)
+    assert not choices_of(visit.scenario).error(visit.scenario.plan)
     assert change.items() <= visit.scenario.document.items()
 
 

@@ -5,7 +5,7 @@ import pytest
 import moesim
 from moesim.base.schema import parse
 from moesim.train.plan.defaults import complete_plan
-from moesim.train.plan.frameworks import framework_objections
+from moesim.train.plan.support import unsupported
 
 CHOICES = {
     "tp": [1, 1, 2], "cp": [1, 1, 2], "pp": [1, 2, 4], "ep": [1, 4, 8], "etp": [1, 1, 2], "vp": [None, None, 2],
@@ -34,7 +34,7 @@ def exports():
                 document = {"model": model, "topology": "h100", "gpus": 32, "plan": plan}
                 try:
                     complete = complete_plan(parse(moesim.Plan, plan), model, h100, 32)
-                    if framework_objections(complete, model, 32, drops_tokens=framework == "megatron"):
+                    if unsupported(complete, model, 32, drops_tokens=framework == "megatron"):
                         continue
                     scenario = moesim.load(document | {"routing": rng.choice(routings)})
                     launch = moesim.export_launch(scenario, allow_oom=True)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from moesim import InputError
 from moesim.accuracy.nccl_log import parse_nccl_log
 from moesim.base.files import shipped
-from moesim.interop.discover import draft_topology, parse_matrix, parse_slurm
+from moesim.hardware.slurm import parse_slurm
+from moesim.interop.discover import draft_topology, parse_matrix
 from moesim.interop.launch.importing import parse_launch
 from moesim.model.layout import format_layout, parse_layout
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moesim import InputError
+from moesim import InputError, export_launch
 from moesim.interop.launch.importing import parse_launch
 from moesim.interop.launch.spelling import megatron_flag_names
 
@@ -84,3 +84,10 @@ def test_unmodelled_flags_are_sorted_by_effect():
         "--our-own-flag",
         "--lr",
     ]
+
+
+def test_the_rank_order_travels_as_megatrons_flag():
+    scenario = imported("--use-tp-pp-dp-mapping").scenario
+    assert scenario.plan.rank_order == "tp-cp-ep-pp-dp"
+    assert "--use-tp-pp-dp-mapping" in export_launch(scenario).arguments
+    assert "--use-tp-pp-dp-mapping" not in export_launch(imported("").scenario).arguments

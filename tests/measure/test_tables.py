@@ -70,7 +70,7 @@ def test_launch_times_calibrate_the_measuring_stack_alone(tmp_path):
         ("gpus,sent_kib", "2,1 2 / 3", "2 groups of 2"),
         ("op,sms_held", "gemm_4x4,8", "gemm_MxNxK"),
         ("op,sms_held", "gemm_4x4x4,132", "leaves none"),
-        (f"ep,{LAYER}", "2,64,64,4,1,8,2 2 2", "4 counts"),
+        (f"ep,{LAYER}", "2,64,64,4,1,8,2 2 2", "3 counts for 4 experts"),
         (f"ep,{LAYER}", "3,64,64,4,1,8,2 2 2 2", "ep = 3"),
     ],
 )

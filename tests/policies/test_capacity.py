@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moesim
-from moesim.routing.capacity import count_picks, drop_overflow, spill_overflow
+from moesim.routing.capacity import count_routed, drop_overflow, spill_overflow
 from moesim.routing.demand import Batch
 from moesim.routing.policies.select import best
 from moesim.routing.pool import sample_demand
@@ -30,7 +30,7 @@ def test_spill_drops_only_when_every_other_expert_is_full(tokens, top_k, capacit
     scores = np.random.default_rng(seed).normal(np.arange(6), size=(tokens, 6))
     ids = best(scores, top_k)
     kept, first = spill_overflow(ids, scores, capacity), drop_overflow(ids, 6, capacity)
-    load = count_picks(kept, 6)
+    load = count_routed(kept, 6)
     assert load.max() <= capacity
     assert (kept[first >= 0] == first[first >= 0]).all()
     for row in kept:
@@ -43,8 +43,8 @@ def counts_of(**fields):
     demand = sample_demand(routing, routed_model(routing, MODEL), BATCH)
     if demand.ids is None:
         return demand.counts, demand.dropped_share
-    samples = np.unique(demand.draw_of)
-    return np.array([[count_picks(ids, 16) for ids in demand.ids(sample)] for sample in samples]), demand.dropped_share
+    samples = np.unique(demand.sample_of)
+    return np.array([[count_routed(ids, 16) for ids in demand.ids(sample)] for sample in samples]), demand.dropped_share
 
 
 def source_of(name):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import moesim
-from moesim.routing.capacity import count_picks
+from moesim.routing.capacity import count_routed
 from moesim.routing.demand import Batch
 from moesim.routing.policies import pooling
 from moesim.routing.policies.router import Router
@@ -17,7 +17,7 @@ STRENGTHS = ("skew", "lasting_skew", "noise", "temperature", "exponent")
 def loads(routing, model, tokens):
     model = routed_model(routing, moesim.load_model(model))
     router = Router(routing, model)
-    return count_picks(next(router.route(router.random(), tokens, tokens)).ids, model.experts) / (tokens * model.top_k)
+    return count_routed(next(router.route(router.random(), tokens, tokens)).ids, model.experts) / (tokens * model.top_k)
 
 
 @pytest.mark.parametrize("tokens", [8192, 262144])

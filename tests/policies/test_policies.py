@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import moesim
-from moesim.routing.capacity import count_picks
+from moesim.routing.capacity import count_routed
 from moesim.routing.demand import Batch, natural_demand
 from moesim.routing.policies.logits import Logits
 from moesim.routing.policies.router import Router
@@ -33,7 +33,7 @@ def test_traces_are_well_formed_and_seeded(policy):
     ordered = np.sort(trace.ids)
     assert trace.ids.shape[:2] == (300, 2) and trace.seq_lens.tolist() == [128, 128, 44]
     assert ((np.diff(ordered) > 0) | (ordered[..., :-1] < 0)).all()
-    assert (trace.counts[:, 1].sum(0) == count_picks(trace.ids[:, 1], 16)).all()
+    assert (trace.counts[:, 1].sum(0) == count_routed(trace.ids[:, 1], 16)).all()
     assert np.array_equal(trace.ids, again.ids) and not np.array_equal(trace.ids, other.ids)
 
 
@@ -85,7 +85,7 @@ def test_sampled_experts_follow_the_routers_distribution(monkeypatch, temperatur
     monkeypatch.setattr(Logits, "of_tokens", lambda self, random, means: np.tile(logits, (len(means), 1)))
     router = Router(Routing(policy="sampled", temperature=temperature), moesim.load_model("mixtral-8x7b"))
     first = next(router.route(router.random(), 50000, 50000)).ids[:, 0]
-    assert count_picks(first, 8) / 50000 == pytest.approx(softmax(logits / temperature), abs=0.006)
+    assert count_routed(first, 8) / 50000 == pytest.approx(softmax(logits / temperature), abs=0.006)
 
 
 def test_random_loads_are_binomial():

@@ -10,7 +10,7 @@ import pytest
 
 import moesim
 from moesim.routing import pool
-from moesim.routing.capacity import count_picks
+from moesim.routing.capacity import count_routed
 from moesim.routing.demand import POOL_CELLS, Batch, natural_demand
 from moesim.routing.policies.pooling import policy_demand
 from moesim.routing.policies.router import Router
@@ -33,8 +33,8 @@ def test_a_policys_pool_is_as_skewed_as_fresh_samples(small, policy):
     model, routing = small().model, Routing(policy=policy)
     demand, router = policy_demand(routing, model, Batch(32, 1024, 1024), by_layer=False), Router(routing, model)
     random = np.random.default_rng(1)
-    fresh = [sum(count_picks(next(router.route(random, 1024, 1024)).ids, 64) for _ in range(32)) for _ in range(12)]
-    pooled = [count_picks(demand.ids(sample), 64) for sample in range(24)]
+    fresh = [sum(count_routed(next(router.route(random, 1024, 1024)).ids, 64) for _ in range(32)) for _ in range(12)]
+    pooled = [count_routed(demand.ids(sample), 64) for sample in range(24)]
     assert np.std(pooled) == pytest.approx(np.std(fresh), rel=0.12)
 
 
@@ -57,9 +57,9 @@ def test_a_node_limit_saves_cross_node_bytes(small):
 @pytest.mark.parametrize("policy", ["softmax", "sinkhorn"])
 def test_samples_belong_to_one_layer_on_request_and_ranks_can_share_a_sequence(small, policy):
     demand = policy_demand(Routing(policy=policy), small().model, Batch(6, 512, 2048), by_layer=True)
-    assert len(np.unique(demand.draw_of)) == demand.draw_of.size
+    assert len(np.unique(demand.sample_of)) == demand.sample_of.size
     if policy == "softmax":
-        likeness = np.corrcoef([count_picks(ids, 64) for ids in demand.ids(0)])[0]
+        likeness = np.corrcoef([count_routed(ids, 64) for ids in demand.ids(0)])[0]
         assert len(likeness) == 6 and likeness[1:4].min() > 0.8 > likeness[4:].max()
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 
-from moesim.routing.capacity import count_picks
+from moesim.routing.capacity import count_routed
 from moesim.routing.policies.balance import balanced_assignment, expert_choice, sinkhorn_scores
 from moesim.routing.policies.select import second_by_chance, softmax, top_k_experts
 
@@ -83,7 +83,7 @@ def test_sinkhorn_only_rescales_and_is_doubly_stochastic():
 def test_base_is_within_a_percent_of_the_optimal_assignment(seed):
     logits = skewed_logits(512, 32, seed)
     ids, seats = balanced_assignment(logits, 1), np.repeat(logits, 16, axis=1)
-    assert (count_picks(ids, 32) == 16).all()
+    assert (count_routed(ids, 32) == 16).all()
     assert np.take_along_axis(logits, ids, 1).sum() > 0.99 * seats[linear_sum_assignment(seats, maximize=True)].sum()
 
 
@@ -92,4 +92,4 @@ def test_base_gives_every_token_distinct_experts_and_overfills_none(tokens, expe
     top_k = min(top_k, experts)
     ids = balanced_assignment(skewed_logits(tokens, experts, seed), top_k)
     assert (np.diff(np.sort(ids), prepend=-1) > 0).all()
-    assert count_picks(ids, experts).max() == -(-tokens * top_k // experts)
+    assert count_routed(ids, experts).max() == -(-tokens * top_k // experts)

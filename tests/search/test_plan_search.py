@@ -1,7 +1,6 @@
 import random
 from collections import Counter
 from itertools import product
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +10,11 @@ from moesim.base.documents import to_yaml
 from moesim.base.errors import InputError
 from moesim.routing.trace import Trace
 from moesim.search.bounds import Bounds
+from moesim.search.chunk_bounds import chunk_bound_s, least_actions, written_actions
 from moesim.search.plans import HEADROOM
 from moesim.search.space import Space
-from moesim.search.steady_bounds import SteadyBounds, _written, least_actions
 from moesim.train.job import Job
+from moesim.train.shared import Shared
 from moesim.train.step import Step
 
 MODEL = {"base": "deepseek-v2-lite", "layers": 6, "experts": 16, "top_k": 4, "mtp_layers": 1}
@@ -62,6 +62,13 @@ SETTINGS = {
                        "plan__global_batch": 28},
     "slow NIC, no pipeline": {"topology__slow": [{"part": "nic", "speed": 0.1}], "plan__pp": 1, "routing": "natural",
                               "plan__global_batch": 16},
+    "thin NICs": {"topology__nic_gbps": 10, "topology__nics_per_node": 1},
+    "ECMP, scattered": {"gpus": 32, "topology__load_balancing": "ecmp", "topology__allocation": "scattered"},
+    "listed hosts": {"gpus": 32, "topology__oversubscription": 8, "topology__allocation": "a1,b[1-3]",
+                     "topology__leaf_hosts": ["a[1-4]", "b[1-4]"]},
+    "a part of a pod": {"gpus": 32, "topology__oversubscription": 8, "topology__nodes_per_leaf": 3},
+    "PCIe, pp inside dp": {"topology__nvlink_kind": "pcie", "plan__rank_order": "tp-cp-ep-pp-dp"},
+    "experts outside dp": {"plan__rank_order": "tp-dp-cp-ep-pp", "routing": "natural"},
     "dense": {"model": {"base": "llama3-8b", "layers": 10, "tied_embeddings": True}, "topology": "mi300x"},
 }  # fmt: skip
 
@@ -70,13 +77,12 @@ SETTINGS = {
 def test_bounds_never_exceed_the_simulation(name, trace):
     space = Space(scenario(**SETTINGS[name] | ({"routing": trace} if name == "trace" else {})), any_framework=True)
     bounds, chance, closeness = Bounds(space), random.Random(name), []
-    steady = SteadyBounds(bounds)
     for group in chance.choices(space.groups, k=20):
         at = tuple(chance.choice(np.argwhere(group.legal).tolist()))
         step = step_at(space, group, at, bounds.shared)
         (rough_s, rough_gib), (seconds, gib) = bounds.of(group, routed=False), bounds.of(group)
         times = [bounds.least_traffic_s(group), rough_s[at], seconds[at]]
-        times += [steady.seconds(group, at, step.job, every_draw) for every_draw in (False, True)]
+        times += [chunk_bound_s(bounds, group, at, step.job, every_sample) for every_sample in (False, True)]
         assert max(times) <= step.seconds, step.job.plan
         assert max(bounds.least_state_gib(group), rough_gib[at], gib[at]) <= step.peak_memory_gib, step.job.plan
         closeness.append(max(times) / step.seconds)
@@ -106,10 +112,18 @@ def test_the_count_is_that_of_checking_every_plan(framework):
     assert space.count == legal > 5
 
 
-@pytest.mark.parametrize("routing", ["balanced", "natural"])
-def test_ranking_and_front_equal_an_exhaustive_run(routing):
-    given = narrow(routing=routing, **({"plan__dispatcher": "deepep", "plan__ep": 2} if routing == "natural" else {}))
-    space, shared, fastest, fitting = Space(given), {}, {}, set()
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"routing": "natural", "plan__dispatcher": "deepep", "plan__ep": 2},
+        {"topology__gpus_per_node": 2, "topology__nics_per_node": 1, "topology__nic_gbps": 20, "plan__ep": 2},
+    ],
+    ids=["balanced", "natural", "thin NICs"],
+)
+def test_ranking_and_front_equal_an_exhaustive_run(changes):
+    given = narrow(**changes)
+    space, shared, fastest, fitting = Space(given), Shared(), {}, set()
     for group, at in places(space):
         step = step_at(space, group, at, shared)
         if step.peak_memory_gib <= (1 - HEADROOM) * step.memory_limit_gib:
@@ -142,7 +156,9 @@ def test_when_nothing_fits_it_names_the_closest_and_enough_gpus():
     given = narrow(topology__memory_gib=9, gpus=2)
     found, space = moesim.search_plans(given), Space(given)
     assert not found.plans
-    assert found.closest.result.peak_memory_gib == min(step_at(space, *at, {}).peak_memory_gib for at in places(space))
+    assert found.closest.result.peak_memory_gib == min(
+        step_at(space, *at, None).peak_memory_gib for at in places(space)
+    )
     assert found.with_more_gpus.result.fits
     assert found.with_more_gpus.scenario.gpus > 2
 
@@ -156,10 +172,9 @@ def test_only_what_the_framework_runs_is_offered():
 
 @pytest.mark.parametrize(("pp", "count"), [(4, 3), (4, 5), (4, 7), (4, 10), (4, 15), (8, 18), (8, 36), (4, 16)])
 def test_short_runs_count_the_actions_of_uneven_rounds(pp, count):
-    plan = SimpleNamespace(schedule="interleaved", pp=pp, vp=3, a2a_overlap=True)
     for rank in range(pp):
-        counted = least_actions(SimpleNamespace(plan=plan, micro_batches=count), rank)
-        assert +Counter(counted) == _written(rank, "interleaved", pp, 3, count, True)
+        counted = least_actions(rank, "interleaved", pp, 3, count, True)
+        assert +Counter(counted) == written_actions(rank, "interleaved", pp, 3, count, True)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -167,8 +182,8 @@ def test_the_bound_sees_gradients_that_cross_a_slow_nic(overlap):
     fixed = {"gpus": 16, "plan__pp": 1, "plan__ep": 8, "topology__slow": [{"part": "nic", "speed": 0.05}]}
     space = Space(narrow(**fixed, plan__dp_overlap=overlap))
     group, at = places(space)[0]
-    step = step_at(space, group, at, {})
-    assert 0.8 * step.seconds < SteadyBounds(Bounds(space)).seconds(group, at, step.job, False) <= step.seconds
+    step = step_at(space, group, at, None)
+    assert 0.8 * step.seconds < chunk_bound_s(Bounds(space), group, at, step.job, False) <= step.seconds
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,11 @@ from moesim.routing.traffic import route
 def test_a_long_trace_is_replayed_whole_and_a_short_one_in_runs(ids, counts, model):
     trace = Trace("t", counts[None], ids=ids)
     demand = replay_demand(trace, model, Batch(4, 32, 32))
-    assert sorted(demand.ids(sample).tolist() for sample in demand.draw_of[3]) == sorted(
+    assert sorted(demand.ids(sample).tolist() for sample in demand.sample_of[3]) == sorted(
         ids[:, 3].reshape(2, 4, 32, 2).tolist()
     )
     demand = replay_demand(trace, model, Batch(4, 300, 300))
-    runs, looped = demand.ids(demand.draw_of[3, 0]), np.tile(ids[:, 3], (3, 1))
+    runs, looped = demand.ids(demand.sample_of[3, 0]), np.tile(ids[:, 3], (3, 1))
     assert all(any(np.array_equal(run, looped[at : at + 300]) for at in range(256)) for run in runs)
     assert len({run.tobytes() for run in runs}) == 4
     assert "stretched 4.7 times" in demand.notes[0]
@@ -27,7 +27,7 @@ def test_a_long_trace_is_replayed_whole_and_a_short_one_in_runs(ids, counts, mod
 
 def test_counts_keep_their_shares_and_fill_missing_layers(counts, model):
     demand = replay_demand(Trace("t", counts[None, [0, 6]] * 1.0, (1, 7)), model, Batch(2, 512, 512))
-    assert demand.counts[demand.draw_of[:, 0], 1] == pytest.approx(2 * counts[[0, 0, 0, 0, 6, 6, 6]], abs=1e-3)
+    assert demand.counts[demand.sample_of[:, 0], 1] == pytest.approx(2 * counts[[0, 0, 0, 0, 6, 6, 6]], abs=1e-3)
 
 
 def test_another_model_is_an_error_unless_adapted(counts):
@@ -48,7 +48,7 @@ def test_copies_match_a_count_token_by_token(seed, ranks, per_domain):
     copies = route(demand, Placement(slots[None]), model, np.arange(ranks) // per_domain, 9).copies
     rank_of = {expert: slot // 2 for slot, expert in enumerate(slots)}
     tokens = [[rank_of[expert] for expert in token if expert in rank_of] for token in ids[-1]]
-    assert copies.picks[0, -1].tolist() == [sum(each.count(rank) for each in tokens) for rank in range(ranks)]
+    assert copies.assignments[0, -1].tolist() == [sum(each.count(rank) for each in tokens) for rank in range(ranks)]
     assert copies.ranks[0, -1].tolist() == [sum(rank in each for each in tokens) for rank in range(ranks)]
     assert copies.domains[0, -1].sum() == sum(len({rank // per_domain for rank in each}) for each in tokens)
 
@@ -71,6 +71,9 @@ def test_warm_up_rows_are_left_out_unless_kept(tmp_path, cli, small, ids):
     assert dropped["notes"][0].startswith("500 of the 756 tokens")
     assert dropped["notes"][1].startswith("3 padding")
     assert kept["suspect"][0].startswith("500 of the 756 tokens")
+
+    cli("trace", "convert", warm, "--keep-repeats", "-o", stored := tmp_path / "stored.npz")
+    assert moesim.read_trace(stored).tokens == 756
 
     def step_time_s(**routing):
         return moesim.simulate(small(model__experts=16, model__top_k=2, routing=routing)).step_time_s

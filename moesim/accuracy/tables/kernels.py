@@ -7,14 +7,15 @@ from pydantic import BeforeValidator, Field
 
 from moesim.accuracy.tables.kind import TableKind, direct
 from moesim.base.errors import InputError
-from moesim.base.schema import AnyCase, Count, CountOrZero, Positive, Record, parse
+from moesim.base.schema import AnyCase, Count, CountOrZero, Positive, Record
+from moesim.cost.collectives import Network
 from moesim.cost.kernels import US, Gpu, expert_rows
-from moesim.hardware.topology import Topology
-from moesim.model.architecture import MAX_EXPERTS, Model
-from moesim.model.kernels import BF16_BYTES, FP32_BYTES, Attention, Gemm, GroupedGemm, Memory
-from moesim.model.layers.mlp import moe_operators
-from moesim.model.operators import Shard
-from moesim.train.software import constants_for
+from moesim.cost.price import Pricer
+from moesim.hardware.topology import Topology, constants_for
+from moesim.model.architecture import MAX_EXPERTS
+from moesim.model.layers.moe import Moe
+from moesim.model.operators import Operator, Shard, whole_sequences
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Attention, Gemm, GroupedGemm, Memory, Sequences
 
 FOLDS = 5
 Dtype = Annotated[Literal["bf16", "fp8", "fp8-blockwise", "mxfp8", "fp32"], AnyCase]
@@ -29,6 +30,11 @@ def gpu_of(topology: Topology, dtype: str = "bf16") -> Gpu:
     if "fp8" in dtype and not topology.fp8_tflops:
         raise InputError(f"{topology.name} has no FP8. Set fp8_tflops in its topology.")
     return Gpu(topology, constants_for(topology))
+
+
+def pricer_of(topology: Topology, **place: Any) -> Pricer:
+    gpu = gpu_of(topology)
+    return Pricer(gpu, Network(topology, gpu.constants), **place)
 
 
 class GemmRow(Record):
@@ -68,7 +74,8 @@ class AttentionRow(Record):
 
 
 def _attention(row: AttentionRow, topology: Topology) -> dict[str, float]:
-    gpu, kernel = gpu_of(topology), Attention(**row.__dict__)
+    sequences = Sequences(row.batch, row.seq_len, row.seq_len)
+    gpu, kernel = gpu_of(topology), Attention(sequences, row.heads, row.kv_heads, row.qk_dim, row.v_dim)
     return {"fwd_us": gpu.attention_s(kernel) / US, "bwd_us": gpu.attention_s(kernel._replace(backward=True)) / US}
 
 
@@ -94,20 +101,25 @@ class LayerRow(Record):
     tokens: Count
     tokens_per_expert: RowCounts
 
+    def operators(self, **shard: bool) -> list[Operator]:
+        """Of the layer that `moesim measure` times."""
+        if len(self.tokens_per_expert) != self.experts:
+            raise InputError(f"tokens_per_expert has {len(self.tokens_per_expert)} counts for {self.experts} experts.")
+        if self.top_k > self.experts:
+            raise InputError(f"top_k = {self.top_k} of {self.experts} experts. Choose 1 to {self.experts}.")
+        measured = Shard(whole_sequences(1, self.tokens), grad_bytes=BF16_BYTES, fp32_router_input=True)
+        return Moe(self.hidden, self.experts, self.top_k, self.expert_width).mixture(measured._replace(**shard))  # type: ignore[arg-type]
+
 
 def _layer(row: LayerRow, topology: Topology) -> dict[str, float]:
-    if len(row.tokens_per_expert) != row.experts:
-        raise InputError(f"tokens_per_expert has {len(row.tokens_per_expert)} counts for {row.experts} experts.")
-    sizes = {name: getattr(row, name) for name in ("hidden", "expert_width", "experts", "top_k")}
-    model = parse(Model, {"layers": 1, "vocab": 1, "heads": 1, "head_dim": 1, **sizes})
-    operators = moe_operators(model, Shard(seq_len=row.tokens, grad_bytes=BF16_BYTES, fp32_router_input=True))
-    gpu, load = gpu_of(topology), expert_rows(np.array(row.tokens_per_expert, float), exact=True)
-    forward_s = sum(gpu.kernel_s(kernel, load) for op in operators for kernel in op.forward)
-    backward_s = sum(gpu.kernel_s(kernel, load) for op in operators for kernel in (*op.backward, *op.weight))
+    operators = row.operators()
+    pricer = pricer_of(topology, experts=expert_rows(np.array(row.tokens_per_expert, float), exact=True))
+    forward_s = sum(pricer.price(kernel).seconds for op in operators for kernel in op.forward)
+    backward_s = sum(pricer.price(kernel).seconds for op in operators for kernel in (*op.backward, *op.weight))
     return {
         "fwd_us": float(forward_s) / US,
         "fwd_bwd_us": float(forward_s + backward_s) / US,
-        "saved_bytes": float(sum(op.saved_bytes + op.saved_row_bytes * load.rows for op in operators)),
+        "saved_bytes": float(sum(op.saved_bytes + op.saved_row_bytes * pricer.experts.rows for op in operators)),
     }
 
 

@@ -14,14 +14,13 @@ from moesim.cost.dispatch import DISPATCHERS, domains_of, exchanges, token_bytes
 from moesim.cost.kernels import US
 from moesim.hardware.fabric import Wiring, wire
 from moesim.hardware.routes import ring_of
-from moesim.hardware.topology import MAX_GPUS, Topology
+from moesim.hardware.topology import MAX_GPUS, Topology, constants_for
 from moesim.model.architecture import Model
 from moesim.routing.demand import Batch, balanced_demand
 from moesim.routing.placement import resolve_placement
 from moesim.routing.traffic import route
-from moesim.train.plan.fields import Dispatcher
+from moesim.train.plan.fields import DispatcherName
 from moesim.train.plan.legality import MAX_EXPERT_RANKS
-from moesim.train.software import constants_for
 
 LARGE_BYTES = 2**20
 SMALL = "under 1 MiB"
@@ -53,12 +52,12 @@ class CollectiveRow(Record):
 def _collective(row: CollectiveRow, topology: Topology, folder: Path) -> Predictor:
     ring = ring_of(wiring_of(topology, row.gpus, row.gpus_per_domain), np.arange(row.gpus)[None])
     return Predictor(
-        lambda hardware: {"time_us": network_of(hardware).collective_s(row.op, ring, row.bytes_per_rank) / US}
+        lambda hardware: {"time_us": network_of(hardware).collective(row.op, ring, row.bytes_per_rank).seconds / US}
     )
 
 
 class DispatchRow(Record):
-    dispatcher: Annotated[Dispatcher, AnyCase]
+    dispatcher: Annotated[DispatcherName, AnyCase]
     op: Annotated[Literal["dispatch", "combine"], AnyCase]
     dtype: Annotated[Literal["bf16", "fp8"], AnyCase] = "bf16"
     ep: Count = Field(le=MAX_EXPERT_RANKS)
@@ -84,10 +83,12 @@ def _dispatch(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:
     traffic = route(demand, resolve_placement("contiguous", model, row.ep), model, domain_of, row.tokens_per_rank)
     dispatcher = DISPATCHERS[row.dispatcher]
     hops = dispatcher.hops(traffic.copies, domain_of, row.tokens_per_rank)
-    exchange = exchanges(dispatcher, hops, wiring, ranks)[row.op == "combine"]
+    load = exchanges(dispatcher, hops, wiring, ranks)[row.op == "combine"].load()
     size, sms = token_bytes(row.hidden, row.dtype == "fp8"), row.sms or dispatcher.sms or 0
     return Predictor(
-        lambda hardware: {"time_us": float(exchange.seconds(network_of(hardware), size, sms, row.hidden)[0]) / US}
+        lambda hardware: {
+            "time_us": dispatcher.transfer(network_of(hardware), load, size, row.hidden, sms).seconds.item() / US
+        }
     )
 
 

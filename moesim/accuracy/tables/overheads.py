@@ -7,17 +7,16 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from moesim.accuracy.tables.kernels import gpu_of, pricer_of
 from moesim.accuracy.tables.kind import Predictor, TableKind, direct
-from moesim.accuracy.tables.parallel import layer_job
 from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, CountOrZero, Record
 from moesim.cost.kernels import US, expert_rows
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import MAX_EXPERTS
-from moesim.model.kernels import BF16_BYTES, Attention, Gemm, GroupedGemm, Memory
-from moesim.model.layers.mlp import mlp_operators
-from moesim.model.operators import Shard, linear, norm
-from moesim.train.host import Host
+from moesim.model.layers.mlp import Mlp
+from moesim.model.operators import Shard, linear, norm, whole_sequences
+from moesim.model.tasks import BF16_BYTES, Attention, Gemm, GroupedGemm, Memory, Sequences
 
 
 class LaunchRow(Record):
@@ -26,17 +25,16 @@ class LaunchRow(Record):
 
 
 def _launch(row: LaunchRow, topology: Topology) -> dict[str, float]:
-    job, shard = layer_job(topology), Shard()
-    host = Host(job)
+    pricer, shard = pricer_of(topology), Shard(whole_sequences(1, 1))
     if row.operator == "sync":
-        return {"time_us": (host.sync_s or 0) / US}
+        return {"time_us": pricer.gpu.constants.sync_us * pricer.gpu.constants.host_slowdown}
     operators = {
         "linear": [linear(shard, "linear", 1, 1, None)],
         "norm": [norm("norm", 1, 1)],
-        "mlp": mlp_operators(job.model, shard, 1, "mlp", "mlp"),
+        "mlp": Mlp(1, 1).projections(shard, "mlp", "mlp"),
     }[row.operator]
     kernels = [kernel for op in operators for kernel in (*op.forward, *op.backward, *op.weight)]
-    return {"time_us": sum(map(host.kernel_s, kernels)) / US}
+    return {"time_us": sum(pricer.price(kernel).host_s for kernel in kernels) / US}
 
 
 class ContentionRow(Record):
@@ -58,7 +56,7 @@ def _contention(row: ContentionRow, topology: Topology, folder: Path) -> Predict
         case "grouped_gemm", int(experts), int(rows), int(inputs), int(outputs) if experts <= MAX_EXPERTS:
             kernel, load = GroupedGemm(inputs, outputs, "fwd"), expert_rows(np.full(experts, float(rows)), exact=True)
         case "attention", int(heads), int(length), int(width):
-            kernel = Attention(1, length, heads, heads, width, width)
+            kernel = Attention(Sequences(1, length, length), heads, heads, width, width)
         case "swiglu", int(rows), int(width):
             kernel = Memory(3 * rows * width * BF16_BYTES)
         case _:
@@ -67,10 +65,10 @@ def _contention(row: ContentionRow, topology: Topology, folder: Path) -> Predict
         raise InputError(f"sms_held = {row.sms_held} leaves none of the {topology.sms} SMs of {topology.name}.")
 
     def values(hardware: Topology) -> dict[str, float]:
-        job = layer_job(hardware)
-        held = job.dispatcher_sms if row.sms_held == "nccl" else row.sms_held
-        loss = 0 if isinstance(kernel, Memory) else job.sm_loss(held)
-        return {"time_us": float(job.gpu.kernel_s(kernel, load)) * (1 + loss) / US}
+        gpu = gpu_of(hardware)
+        held = min(round(gpu.constants.nccl_sms), (gpu.sms + 1) // 2) if row.sms_held == "nccl" else row.sms_held
+        loss = 0 if isinstance(kernel, Memory) else gpu.sm_loss(held)
+        return {"time_us": float(gpu.price(kernel, load).seconds) * (1 + loss) / US}
 
     return Predictor(values)
 

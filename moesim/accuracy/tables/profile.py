@@ -15,7 +15,7 @@ from moesim.cost.kernels import US
 from moesim.hardware.topology import Topology
 from moesim.scenario.scenario import Scenario, load
 from moesim.sim.streams import COMPUTE
-from moesim.train.job import Shared
+from moesim.train.shared import Shared
 from moesim.train.step import prepare
 
 _COLUMN_OF_PART = {"dense_gemm": "gemm_busy_us", "expert_gemm": "gemm_busy_us", "attention": "flash_us"}
@@ -28,7 +28,7 @@ class PhaseRow(Record):
 
 @cache
 def profiled_scenario() -> tuple[Scenario, Shared]:
-    return load(shipped("examples") / "deepseek-v3.yaml"), {}
+    return load(shipped("examples") / "deepseek-v3.yaml"), Shared()
 
 
 @lru_cache(maxsize=64)
@@ -38,24 +38,25 @@ def phases_us(topology: Topology) -> dict[str, dict[str, float]]:
     step = prepare(replace(scenario, topology=topology), shared)
     rank = step.job.plan.pp // 2
     kind = next(kind for kind in step.program.kinds if kind.rank == rank and kind.name == "F&B")
-    chunk = step.chunks.time(kind, step.job.pipelines[0].sites[rank], step.weights[rank], record=True)
+    group = step.job.pipelines[0].groups[rank]
+    chunk = step.chunks.time(kind, group, step.weights[rank], explain=True)
     layers = len(step.job.stage_blocks[rank])
     phases: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def add(phase: str, column: str, seconds: object) -> None:
         phases[phase][column] += float(np.mean(seconds)) / layers / US  # type: ignore[call-overload]
 
-    for task, ready_s, start_s, end_s in chunk.streams.spans or ():
+    for task, ready_s, start_s, end_s in chunk.spans or ():
         if task.stream != COMPUTE:
             phase = "{}({})".format(*task.name.lower().split())
             add(phase, "span_us", end_s - ready_s)
             add(phase, "transfer_us", end_s - start_s)
             continue
-        work, _ = task.detail
+        work = task.detail.work
         phase = f"{'mlp' if work.name in ('experts', 'shared') else 'attn'}({work.phase.replace('R', 'B').lower()})"
         add(phase, "span_us", end_s - start_s)
         stretch = 1 + (np.mean(task.seconds) - np.mean(work.seconds)) / (np.mean(work.tensor_core_s) or 1)
-        for part, seconds in work.parts.items():
+        for part, seconds in step.job.costs(group).parts(work).items():
             if part in _COLUMN_OF_PART:
                 add(phase, _COLUMN_OF_PART[part], seconds * stretch)
         if work.phase == "R":

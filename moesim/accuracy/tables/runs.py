@@ -10,14 +10,15 @@ from moesim.base.units import setting
 from moesim.hardware.topology import Topology
 from moesim.results.simulate import summarise
 from moesim.scenario.scenario import Scenario
-from moesim.train.job import Job, Shared
+from moesim.train.job import Job
+from moesim.train.shared import Shared
 from moesim.train.step import Step, prepare
 
 
 def _run(row: Any, topology: Topology, folder: Path) -> Predictor:
     written, shared = written_scenario(row, topology, folder), Shared()
     tuned = tuned_step(written, shared).job
-    filled = [name for name in tuned.scenario.plan.given() if name not in written.plan.model_fields_set]
+    filled = [name for name in tuned.setup.plan.given() if name not in written.plan.model_fields_set]
     notes = [f"plan.{name} = {setting(getattr(tuned.plan, name))}, as a tuned run would have it" for name in filled]
     if tuned.model.experts and not row.routing and tuned.routing.policy == "balanced":
         notes.append("routing is balanced, as published benchmarks force it")
@@ -31,7 +32,7 @@ def _scenario(scenario: Scenario, topology: Topology, folder: Path) -> Predictor
 
 def _predictor(job: Job, model: str, notes: list[str]) -> Predictor:
     def step_on(hardware: Topology) -> Step:
-        return Step(Job(replace(job.scenario, topology=hardware), job.plan, job.shared))
+        return Step(Job(replace(job.setup, topology=hardware), job.plan, job.shared))
 
     def values(hardware: Topology) -> dict[str, float]:
         step = step_on(hardware)

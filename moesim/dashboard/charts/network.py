@@ -10,17 +10,21 @@ import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
 
 from moesim.base import units
+from moesim.cost.dispatch import DISPATCHERS
 from moesim.dashboard.charts.style import COLOURS, DASHES, MORE, SYMBOLS, colour_bar, figure
 from moesim.results.result import AllToAll
-from moesim.train.plan.fields import DISPATCHERS
 
 _TIERS = {"nvswitch": "NVSwitches", "gpu": "GPUs", "nic": "NICs", "leaf": "Leaves", "spines": "Spines"}
 _SHADES = 20
 
 
+def _tier(node: str) -> str:
+    return "nvswitch" if node.startswith("pcie") else node.split()[0]
+
+
 def _positions(graph: nx.DiGraph) -> dict[str, tuple[float, int]]:
     """GPUs and leaves spread evenly in order; everything else stands over what it joins."""
-    tiers = {tier: sorted((n for n in graph if n.split()[0] == tier), key=lambda n: (len(n), n)) for tier in _TIERS}
+    tiers = {tier: sorted((n for n in graph if _tier(n) == tier), key=lambda n: (len(n), n)) for tier in _TIERS}
     across = {name: (at + 0.5) / len(tiers[tier]) for tier in ("gpu", "leaf") for at, name in enumerate(tiers[tier])}
     for tier, below in (("nvswitch", "gpu"), ("nic", "gpu"), ("spines", "leaf")):
         across |= {
@@ -67,7 +71,8 @@ def topology(graph: nx.DiGraph, links: list[dict[str, Any]]) -> go.Figure:
     marker = {"color": COLOURS["reference"], "symbol": "square", "size": sizes, "opacity": 1, "line_width": 0}
     drawn.add_scatter(x=x, y=y, mode="markers", marker=marker, hovertext=list(at), hoverinfo="text")
     drawn.update_xaxes(visible=False, range=[-0.01, 1.01]).update_layout(margin_t=5)
-    tiers = _TIERS if any(name.startswith("nvswitch") for name in graph) else _TIERS | {"nvswitch": "Direct links"}
+    kinds = {name.split()[0] for name in graph}
+    tiers = _TIERS if "nvswitch" in kinds else _TIERS | {"nvswitch": "PCIe" if "pcie" in kinds else "Direct links"}
     drawn.update_yaxes(tickvals=list(range(len(tiers))), ticktext=list(tiers.values()), range=[-0.2, len(tiers) - 0.8])
     return drawn.update_yaxes(showgrid=False, zeroline=False)
 
@@ -92,7 +97,7 @@ def by_ep(times: pd.DataFrame, dispatcher: str, ep: int) -> go.Figure:
     """All are all-to-alls, so marks and dashes tell them apart. The plan's own is in colour."""
     drawn = figure("EP size (ranks)", "Dispatch + combine, one layer (ms)", 380)
     for name, own in times.groupby("dispatcher", sort=False):
-        at, is_own = DISPATCHERS.index(name), name == dispatcher  # type: ignore[arg-type]
+        at, is_own = list(DISPATCHERS).index(str(name)), name == dispatcher
         drawn.add_scatter(
             x=own["ep"],
             y=own["all_to_all_s"] * 1e3,

@@ -48,7 +48,10 @@ def breakdown(result: Result, height: int) -> go.Figure:
 
 
 def memory(result: Result, height: int) -> go.Figure:
-    drawn, ranks = figure("Pipeline rank", "Memory of its fullest GPU (GiB)", height, barmode="stack"), result.memory()
+    drawn, ranks = (
+        figure("Pipeline rank", "Memory of its most loaded GPU (GiB)", height, barmode="stack"),
+        result.memory(),
+    )
     for part in result.memory_gib:
         hover = f"rank %{{x}}: %{{y:.1f}} GiB of {part}, of %{{customdata:.1f}}<extra></extra>"
         drawn.add_bar(

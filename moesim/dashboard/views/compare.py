@@ -42,7 +42,7 @@ def show(visit: Visit, result: Result) -> None:
 
     def reopen(pin: Result) -> None:
         with visit.attempt("pins"):
-            visit.adopt(pin.step.job.scenario.document)
+            visit.adopt(pin.scenario.document)
 
     with st.container(horizontal=True, gap="xsmall"):
         for at, (name, pin) in enumerate(pinned.items()):

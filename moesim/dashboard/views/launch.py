@@ -21,7 +21,7 @@ def show(visit: Visit, result: Result) -> None:
     framework = row.segmented_control("Launch with", EXPORT_FRAMEWORKS, default=default, required=True)
     allow_oom = row.toggle("Even if it does not fit")
     try:
-        export = partial(export_launch, result.step.job.scenario, framework, allow_oom)
+        export = partial(export_launch, result.scenario, framework, allow_oom)
         launch = visit.derived(f"launch {framework} {allow_oom}", export)
     except InputError as error:
         cause, *rest = str(error).splitlines()
@@ -39,6 +39,6 @@ def show(visit: Visit, result: Result) -> None:
 
 def _open_best(visit: Visit, result: Result, framework: str) -> None:
     with running(visit, "Searching plans") as progress:
-        scenario = result.step.job.scenario.override({"plan.framework": framework, "placement": "contiguous"})
+        scenario = result.scenario.override({"plan.framework": framework, "placement": "contiguous"})
         visit.adopt(search_plans(scenario, top=1, reopen="all", progress=progress).best.scenario.document)
         st.rerun()

@@ -57,12 +57,12 @@ def show(visit: Visit, result: Result) -> None:
         )
         if asked:
             with running(visit, "Placing experts") as progress:
-                found = place(job.scenario, redundant=redundant, progress=progress)
+                found = place(result.scenario, redundant=redundant, progress=progress)
                 visit.kept["placed"] = Optimised(
-                    job.scenario, found, loads_of(job), loads_of(prepare(found.scenario).job)
+                    result.scenario, found, loads_of(job), loads_of(prepare(found.scenario).job)
                 )
         placed: Optimised | None = visit.kept.get("placed")
-        if placed and {**placed.start.document, "placement": 0} == {**job.scenario.document, "placement": 0}:
+        if placed and {**placed.start.document, "placement": 0} == {**result.scenario.document, "placement": 0}:
             _outcome(visit, placed)
         else:
             st.caption("Optimise the placement to see what moving experts between GPUs would gain on this routing.")

@@ -33,7 +33,6 @@ def show(visit: Visit, result: Result) -> None:
 
 
 def _search(visit: Visit, result: Result) -> None:
-    job = result.step.job
     with st.container(horizontal=True, vertical_alignment="bottom"):
         about = "These stay as in the open plan, as do the batch, the precision and the framework."
         held = st.multiselect(
@@ -50,7 +49,9 @@ def _search(visit: Visit, result: Result) -> None:
         asked = st.button("Search", type="primary", icon=":material/search:")
     if asked:
         with running(visit, "Searching plans") as progress:
-            start = job.scenario.with_plan(job.scenario.plan.replace(**{name: result.plan[name] for name in held}))
+            start = result.scenario.with_plan(
+                result.scenario.plan.replace(**{name: result.plan[name] for name in held})
+            )
             reopen = [name for name in SEARCHED if name not in held] if held else "all"
             found = search_plans(
                 start, reopen=reopen, any_framework=any_framework, full_front=whole_front, progress=progress
@@ -100,7 +101,7 @@ def _ranking(visit: Visit, found: Search, current: Result) -> None:
             for cell, text in zip(cells, texts, strict=True):
                 cell.text(text)
             with buttons.container(horizontal=True, gap="xsmall", wrap=False):
-                is_open = each.scenario == current.step.job.scenario
+                is_open = each.scenario == current.scenario
                 st.button("Open", key=f"open-{at}", on_click=partial(_open, visit, each), disabled=is_open)
                 full = visit.is_pinned(each.result) or len(visit.pins) >= MAX_PINS
                 st.button("Pin", key=f"pin-{at}", on_click=partial(visit.pin, each.result), disabled=full)

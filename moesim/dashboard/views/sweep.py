@@ -28,7 +28,7 @@ SUGGESTED = 8
 
 def _suggested(visit: Visit, result: Result, field: str) -> str:
     section, _, name = field.rpartition(".")
-    value = getattr(getattr(result.step.job, section) if section else result.step.job.scenario, name)
+    value = getattr(getattr(result.step.job, section) if section else result.scenario, name)
     if section == "plan" and (legal := choices_of(visit.scenario).legal_values(visit.plan, name)):
         values = legal[-SUGGESTED:]
     elif field == "topology":
@@ -65,13 +65,13 @@ def show(visit: Visit, result: Result) -> None:
         asked = st.button("Run sweep", type="primary")
     if asked:
         with running(visit, "Sweeping") as progress:
-            scenario, axes = result.step.job.scenario, parse_axes(assignments)
+            scenario, axes = result.scenario, parse_axes(assignments)
             check_sweep(scenario, axes)
             # One worker is this thread, which alone is confined to the visitor's folder.
             visit.kept["sweep"] = (scenario, sweep(scenario, axes, workers=1, progress=progress))
     if "sweep" in visit.kept:
         scenario, swept = visit.kept["sweep"]
-        if scenario != result.step.job.scenario:
+        if scenario != result.scenario:
             st.warning("The scenario has changed since this sweep. Run it again to follow.")
         _swept(swept, name)
 
@@ -97,7 +97,7 @@ def _swept(swept: Sweep, name: str) -> None:
 
 def what_would_help(visit: Visit, result: Result) -> None:
     with st.spinner("Trying each change"):
-        found = visit.derived("what_if", lambda: what_if(result.step.job.scenario))
+        found = visit.derived("what_if", lambda: what_if(result.scenario))
     (own_mark, *marks), lines = footnotes([result.caveats, *(each.caveats for each in found.changes)])
     rows = [
         (

@@ -1,4 +1,4 @@
-# Constants of single kernels. `prior` and `by_scope` are starting values; `fit` names the table that settles each scope.
+# Constants of single kernels. `prior` and `by_scope` are starting values; `fit` names the table that fits each scope.
 # Values fitted for `all` on the H100 carry over to other GPUs as shares of their own data sheets.
 
 kernel_floor_us: {unit: us, range: [0.1, 200], prior: 1, fit: {memory_ops: [all]},

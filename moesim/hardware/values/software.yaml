@@ -54,7 +54,7 @@ sm_contention: {unit: ratio, range: [0.2, 4], prior: 1.8, by_scope: {deepseek: 1
 ring_sms: {unit: SMs, range: [1, 64], prior: 8, about: SMs that NCCL holds to gather weights or scatter gradients}
 overlapped_transfer_slowdown: {unit: ratio, range: [1, 2.5], prior: 1.15, by_scope: {pytorch: 1}, spread: 0.2,
   fit: {dualpipe_profile: [deepseek], runs: [megatron]},
-  about: An all-to-all beneath compute against the same one alone}
+  about: An all-to-all that overlaps with compute against the same one alone}
 tp_hidden_share: {unit: share, range: [0.05, 1], prior: 0.7, fit: {runs: []}, spread: 0.3,
   about: How much of an overlapped TP or CP transfer its kernel hides}
 rank_jitter: {unit: share, range: [0.0001, 0.2], prior: 0.01, by_scope: {pytorch: 0.0001}, fit: {runs: [all]},

@@ -39,16 +39,15 @@ def model_flags(model: Model) -> Flags:
         flags |= {"group-query-attention": True, "num-query-groups": model.key_heads}
     if model.qk_norm or model.kv_lora_rank:  # under MLA it normalises the latents, as moesim's MLA always does
         flags["qk-layernorm"] = True
-    kinds = model.layer_kinds()
     if model.window and model.window_kind == "sliding":
         flags["window-size"] = f"{model.window - 1},0"  # keys before the query's own
-        flags["window-attn-skip-freq"] = _write_pattern([kind.windowed for kind in kinds])
+        flags["window-attn-skip-freq"] = _write_pattern(list(map(bool, model.layer_windows)))
     if model.experts:
         flags |= write_flags(EXPERT_FLAGS + (GROUP_FLAGS if model.groups > 1 else ()), fields)
         if model.shared_experts:
             flags["moe-shared-expert-intermediate-size"] = model.shared_total_width
-        if not all(kind.moe for kind in kinds):
-            flags["moe-layer-freq"] = _write_pattern([kind.moe for kind in kinds])
+        if len(moe_ids := set(model.moe_layer_ids)) < model.layers:
+            flags["moe-layer-freq"] = _write_pattern([layer in moe_ids for layer in range(model.layers)])
     return flags
 
 

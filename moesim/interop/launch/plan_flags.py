@@ -15,8 +15,9 @@ from moesim.interop.launch.flags import (
 from moesim.model.architecture import Model
 from moesim.model.layout import format_layout, parse_layout
 from moesim.train.plan.fields import Plan
-from moesim.train.plan.frameworks import graph_scopes
 from moesim.train.plan.legality import MOE_MODULES
+from moesim.train.plan.rank_order import USUAL_ORDER
+from moesim.train.plan.support import graph_scopes
 
 
 def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags:
@@ -28,6 +29,8 @@ def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags
         flags.pop("tp-comm-overlap", None)  # it has nothing to hide, and Megatron refuses it
     elif plan.sequence_parallel:
         flags["sequence-parallel"] = True
+    if plan.rank_order != USUAL_ORDER:
+        flags["use-tp-pp-dp-mapping"] = True
     if plan.cp_comm == "a2a":
         flags["cp-comm-type"] = "a2a"
     if plan.dispatcher in ("deepep", "hybridep"):
@@ -98,6 +101,8 @@ def read_plan(
     plan.setdefault("global_batch", plan["micro_batch"] * max(gpus // (plan["tp"] * plan["cp"] * plan["pp"]), 1))
     if not arguments.has("sequence-parallel") and plan["tp"] > 1:
         plan["sequence_parallel"] = False
+    if arguments.has("use-tp-pp-dp-mapping"):
+        plan["rank_order"] = "tp-cp-ep-pp-dp"
     if (exchange := arguments.values("cp-comm-type")) and plan["cp"] > 1:
         plan["cp_comm"] = "a2a" if set(exchange) == {"a2a"} else "ring"
         if set(exchange) not in ({"a2a"}, {"p2p"}):

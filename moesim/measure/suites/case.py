@@ -44,5 +44,5 @@ def picks_per_expert(tokens: int, top_k: int, experts: int, skew: float) -> NDAr
 
 
 def ids_with(counts: NDArray[np.int64], top_k: int) -> NDArray[np.int64]:
-    """[tokens, k] picks with exactly these counts. No token picks an expert twice."""
+    """[tokens, k] assignments with exactly these counts. No token chooses an expert twice."""
     return np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts).reshape(top_k, -1).T)

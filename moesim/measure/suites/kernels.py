@@ -14,7 +14,7 @@ from torch.nn.functional import rms_norm
 
 from moesim.measure import fused
 from moesim.measure.bench import Bench, Run, Timing
-from moesim.measure.operators import attention, grouped_product, preferred_attention, sort_picks
+from moesim.measure.operators import attention, grouped_product, preferred_attention, sort_assignments
 from moesim.measure.suites.case import Case, chosen, ids_with, picks_per_expert, spaced
 
 TOP_K = 8
@@ -118,7 +118,7 @@ def _attention(cells: dict[str, int], bench: Bench) -> dict[str, Any]:
 
 def _permutation(bench: Bench, tokens: int) -> Any:
     ids = ids_with(picks_per_expert(tokens, TOP_K, 8 * TOP_K, 0), TOP_K)
-    return sort_picks(torch.tensor(ids, device=bench.device), 8 * TOP_K)[0]
+    return sort_assignments(torch.tensor(ids, device=bench.device), 8 * TOP_K)[0]
 
 
 def _adam(bench: Bench, rows: int, columns: int) -> Run:

@@ -67,7 +67,7 @@ def _single(model: Model, counts: NDArray[np.int64], bench: Bench) -> dict[str, 
 def _time_layer(
     model: Model, counts: NDArray[np.int64], ep: int, micro_batches: int, launch: Launch, bench: Bench
 ) -> dict[str, Any]:
-    """Every rank replays picks with the same `counts`."""
+    """Every rank replays assignments with the same `counts`."""
     layer = MoeLayer(model, Weights(bench.device), peers=bench.peers(ep))
     replay = layer.replay(ids_with(counts, model.top_k))
     inputs = [bench.random(len(replay.ids), model.hidden).requires_grad_() for _ in range(micro_batches)]

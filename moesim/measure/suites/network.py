@@ -1,4 +1,4 @@
-"""Collectives, and compute beneath them. All groups of one size run at once, as they do in training."""
+"""Collectives, and compute that overlaps with them. All groups of one size run at once, as they do in training."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -120,7 +120,7 @@ def _attention_run(bench: Bench, heads: int, length: int, width: int) -> Run:
 
 # An op's name ends in its sizes: m x n x k; experts x rows of each x inputs x outputs; heads x length x width; and
 # rows x width.
-_BENEATH: dict[str, Callable[..., Run]] = {
+_OVERLAPPED: dict[str, Callable[..., Run]] = {
     "gemm": lambda bench, *sizes: gemm_run(bench, "bf16", "nt", *sizes),
     "grouped_gemm": lambda bench, experts, rows, *sizes: grouped_run(bench, "fwd", np.full(experts, rows), *sizes),
     "attention": _attention_run,
@@ -142,7 +142,7 @@ def contention(bench: Bench) -> Iterator[Case]:
 
 
 def _contended(op: str, sizes: tuple[int, ...], beside_transfers: bool, bench: Bench) -> dict[str, float]:
-    run, gpus = _BENEATH[op](bench, *sizes), bench.ranks.size
+    run, gpus = _OVERLAPPED[op](bench, *sizes), bench.ranks.size
     if not beside_transfers:
         return bench.time(run).cells()
     size_bytes = _message_bytes(bench, 256 * MIB, gpus)
@@ -150,5 +150,5 @@ def _contended(op: str, sizes: tuple[int, ...], beside_transfers: bool, bench: B
     inbox, outbox = _buffer(bench, size_bytes), _buffer(bench, size_bytes)
     start = partial(dist.all_to_all_single, inbox, outbox, group=bench.ranks.group(gpus), async_op=True)
     return bench.time(
-        run, beneath=lambda seconds: [start() for _ in range(ceil(OUTLAST * seconds / transfer_s))]
+        run, overlapping=lambda seconds: [start() for _ in range(ceil(OUTLAST * seconds / transfer_s))]
     ).cells()

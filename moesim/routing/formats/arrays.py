@@ -55,6 +55,7 @@ def from_named(arrays: Mapping[Any, Any], hints: Hints) -> Recording:
     physical = "physical_to_logical_map" in keys and "logical_count" not in keys
     return replace(
         recording,
+        is_own=VERSION_KEY in keys,
         layer_ids=None if layer_ids is None else tuple(layer_ids),
         experts=size(*EXPERTS_KEYS, "experts") if counts_experts else size(*EXPERTS_KEYS),
         top_k=size("top_k", "topk", "num_experts_per_tok"),

@@ -51,7 +51,7 @@ def clean(
         f"{repeated.sum():,} of the {trace.tokens:,} tokens of {name} repeat one selection in long runs, as warm-up "
         "passes do."
     )
-    if not drop_repeats:
+    if recording.is_own or not drop_repeats:
         return _moe_rows(replace(trace, suspect=(finding,)), model)
     if repeated.sum() == trace.tokens:
         raise InputError(f"{finding} Record real requests or steps. {KEEP_ADVICE}")

@@ -70,6 +70,8 @@ class Recording:
     """[rows, slots]: the logical expert in each, where ids and counts are of physical slots."""
     pads_with_255: bool = False
     """In uint8 ids, 255 is -1 and not an expert."""
+    is_own: bool = False
+    """moesim wrote it, so its tokens are real ones or were kept on purpose."""
     notes: tuple[str, ...] = ()
 
     @property

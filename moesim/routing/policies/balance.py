@@ -5,7 +5,7 @@ from math import ceil
 
 import numpy as np
 
-from moesim.routing.capacity import NO_PICK, Ids, count_picks, spill_overflow
+from moesim.routing.capacity import NO_EXPERT, Ids, count_routed, spill_overflow
 from moesim.routing.policies.select import Scores, best, softmax
 
 SINKHORN_ROUNDS = 20
@@ -21,7 +21,7 @@ def expert_choice(logits: Scores, top_k: int) -> Ids:
     share = ceil(tokens * top_k / experts)
     taken = np.argpartition(-softmax(logits).T.copy(), share - 1)[:, :share].ravel()
     order, takers = np.argsort(taken, kind="stable"), np.bincount(taken, minlength=tokens)
-    ids = np.full((tokens, takers.max()), NO_PICK)
+    ids = np.full((tokens, takers.max()), NO_EXPERT)
     ids[taken[order], np.arange(len(order)) - np.repeat(np.cumsum(takers) - takers, takers)] = order // share
     return ids
 
@@ -51,7 +51,7 @@ def balanced_assignment(logits: Scores, top_k: int) -> Ids:
         net = logits - (bids[:, -share - 1] + bids[:, -share:].min(1)) / 2
     ids = spill_overflow(best(net, top_k), net, share)
     for token, place in np.argwhere(ids < 0):  # only experts that the token already has are left with room
-        free = int(count_picks(ids, experts).argmin())
+        free = int(count_routed(ids, experts).argmin())
         gain = logits[token, ids] + logits[:, free, None] - np.take_along_axis(logits, ids, 1)
         gain[(ids < 0) | np.isin(ids, ids[token]) | (ids == free).any(1, keepdims=True)] = -np.inf
         swap = np.unravel_index(gain.argmax(), gain.shape)
@@ -67,6 +67,6 @@ def converged_bias(route_batch: Callable[[Scores], Ids], experts: int) -> Scores
     """
     bias = np.zeros(experts, np.float32)
     for step in range(BIAS_STEPS):
-        load = count_picks(route_batch(bias), experts) + 1
+        load = count_routed(route_batch(bias), experts) + 1
         bias -= BIAS_GAIN * min(4 / (step + 1), 1) * np.log(load / load.mean())
     return bias

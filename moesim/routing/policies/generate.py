@@ -9,7 +9,7 @@ from pydantic import Field
 from moesim.base.errors import InputError, suggest_name
 from moesim.base.schema import Count, Record, parse
 from moesim.model.load import ModelSource, load_model
-from moesim.routing.capacity import count_picks, join_ids
+from moesim.routing.capacity import count_routed, join_ids
 from moesim.routing.policies.notes import dropped_share, policy_notes
 from moesim.routing.policies.pooling import layer_relabelling
 from moesim.routing.policies.router import Routed, Router
@@ -57,7 +57,7 @@ def generate_trace(
         relabelling = layer_relabelling(router, layer)
         sequences = [next(router.route(random, length, length)) for length in seq_lens.tolist()]
         sequences = [each._replace(ids=relabelling.take(each.ids)) for each in sequences]
-        counts[:, layer] = [count_picks(each.ids, model.experts) for each in sequences]
+        counts[:, layer] = [count_routed(each.ids, model.experts) for each in sequences]
         routed.append(Routed(join_ids([each.ids for each in sequences]), sum(each.dropped for each in sequences)))
         if progress:
             progress(layer + 1, layers)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.model.architecture import Model
-from moesim.routing.capacity import count_picks, join_ids, limit_demand
+from moesim.routing.capacity import count_routed, join_ids, limit_demand
 from moesim.routing.demand import Batch, Demand, spread_samples
 from moesim.routing.policies.notes import dropped_share, policy_notes
 from moesim.routing.policies.router import Router
@@ -49,26 +49,26 @@ def policy_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool) 
     random, seq_len = router.random(_POOL), ceil(batch.seq_len * tokens / batch.tokens)
     routed = [each for _ in range(size) for each in router.route(random, tokens, seq_len, sharing)]
     pool = join_ids([each.ids for each in routed]).reshape(size, sharing, tokens, -1)
-    draw_of = spread_samples(random, layers, samples, by_layer)
+    sample_of = spread_samples(random, layers, samples, by_layer)
 
     def ids(sample: int) -> NDArray[np.integer]:
         random = router.random(_SAMPLE, sample)
         if router.has_hot_experts:
-            relabelling = layer_relabelling(router, sample // draw_of.shape[1])
+            relabelling = layer_relabelling(router, sample // sample_of.shape[1])
             parts = [relabelling.take(pool[at]) for at in random.permutation(size)[:distinct]]
         else:  # all experts are alike, so new ids make a new sequence
             parts = [router.relabelling(random).take(pool[at]) for at in random.integers(size, size=distinct)]
         return np.concatenate(parts)[: batch.sources]
 
-    demand = Demand(draw_of, ids=ids, dropped_share=dropped_share(routed), notes=policy_notes(router, model, routed))
+    demand = Demand(sample_of, ids=ids, dropped_share=dropped_share(routed), notes=policy_notes(router, model, routed))
     return demand if tokens == batch.tokens else _scaled_up(demand, tokens, batch, model)
 
 
 def _scaled_up(partial: Demand, tokens: int, batch: Batch, model: Model) -> Demand:
     """The counts of whole micro-batches, from the routing of `tokens` of each."""
     assert partial.ids is not None
-    samples = map(partial.ids, range(int(partial.draw_of.max()) + 1))
-    counts = np.array([[count_picks(source, model.experts) for source in sample] for sample in samples], np.float32)
+    samples = map(partial.ids, range(int(partial.sample_of.max()) + 1))
+    counts = np.array([[count_routed(source, model.experts) for source in sample] for sample in samples], np.float32)
     note = (
         f"routing is scaled up from {tokens:,} of each rank's {batch.tokens:,} tokens, which slightly overstates skew "
         "and drops; token copies are expected values"

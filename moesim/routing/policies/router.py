@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from moesim.base.errors import InputError
 from moesim.model.architecture import Model
-from moesim.routing.capacity import NO_PICK, Ids, drop_overflow, spill_overflow
+from moesim.routing.capacity import NO_EXPERT, Ids, drop_overflow, spill_overflow
 from moesim.routing.demand import capacity_rows, lognormal_rates, sequence_spread
 from moesim.routing.policies import balance, loads
 from moesim.routing.policies.logits import Logits
@@ -60,7 +60,7 @@ class Router:
     def relabelling(self, random: np.random.Generator) -> NDArray[np.int16]:
         """New ids for the experts that keep each group together. Indexed by -1, it gives -1."""
         grouped = np.arange(self.model.experts).reshape(self.model.groups, -1)
-        return np.append(random.permuted(random.permutation(grouped), axis=1), NO_PICK).astype(np.int16)
+        return np.append(random.permuted(random.permutation(grouped), axis=1), NO_EXPERT).astype(np.int16)
 
     def route(self, random: np.random.Generator, tokens: int, seq_len: int, sources: int = 1) -> Iterator[Routed]:
         """The micro-batches of `sources` ranks that hold parts of the same sequences, after capacity."""

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.routing.capacity import NO_PICK, Ids
+from moesim.routing.capacity import NO_EXPERT, Ids
 
 Scores = NDArray[np.floating]
 Score = Literal["softmax", "sigmoid"]
@@ -66,4 +66,4 @@ def best(scores: Scores, count: int) -> Ids:
 def second_by_chance(ids: Ids, logits: Scores, uniform: Scores) -> Ids:
     """GShard: the second expert is used with a chance of twice its share of the two gates."""
     gates = softmax(np.take_along_axis(logits, ids, 1))
-    return np.stack([ids[:, 0], np.where(uniform < 2 * gates[:, 1], ids[:, 1], NO_PICK)], axis=1)
+    return np.stack([ids[:, 0], np.where(uniform < 2 * gates[:, 1], ids[:, 1], NO_EXPERT)], axis=1)

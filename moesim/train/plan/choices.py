@@ -1,6 +1,5 @@
 """The values that a plan's field may take, and the least change that makes a plan legal."""
 
-import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,17 +10,11 @@ from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
 from moesim.train.plan.defaults import complete_plan, degree_candidates
 from moesim.train.plan.fields import Plan
+from moesim.train.plan.legality import TOO_MANY_MICRO_BATCHES, IllegalPlan
 
 DEGREES = ("tp", "cp", "pp", "ep", "etp")
 MAX_OFFERED = 32
 MAX_REPAIRS = 600
-# A refusal that names only the field to be kept is settled by opening these.
-_DEPENDENTS = {"zero": ("fsdp",), "schedule": ("vp",), "pp": ("layout", "vp", "schedule"), "vp": ("layout", "schedule")}
-
-
-def fields_named(refusal: str) -> list[str]:
-    """The plan fields that a refusal speaks of, the one at fault first."""
-    return [word for word in dict.fromkeys(re.findall(r"\w+", refusal)) if word in Plan.model_fields]
 
 
 @dataclass(frozen=True)
@@ -31,43 +24,41 @@ class Choices:
     gpus: int
     slots: int = 0
 
-    def refusal(self, plan: Plan) -> str:
-        """Why the plan is illegal, or nothing."""
-        refusals = []
+    def error(self, plan: Plan) -> IllegalPlan | None:
+        """Why the plan is illegal, if it is."""
+        errors = []
         for candidate in degree_candidates(plan, self.model, self.topology, self.gpus):
             try:
                 complete_plan(candidate, self.model, self.topology, self.gpus, self.slots)
-            except InputError as error:
-                refusals.append(str(error))
+            except IllegalPlan as error:
+                errors.append(error)
             else:
-                return ""
-        return refusals[0]
+                return None
+        return errors[0]
 
     def repaired(self, plan: Plan, keep: Collection[str] = ()) -> Plan | None:
         """Lowers degrees, opens options and rounds the batch up until the plan is legal. `keep` stays as it is."""
         for _ in range(MAX_REPAIRS):
-            if not (refusal := self.refusal(plan)):
+            if not (error := self.error(plan)):
                 return plan
-            if (plan := next(self._repairs(plan, refusal, keep), None)) is None:  # type: ignore[assignment]
+            if (plan := next(self._repairs(plan, error, keep), None)) is None:  # type: ignore[assignment]
                 break
         return None
 
-    def _repairs(self, plan: Plan, refusal: str, keep: Collection[str]) -> Iterator[Plan]:
-        named = fields_named(refusal)
-        if named[:1] == ["global_batch"]:
+    def _repairs(self, plan: Plan, error: IllegalPlan, keep: Collection[str]) -> Iterator[Plan]:
+        if error.fields[0] == "global_batch":
             step = plan.micro_batch * plan.dp(self.gpus)
-            if "global_batch" not in keep and "limit" not in refusal:
+            if "global_batch" not in keep and error.rule != TOO_MANY_MICRO_BATCHES:
                 yield plan.replace(global_batch=(plan.global_batch // step + 1) * step)
             return
-        for name in (*named[:1], *_DEPENDENTS.get(named[0], ()), *named[1:]) if named else ():
+        for name in error.fields:
             if name in keep or name not in plan.model_fields_set or name == "seq_len":
                 continue
             value = getattr(plan, name)
-            if name in DEGREES and value > 1 and name == named[0]:
+            if name in DEGREES and value > 1 and name == error.fields[0]:
                 yield plan.replace(**{name: max(n for n in divisors(self.gpus) if n < value)})
-            elif isinstance(value, tuple):
-                rest = tuple(each for each in value if not re.search(rf"\b{each}\b", refusal))
-                yield plan.replace(**{name: rest if rest != value else None})
+            elif error.values:
+                yield plan.replace(**{name: tuple(each for each in value if each not in error.values)})
             elif name not in DEGREES:
                 yield plan.replace(**{name: None})
 

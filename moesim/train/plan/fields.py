@@ -1,35 +1,32 @@
 """The plan: every choice that a launch makes."""
 
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, Count, CountOrZero, Record, parse
+from moesim.cost.dispatch import DISPATCHERS
+from moesim.software.frameworks import FRAMEWORKS, Software
+from moesim.train.plan.rank_order import USUAL_ORDER, RankGrid, stride_of
+from moesim.train.schedules import SCHEDULES, Schedule
 
 MAX_SEQ_LEN = 2**24
 MAX_DEGREE = 1024
 
-Schedule = Literal["gpipe", "1f1b", "interleaved", "zb1p", "zbv", "dualpipe", "dualpipev"]
 Precision = Literal["bf16", "fp8", "fp8-blockwise", "mxfp8"]
-Dispatcher = Literal["alltoall", "allgather", "deepep", "deepep-low-latency", "hybridep"]
-Framework = Literal["megatron", "deepseek", "torchtitan", "automodel", "pytorch"]
+if TYPE_CHECKING:
+    ScheduleName = str
+    DispatcherName = str
+    FrameworkName = str
+else:  # their own tables name them
+    ScheduleName, DispatcherName, FrameworkName = (Literal[*names] for names in (SCHEDULES, DISPATCHERS, FRAMEWORKS))
 StatePrecision = Literal["fp32", "bf16"]
 Recompute = Literal[
     "none", "full", "selective", "core_attn", "layernorm", "mla_up_proj", "moe_act", "mlp", "moe", "shared_experts"
 ]
 GraphScope = Literal["none", "on", "full_iteration", "attn", "mlp", "moe", "moe_router", "moe_preprocess"]
-
-SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
-DISPATCHERS: tuple[Dispatcher, ...] = get_args(Dispatcher)
-TWO_STAGE_SCHEDULES = ("zbv", "dualpipe", "dualpipev")
-PAIRING_SCHEDULES = ("1f1b", "interleaved", "dualpipe", "dualpipev")
-
-
-def round_size(micro_batches: int, pp: int) -> int:
-    """Micro-batches that interleaving takes through a stage at a time: pp where that divides them."""
-    return micro_batches // max(micro_batches // pp, 1)
 
 
 def _names(value: Any) -> Any:
@@ -47,7 +44,7 @@ def _names(value: Any) -> Any:
 
 
 class Plan(Record):
-    """The user's choices are those in `model_fields_set`; `complete_plan` settles the rest."""
+    """The user's choices are those in `model_fields_set`; `complete_plan` resolves the rest."""
 
     global_batch: Count = Field(description="Sequences in one optimizer step.")
     micro_batch: Count = Field(1, le=2**16, description="Sequences in one forward pass of one data-parallel rank.")
@@ -59,13 +56,14 @@ class Plan(Record):
     vp: Count = Field(1, le=MAX_DEGREE, description="Stages on each pipeline rank.")
     ep: Count = Field(1, description="Expert-parallel degree.")
     etp: Count = Field(1, description="Tensor-parallel degree of routed experts.")
+    rank_order: str = Field(USUAL_ORDER, description="Which degrees take neighbouring GPUs, innermost first.")
     sequence_parallel: bool = Field(True, description="TP also splits norms and residuals along the sequence.")
     cp_comm: Annotated[Literal["ring", "a2a"], AnyCase] = Field("ring", description="How CP exchanges keys.")
     zero: CountOrZero = Field(1, le=3, description="ZeRO stage: 1 shards the optimizer, 2 gradients too, 3 is FSDP.")
     fsdp: CountOrZero = Field(0, description="Size of the parameter-sharding group; 0 for off.")
     fsdp_reshard: bool = Field(True, description="FSDP gathers weights and scatters gradients in every micro-batch.")
 
-    schedule: Annotated[Schedule, AnyCase] = Field("1f1b", description="The pipeline schedule.")
+    schedule: Annotated[ScheduleName, AnyCase] = Field("1f1b", description="The pipeline schedule.")
     layout: str = Field(
         "auto", max_length=8192, description="A Megatron layout string, `count-embedding-and-loss`, or `auto`."
     )
@@ -80,14 +78,14 @@ class Plan(Record):
         (), description="Modules replayed from CUDA graphs."
     )
 
-    dispatcher: Annotated[Dispatcher, AnyCase] = Field("alltoall", description="How tokens reach their experts.")
+    dispatcher: Annotated[DispatcherName, AnyCase] = Field("alltoall", description="How tokens reach their experts.")
     dispatcher_sms: CountOrZero = Field(0, description="SMs given to DeepEP or HybridEP; 0 for the usual number.")
     a2a_overlap: bool = Field(False, description="A forward and a backward chunk hide each other's all-to-all.")
-    shared_expert_overlap: bool = Field(False, description="Shared experts run beneath the all-to-all.")
+    shared_expert_overlap: bool = Field(False, description="Shared experts overlap with the all-to-all.")
     tp_overlap: bool = Field(False, description="TP's gathers and scatters are pipelined with their GEMMs.")
-    dp_overlap: bool = Field(True, description="Gradient and parameter traffic runs beneath compute.")
+    dp_overlap: bool = Field(True, description="Gradient and parameter traffic overlaps with compute.")
 
-    framework: Annotated[Framework, AnyCase] = Field("megatron", description="Sets software costs and defaults.")
+    framework: Annotated[FrameworkName, AnyCase] = Field("megatron", description="Sets software costs and defaults.")
     release: str = Field("latest", description="The framework's date, as `2025`, `2025-09` or `2025.09`.")
 
     @field_validator("release", mode="before")
@@ -100,6 +98,14 @@ class Plan(Record):
         if not (date := re.fullmatch(r"(latest|20\d\d(-(0[1-9]|1[0-2]))?)(-\d\d)?", text)):
             raise InputError(f"{text[:40]!r} is not a date. Write a year, a year and month (2025-09), or latest.")
         return date[1]
+
+    @field_validator("rank_order", mode="before")
+    @classmethod
+    def _five_degrees(cls, value: Any) -> str:
+        names = re.findall(r"[a-z]+", str(value).lower())
+        if sorted(names) != sorted(USUAL_ORDER.split("-")) or names[0] != "tp":
+            raise InputError(f"{str(value)[:40]!r} must name tp, and then cp, ep, dp and pp once each: {USUAL_ORDER}.")
+        return "-".join(names)
 
     @field_validator("recompute", mode="before")
     @classmethod
@@ -130,9 +136,25 @@ class Plan(Record):
         return bool(self.model_fields_set & {"tp", "pp", "ep"})
 
     @property
+    def pipeline_schedule(self) -> Schedule:
+        return SCHEDULES[self.schedule]
+
+    @property
+    def software(self) -> Software:
+        return FRAMEWORKS[self.framework].software(self.release, self.precision, self.cuda_graphs)
+
+    @property
     def stages(self) -> int:
-        """Stages that the model is cut into. DualPipe's two stages a rank are two copies of one cut."""
-        return self.pp if self.schedule == "dualpipe" else self.pp * self.vp
+        """Stages that the model is cut into."""
+        return self.pipeline_schedule.stages(self.pp, self.vp)
+
+    @property
+    def gathers_every_micro_batch(self) -> bool:
+        return self.zero == 3 and self.fsdp_reshard
+
+    @property
+    def scatters_every_micro_batch(self) -> bool:
+        return self.zero == 2 or self.gathers_every_micro_batch
 
     @property
     def tokens_per_rank(self) -> int:
@@ -144,6 +166,18 @@ class Plan(Record):
 
     def expert_dp(self, gpus: int) -> int:
         return gpus // (self.etp * self.ep * self.pp)
+
+    def dense_sizes(self, gpus: int) -> dict[str, int]:
+        return {"tp": self.tp, "cp": self.cp, "dp": self.dp(gpus)}
+
+    def expert_sizes(self, gpus: int) -> dict[str, int]:
+        return {"tp": self.etp, "ep": self.ep, "dp": self.expert_dp(gpus)}
+
+    def grid(self, gpus: int) -> RankGrid:
+        order, dense = self.rank_order, self.dense_sizes(gpus)
+        strides = (stride_of("cp", order, dense), stride_of("ep", order, self.expert_sizes(gpus)))
+        pp_stride = stride_of("pp", order, dense) if self.pp > 1 else gpus
+        return RankGrid(gpus, self.tp, self.cp, self.etp, self.ep, self.pp, *strides, pp_stride)
 
     def micro_batches(self, gpus: int) -> int:
         return self.global_batch // (self.micro_batch * self.dp(gpus))

@@ -1,26 +1,35 @@
-"""The rules that a plan must meet. Each refusal prints the numbers that clash and the nearest legal values."""
+"""The rules that a plan must meet. Each error prints the numbers that clash and the nearest legal values."""
 
 from math import gcd, lcm
 
 from moesim.base.errors import InputError, divisors, suggest_multiple, suggest_number
+from moesim.cost.dispatch import DISPATCHERS
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
 from moesim.model.layout import COUNT_ENDS, check_layout, is_layout_string, parse_layout
-from moesim.train.plan.fields import PAIRING_SCHEDULES, TWO_STAGE_SCHEDULES, Plan, round_size
+from moesim.software.frameworks import FRAMEWORKS
+from moesim.train.plan.fields import Plan
+from moesim.train.plan.rank_order import stride_of
+from moesim.train.schedules import SCHEDULES, round_size
 
 MAX_MICRO_BATCHES = 16_384
 MAX_CHUNKS = 2**20
 MAX_EXPERT_RANKS = 1024
 MAX_ROUTES = 2**20
+TOO_MANY_MICRO_BATCHES = "micro-batches stay within the limit"
 MOE_MODULES = ("moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts")
 
 
 class IllegalPlan(InputError):
-    """`rule` names the broken rule without its numbers, so that refusals can be counted."""
+    """`fields` are those of the plan whose change could mend it, the one at fault first.
 
-    def __init__(self, message: str, rule: str = "") -> None:
+    `rule` names the broken rule without its numbers, so that errors can be counted. `values` are the members of a
+    list that are at fault.
+    """
+
+    def __init__(self, message: str, fields: str = "", rule: str = "", values: tuple[str, ...] = ()) -> None:
         super().__init__(message)
-        self.rule = rule
+        self.fields, self.rule, self.values = tuple(fields.split()), rule, values
 
 
 def check_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots: int = 0) -> None:
@@ -32,17 +41,15 @@ def check_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots: i
     _check_options(plan, model, topology)
 
 
-def _divides(field: str, value: int, total: int, what: str, also: int = 0) -> None:
+def _divides(fields: str, value: int, total: int, what: str, also: int = 0) -> None:
     if total % value:
-        advice = suggest_number(value, divisors(gcd(total, also)))
-        raise IllegalPlan(
-            f"plan.{field} = {value} does not divide {what} ({total}). {advice}", f"{field} divides {what}"
-        )
+        field, advice = fields.split()[0], suggest_number(value, divisors(gcd(total, also)))
+        message = f"plan.{field} = {value} does not divide {what} ({total}). {advice}"
+        raise IllegalPlan(message, fields, f"{field} divides {what}")
 
 
-def _refuse_if(broken: object, message: str) -> None:
-    if broken:
-        raise IllegalPlan(message, message.split(". ")[0])
+def _broken(fields: str, rule: str, remedy: str, values: tuple[str, ...] = ()) -> IllegalPlan:
+    return IllegalPlan(f"{rule}. {remedy}", fields, rule, values)
 
 
 def check_degrees(plan: Plan, model: Model, gpus: int, slots: int = 0) -> None:
@@ -51,7 +58,9 @@ def check_degrees(plan: Plan, model: Model, gpus: int, slots: int = 0) -> None:
         _divides("ep", plan.ep, slots, "the experts" if slots == model.experts else "the placement's slots", also=gpus)
         _divides("etp", plan.etp, model.expert_width, "the expert width", also=gpus)
     else:
-        _refuse_if(plan.ep * plan.etp > 1, "plan.ep and plan.etp need a model with experts. Set both to 1.")
+        fields = "ep" if plan.ep > 1 else "etp"
+        if plan.ep * plan.etp > 1:
+            raise _broken(fields, "plan.ep and plan.etp need a model with experts", "Set both to 1.")
     _divides("tp", plan.tp, model.heads, "the attention heads", also=gpus)
     if plan.tp % model.key_heads:
         _divides("tp", plan.tp, model.key_heads, "the key-value heads", also=gpus)
@@ -60,136 +69,160 @@ def check_degrees(plan: Plan, model: Model, gpus: int, slots: int = 0) -> None:
     _divides("cp", plan.cp, gpus // (plan.pp * plan.tp), "gpus / (pp x tp)")
     _divides("etp", plan.etp, gpus // plan.pp, "gpus / pp", also=model.expert_width)
     _divides("ep", plan.ep, gpus // (plan.pp * plan.etp), "gpus / (pp x etp)", also=slots)
-    _refuse_if(
-        plan.ep * plan.etp > MAX_EXPERT_RANKS, f"plan.ep x etp is over the limit of {MAX_EXPERT_RANKS}. Lower it."
-    )
-    _refuse_if(
-        plan.ep * model.experts > MAX_ROUTES, f"plan.ep x experts is over the limit of {MAX_ROUTES:,}. Lower ep."
-    )
+    if plan.ep * plan.etp > MAX_EXPERT_RANKS:
+        raise _broken("ep etp", f"plan.ep x etp is over the limit of {MAX_EXPERT_RANKS}", "Lower it.")
+    if plan.ep * model.experts > MAX_ROUTES:
+        raise _broken("ep", f"plan.ep x experts is over the limit of {MAX_ROUTES:,}", "Lower ep.")
     if plan.cp_comm == "a2a":
-        _divides("cp", plan.cp, max(model.key_heads // plan.tp, 1), "the key-value heads of a TP rank, as a2a needs")
+        heads = max(model.key_heads // plan.tp, 1)
+        _divides("cp cp_comm", plan.cp, heads, "the key-value heads of a TP rank, as a2a needs")
     pieces = lcm(2 * plan.cp if plan.cp > 1 else 1, plan.cp * plan.tp if plan.sequence_parallel else 1)
     if plan.seq_len % pieces:
         raise IllegalPlan(
             f"plan.seq_len = {plan.seq_len} cannot be cut into the {pieces} pieces that tp = {plan.tp} and cp = "
             f"{plan.cp} need. {suggest_multiple(plan.seq_len, pieces)}",
+            "seq_len tp cp",
             "tp and cp divide the sequence",
         )
+    if model.experts and plan.pp > 1 and not plan.rank_order.endswith("pp"):
+        dense, experts = (
+            stride_of("pp", plan.rank_order, each(gpus)) for each in (plan.dense_sizes, plan.expert_sizes)
+        )
+        if dense != experts:
+            raise IllegalPlan(
+                f"plan.rank_order = {plan.rank_order} puts {dense} GPUs inside pp for attention, but {experts} for "
+                "experts, so their pipelines differ. Put pp last, or make both products of the degrees equal.",
+                "rank_order",
+                "attention and experts share their pipelines",
+            )
 
 
 def _check_batch(plan: Plan, gpus: int) -> None:
-    sequences = plan.micro_batch * plan.dp(gpus)
-    least, step = {
-        "interleaved": (plan.pp, plan.pp),
-        "dualpipe": (2 * plan.pp, 2),
-        "dualpipev": (2 * plan.pp, 1),
-    }.get(plan.schedule, (1, 1))
-    advice = suggest_multiple(plan.global_batch, sequences * step, sequences * least)
+    schedule, sequences = plan.pipeline_schedule, plan.micro_batch * plan.dp(gpus)
+    least, step = max(schedule.least_rounds * plan.pp, 1), schedule.micro_batch_step(plan.pp)
     if plan.global_batch % sequences:
         raise IllegalPlan(
             f"plan.global_batch = {plan.global_batch} is not a multiple of micro_batch x dp = {plan.micro_batch} x "
-            f"{plan.dp(gpus)}. {advice}",
+            f"{plan.dp(gpus)}. {suggest_multiple(plan.global_batch, sequences * step, sequences * least)}",
+            "global_batch micro_batch",
             "micro_batch x dp divides the batch",
         )
     count = plan.micro_batches(gpus)
-    if (
-        plan.schedule == "interleaved"
-        and plan.framework in ("torchtitan", "automodel")
-        and not count % round_size(count, plan.pp)
-    ):
-        least = step = 1  # PyTorch takes any count that splits into equal rounds
+    uneven = schedule.in_rounds and FRAMEWORKS[plan.framework].runs.uneven_rounds
     found = f"plan.global_batch = {plan.global_batch} gives {count:,} micro-batches (dp = {plan.dp(gpus)})"
-    if count < least or count % step:
+    if (count < least or count % step) and not (uneven and count % round_size(count, plan.pp) == 0):
         raise IllegalPlan(
             f"{found}, but {plan.schedule} on pp = {plan.pp} needs at least {least}"
-            f"{f' and a multiple of {step}' if step > 1 else ''}. {advice}",
+            f"{f' and a multiple of {step}' if step > 1 else ''}. "
+            + suggest_multiple(plan.global_batch, sequences * step, sequences * least),
+            "global_batch schedule pp",
             "the schedule has the micro-batches it needs",
         )
     if count > MAX_MICRO_BATCHES or count * plan.stages > MAX_CHUNKS:
         raise IllegalPlan(
             f"{found}, over the limit of {min(MAX_MICRO_BATCHES, MAX_CHUNKS // plan.stages):,} for {plan.stages} "
             "stages. global_batch counts sequences, not tokens; lower it, or raise micro_batch.",
-            "micro-batches stay within the limit",
+            "global_batch micro_batch",
+            TOO_MANY_MICRO_BATCHES,
         )
 
 
 def _check_stages(plan: Plan, model: Model) -> None:
-    if plan.schedule == "interleaved":
-        _refuse_if(min(plan.pp, plan.vp) < 2, "plan.schedule: interleaved needs pp and vp of 2 or more. Or use 1f1b.")
-    elif plan.vp != (needed := 2 if plan.schedule in TWO_STAGE_SCHEDULES else 1):
+    schedule = plan.pipeline_schedule
+    if schedule.vp is None:
+        rule = f"plan.schedule: {plan.schedule} needs pp and vp of 2 or more"
+        if min(plan.pp, plan.vp) < 2:
+            raise _broken("schedule vp", rule, "Or use 1f1b.")
+    elif plan.vp != schedule.vp:
         raise IllegalPlan(
-            f"plan.vp = {plan.vp}, but {plan.schedule} keeps {needed} stage(s) on a rank. Set vp to {needed}, or use "
-            "schedule: interleaved.",
+            f"plan.vp = {plan.vp}, but {plan.schedule} keeps {schedule.vp} stage(s) on a rank. Set vp to "
+            f"{schedule.vp}, or use schedule: interleaved.",
+            "vp layout schedule",
             "vp suits the schedule",
         )
-    if plan.schedule == "dualpipe" and plan.pp % 2:
-        raise IllegalPlan(
-            f"plan.pp = {plan.pp}, but dualpipe needs an even pp. {suggest_multiple(plan.pp, 2)}", "even pp"
-        )
+    if schedule.mirrored and plan.pp % 2:
+        message = f"plan.pp = {plan.pp}, but {plan.schedule} needs an even pp. {suggest_multiple(plan.pp, 2)}"
+        raise IllegalPlan(message, "pp layout vp schedule", "even pp")
     cut = f"{plan.stages} stages (pp = {plan.pp}, vp = {plan.vp}, {plan.schedule})"
     if is_layout_string(plan.layout):
         layout = parse_layout(plan.layout)
-        check_layout(layout, model)
         if len(layout) != plan.stages:
             raise IllegalPlan(
                 f"plan.layout has {len(layout)} stages, but the plan has {cut}. Make them equal, or use layout: auto.",
+                "layout vp",
                 "the layout has pp x vp stages",
             )
     elif plan.stages > (most := model.layers + 2 + bool(model.mtp_layers)):
         raise IllegalPlan(
             f"plan.pp: {cut} are more than {model.layers} layers, the embedding and the loss can fill. "
             f"Use at most {most} stages.",
+            "pp layout vp schedule",
             "no stage is empty",
         )
     elif plan.layout.strip().lower() == COUNT_ENDS and (model.layers + 2) % plan.stages:
         raise IllegalPlan(
             f"plan.layout: {model.layers} layers, the embedding and the loss do not split evenly into {cut}. Use "
             f"layout: auto, or change the stages. {suggest_number(plan.stages, divisors(model.layers + 2))}",
+            "layout vp",
             "layers split evenly",
         )
 
 
+def check_written_layout(plan: Plan, model: Model) -> None:
+    """Before anything follows from it."""
+    if is_layout_string(plan.layout):
+        try:
+            check_layout(parse_layout(plan.layout), model)
+        except InputError as error:
+            raise IllegalPlan(str(error), "layout", "the layout holds the model") from None
+
+
 def _check_sharding(plan: Plan, gpus: int) -> None:
-    _refuse_if((plan.zero == 3) != (plan.fsdp > 0), "plan.fsdp is ZeRO stage 3. Set only one of zero and fsdp.")
+    clash = (plan.zero == 3) != (plan.fsdp > 0)
+    if clash:
+        raise _broken("fsdp zero", "plan.fsdp is ZeRO stage 3", "Set only one of zero and fsdp.")
     if plan.fsdp:
         _divides("fsdp", plan.fsdp, plan.dp(gpus) * plan.cp, "dp x cp")
-    else:
-        _refuse_if(not plan.fsdp_reshard, "plan.fsdp_reshard needs FSDP. Set fsdp, or leave it out.")
+    elif not plan.fsdp_reshard:
+        raise _broken("fsdp_reshard fsdp", "plan.fsdp_reshard needs FSDP", "Set fsdp, or leave it out.")
 
 
 def _check_options(plan: Plan, model: Model, topology: Topology) -> None:
     if plan.precision != "bf16":
-        _refuse_if(not topology.fp8_tflops, f"plan.precision: {topology.name} has no FP8. Use bf16.")
-        _refuse_if(
-            plan.precision == "mxfp8" and topology.generation != "blackwell",
-            "plan.precision: mxfp8 needs Blackwell. Use fp8 or fp8-blockwise.",
-        )
-    _refuse_if(
-        plan.tp > 1 and not plan.sequence_parallel and (model.experts or plan.tp_overlap),
-        "plan.sequence_parallel must be on for TP with experts or with tp_overlap. Set it to true.",
-    )
-    _refuse_if(
-        plan.a2a_overlap and plan.schedule not in PAIRING_SCHEDULES,
-        f"plan.a2a_overlap needs a schedule that pairs chunks. Use {', '.join(PAIRING_SCHEDULES)}, or turn it off.",
-    )
+        if not topology.fp8_tflops:
+            raise _broken("precision", f"plan.precision: {topology.name} has no FP8", "Use bf16.")
+        lacks_mxfp8 = plan.precision == "mxfp8" and topology.generation != "blackwell"
+        if lacks_mxfp8:
+            raise _broken("precision", "plan.precision: mxfp8 needs Blackwell", "Use fp8 or fp8-blockwise.")
+    if plan.tp > 1 and not plan.sequence_parallel and (model.experts or plan.tp_overlap):
+        rule = "plan.sequence_parallel must be on for TP with experts or with tp_overlap"
+        raise _broken("sequence_parallel tp_overlap", rule, "Set it to true.")
+    if plan.a2a_overlap and not plan.pipeline_schedule.pairs:
+        remedy = f"Use {', '.join(name for name, each in SCHEDULES.items() if each.pairs)}, or turn it off."
+        raise _broken("a2a_overlap schedule", "plan.a2a_overlap needs a schedule that pairs chunks", remedy)
     if plan.shared_expert_overlap:
-        _refuse_if(not model.shared_experts, "plan.shared_expert_overlap needs shared experts. Turn it off.")
-        _refuse_if(plan.a2a_overlap, "plan.shared_expert_overlap and a2a_overlap exclude each other. Keep one.")
+        rule = "plan.shared_expert_overlap needs shared experts"
+        if not model.shared_experts:
+            raise _broken("shared_expert_overlap", rule, "Turn it off.")
+        rule = "plan.shared_expert_overlap and a2a_overlap exclude each other"
+        if plan.a2a_overlap:
+            raise _broken("shared_expert_overlap a2a_overlap", rule, "Keep one.")
+    dispatcher = DISPATCHERS[plan.dispatcher]
+    if dispatcher.needs_nvlink and not topology.has_nvlink:
+        raise _broken("dispatcher", f"plan.dispatcher: {plan.dispatcher} needs NVLink", "Use alltoall.")
     if plan.dispatcher_sms:
-        _refuse_if(
-            plan.dispatcher not in ("deepep", "hybridep"),
-            "plan.dispatcher_sms applies to deepep and hybridep only. Leave it out.",
-        )
-        _refuse_if(
-            plan.dispatcher_sms > topology.sms // 2,
-            f"plan.dispatcher_sms takes more than half of the GPU. Use 1 to {topology.sms // 2}.",
-        )
-    for module in sorted(modules_lacking(model) & {*plan.recompute, *plan.cuda_graphs}):
-        _refuse_if(True, f"plan.recompute or cuda_graphs names {module}, which the model lacks. Leave it out.")
-    _refuse_if(
-        not model.experts and (plan.a2a_overlap or plan.dispatcher != "alltoall"),
-        "plan.dispatcher and plan.a2a_overlap need a model with experts. Leave them out.",
-    )
+        rule = "plan.dispatcher_sms applies to deepep and hybridep only"
+        if not dispatcher.sms:
+            raise _broken("dispatcher_sms", rule, "Leave it out.")
+        rule, most = "plan.dispatcher_sms takes more than half of the GPU", topology.sms // 2
+        if plan.dispatcher_sms > most:
+            raise _broken("dispatcher_sms", rule, f"Use 1 to {most}.")
+    for field in ("recompute", "cuda_graphs"):
+        if lacking := tuple(sorted(modules_lacking(model).intersection(getattr(plan, field)))):
+            raise _broken(field, f"plan.{field} names {lacking[0]}, which the model lacks", "Leave it out.", lacking)
+    if not model.experts and (plan.a2a_overlap or plan.dispatcher != "alltoall"):
+        rule = "plan.dispatcher and plan.a2a_overlap need a model with experts"
+        raise _broken("dispatcher a2a_overlap", rule, "Leave them out.")
 
 
 def modules_lacking(model: Model) -> set[str]:

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesim.search.layer_bounds import PASSES, Floats
-from moesim.train.plan.fields import round_size
-from moesim.train.schedules import SCHEDULES
+from moesim.search.resource_totals import PASSES, Floats
+from moesim.train.schedules import SCHEDULES, round_size
 
 F, B, W, BW, PAIRED_F, PAIRED_BW = range(len(PASSES))
 
 
 def short_run(schedule: str, pp: int, count: int) -> tuple[int, int]:
     """Micro-batches that show the warm-up and cool-down of `count`, and the period of the steady state between them."""
-    if schedule == "interleaved" and count % pp:  # its rounds are then longer than pp, and must stay so
+    if SCHEDULES[schedule].in_rounds and count % pp:  # its rounds are then longer than pp, and must stay so
         turn = round_size(count, pp)
         return min(count, 2 * turn), turn
     return min(count, 2 * pp), lcm(pp, 2)

@@ -1,98 +1,22 @@
-"""What each training framework can run.
-
-Megatron-Core 0.21 and torchtitan 0.5 are checked against their own config classes. The other three are not checked
-against any source.
-"""
+"""Whether a framework can run a plan: the features in its data file, and its rules about their combinations."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
-from moesim.base.errors import InputError, suggest_name
 from moesim.model.architecture import Model
 from moesim.model.layout import is_layout_string, parse_layout
+from moesim.software.frameworks import FRAMEWORKS, Features
 from moesim.train.plan.fields import Plan
 
 Rules = Callable[[Plan, Model, int, bool], Iterator[str]]
 
 
-class Features(NamedTuple):
-    schedules: tuple[str, ...]
-    dispatchers: tuple[str, ...]
-    recompute: tuple[str, ...]
-    precisions: tuple[str, ...]
-    zero_stages: tuple[int, ...]
-    cuda_graphs: tuple[str, ...] = ()
-    a2a_overlap: bool = False
-    shared_expert_overlap: bool = False
-    expert_tp: bool = False
-    drops_tokens: bool = False
-
-
-_PYTORCH_SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb1p", "zbv", "dualpipev")
-FRAMEWORKS = {
-    "megatron": Features(
-        schedules=("1f1b", "interleaved"),
-        dispatchers=("alltoall", "allgather", "deepep", "hybridep"),
-        recompute=("full", "core_attn", "layernorm", "mla_up_proj", "moe_act", "mlp", "moe", "shared_experts"),
-        precisions=("bf16", "fp8", "fp8-blockwise", "mxfp8"),
-        zero_stages=(0, 1, 2, 3),
-        cuda_graphs=("on", "full_iteration", "attn", "mlp", "moe", "moe_router", "moe_preprocess"),
-        a2a_overlap=True,
-        shared_expert_overlap=True,
-        expert_tp=True,
-        drops_tokens=True,
-    ),
-    "torchtitan": Features(
-        schedules=_PYTORCH_SCHEDULES,
-        dispatchers=("alltoall", "deepep", "hybridep"),
-        recompute=("full", "selective"),
-        precisions=("bf16", "fp8", "mxfp8"),
-        zero_stages=(3,),
-        cuda_graphs=("full_iteration",),
-    ),
-    "automodel": Features(
-        schedules=_PYTORCH_SCHEDULES,
-        dispatchers=("alltoall", "deepep", "hybridep"),
-        recompute=("full",),
-        precisions=("bf16", "fp8"),
-        zero_stages=(3,),
-    ),
-    "deepseek": Features(
-        schedules=("1f1b", "zb1p", "dualpipe", "dualpipev"),
-        dispatchers=("alltoall", "deepep"),
-        recompute=("full", "layernorm", "mla_up_proj", "moe_act"),
-        precisions=("bf16", "fp8-blockwise"),
-        zero_stages=(0, 1),
-        a2a_overlap=True,
-        drops_tokens=True,
-    ),
-    "pytorch": Features(
-        schedules=_PYTORCH_SCHEDULES,
-        dispatchers=("alltoall",),
-        recompute=("full", "selective"),
-        precisions=("bf16",),
-        zero_stages=(0, 1, 2, 3),
-        drops_tokens=True,
-    ),
-}
-
-
-def framework_objections(
-    plan: Plan,
-    model: Model,
-    gpus: int,
-    framework: str | None = None,
-    drops_tokens: bool = False,
-    pads: bool | None = None,
-) -> list[str]:
-    """Why `framework` cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be counted.
+def unsupported(plan: Plan, model: Model, gpus: int, drops_tokens: bool = False, pads: bool | None = None) -> list[str]:
+    """Why its framework cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be counted.
 
     `pads` is the routing's `pad_to_capacity`. Without it, the rules of padding are not asked.
     """
-    name = framework or plan.framework
-    if name not in FRAMEWORKS:
-        raise InputError(f"framework {name!r} is not known. {suggest_name(name, FRAMEWORKS)}")
-    reasons = [f"{name} has no {missing}" for missing in _missing(FRAMEWORKS[name], plan, drops_tokens)]
+    name = plan.framework
+    reasons = [f"{name} has no {missing}" for missing in _missing(FRAMEWORKS[name].runs, plan, drops_tokens)]
     if name in _RULES:
         reasons += [f"{name} {rule}" for rule in _RULES[name](plan, model, gpus, drops_tokens)]
     if name == "megatron" and drops_tokens and pads is not None:
@@ -111,6 +35,8 @@ def _missing(has: Features, plan: Plan, drops_tokens: bool) -> Iterator[str]:
         yield ("unsharded optimizer", "sharding of the optimizer alone", "sharding of gradients", "FSDP")[plan.zero]
     yield from (f"{module} recomputation" for module in plan.recompute if module not in has.recompute)
     yield from (f"cuda_graphs: {scope}" for scope in plan.cuda_graphs if scope not in has.cuda_graphs)
+    if has.rank_orders and plan.rank_order not in has.rank_orders:
+        yield f"rank_order {plan.rank_order}"
     if plan.a2a_overlap and not has.a2a_overlap:
         yield "a2a_overlap"
     if plan.shared_expert_overlap and not has.shared_expert_overlap:
@@ -155,6 +81,8 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         layout = parse_layout(plan.layout)
         if "m" in "".join(layout[: -plan.pp]):
             yield "needs the MTP layers in the last stage of their rank"
+    if plan.pp > 1 and not plan.rank_order.endswith("pp") and plan.cp > 1 and not model.experts:
+        yield "needs pp last in rank_order for cp without experts"
     if plan.cuda_graphs:
         yield from _megatron_graphs(plan, model, drops_tokens)
 

@@ -1,0 +1,117 @@
+"""The tasks that a layer is made of: kernels and collectives, by their shapes. `cost` gives each its price."""
+
+from typing import Literal, NamedTuple
+
+BF16_BYTES = 2
+FP32_BYTES = 4
+# Stages are balanced in BF16 FLOPs of a nominal GPU, so that a layout does not move when the hardware changes.
+NOMINAL_FLOPS_PER_HBM_BYTE = 400
+NOMINAL_FP8_SPEED = 1.6
+
+
+class Gemm(NamedTuple):
+    """An m x k by k x n product: `nt` in forward, `nn` for the input gradient, `tn` for the weight gradient."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "bf16"
+    layout: str = "nt"
+    output_bytes: int = BF16_BYTES
+    """Moved for each element of the result; more when it is added to a gradient."""
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return 2 * self.m * self.n * self.k / (NOMINAL_FP8_SPEED if "fp8" in self.dtype else 1)
+
+
+class GroupedGemm(NamedTuple):
+    """One product for each local expert. Routing decides the rows."""
+
+    in_features: int
+    out_features: int
+    direction: Literal["fwd", "dgrad", "wgrad"]
+    dtype: str = "bf16"
+    output_bytes: int = BF16_BYTES
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return Gemm(expert_rows, self.out_features, self.in_features, self.dtype).nominal_flops(0)
+
+
+class Sequences(NamedTuple):
+    """Sequences of one shape. The queries are the last of the keys, so a decode step has one query and many keys."""
+
+    number: int
+    query_len: int
+    key_len: int
+
+
+class Attention(NamedTuple):
+    sequences: Sequences
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int
+    backward: bool = False
+    window: int = 0
+    chunked: bool = False
+    ring: int = 1
+    """Context-parallel ranks that share the sequence; this kernel is one rank's whole share."""
+
+    @property
+    def visible_keys(self) -> int:
+        """The most that one query sees."""
+        return min(self.window or self.sequences.key_len, self.sequences.key_len)
+
+    @property
+    def keys_per_query(self) -> float:
+        """Under the causal mask and the window, on average."""
+        _, query_len, key_len = self.sequences
+        return (self._scores(key_len) - self._scores(key_len - query_len)) / query_len
+
+    def _scores(self, positions: int) -> float:
+        """Of the first `positions` queries of a sequence."""
+        window = self.visible_keys
+        if self.chunked:
+            rest = positions % window
+            return ((positions - rest) * window + rest * rest) / 2
+        return positions * positions / 2 if positions <= window else window * (positions - window / 2)
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        scores = self.sequences.number * self.heads * self.sequences.query_len * self.keys_per_query
+        return scores * (self.qk_dim + self.v_dim) * (7 if self.backward else 2.5)
+
+
+class Memory(NamedTuple):
+    """Memory-bound kernels that move `bytes`, and `row_bytes` more for each expert row."""
+
+    bytes: float
+    row_bytes: float = 0
+    access: Literal["stream", "norm", "gather", "adam"] = "stream"
+    purpose: Literal["elementwise", "permute", "cast", "expert_cast", "bias", "loss"] = "elementwise"
+    launches: int = 1
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return (self.bytes + self.row_bytes * expert_rows) * NOMINAL_FLOPS_PER_HBM_BYTE
+
+
+class Collective(NamedTuple):
+    """Even traffic in a named group of ranks. `bytes` and `row_bytes` are the whole buffer, as in nccl-tests."""
+
+    op: Literal["all_gather", "reduce_scatter", "all_reduce", "alltoall", "sendrecv"]
+    group: str
+    bytes: float
+    row_bytes: float = 0
+    overlapped: bool = False
+    """It overlaps with the operator's GEMM or attention of the same phase."""
+
+
+class TokenExchange(NamedTuple):
+    """The all-to-all that takes routed tokens to their experts, or `returns` them. Routing decides the traffic."""
+
+    width: int
+    fp8: bool = False
+    returns: bool = False
+
+
+Kernel = Gemm | GroupedGemm | Attention | Memory
+Task = Kernel | Collective | TokenExchange

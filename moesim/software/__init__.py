@@ -1,0 +1,1 @@
+"""Training frameworks, one data file each."""

@@ -1,0 +1,14 @@
+# NeMo Automodel. Not checked against its source.
+runs:
+  schedules: [gpipe, 1f1b, interleaved, zb1p, zbv, dualpipev]
+  dispatchers: [alltoall, deepep, hybridep]
+  recompute: [full]
+  precisions: [bf16, fp8]
+  zero_stages: [3]
+  rank_orders: [tp-cp-ep-dp-pp]
+  uneven_rounds: true
+defaults:
+  zero: 3
+behaviour:
+  trains_mtp: false
+  recompute_stops_early: true
