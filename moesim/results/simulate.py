@@ -13,7 +13,7 @@ from moesim.results.accounting import account, all_to_all_of, bottleneck_of, imb
 from moesim.results.caveats import caveats_of
 from moesim.results.confidence import interval_of
 from moesim.results.explain import assumptions_of, limit_of
-from moesim.results.result import Result
+from moesim.results.result import NETWORK_CASES, Result
 from moesim.scenario.scenario import Scenario, load
 from moesim.train.job import Job
 from moesim.train.step import Step, prepare
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ScenarioSource = Scenario | str | Path | Mapping[str, Any]
+NOTABLY_SLOWER = 1.01
 HEADLINES = (
     *("name", "gpus", "step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "fits", "all_to_all_s"),
     *("gpu_hours", "days", "cost_usd", "caveats"),
@@ -44,7 +45,7 @@ def summarise(step: Step) -> Result:
         step.chunks_of(job.pipelines[0], explain=True)
     seconds, time = step.seconds, account(step)
     all_to_all, imbalance = all_to_all_of(step, time), imbalance_of(step)
-    bottleneck = bottleneck_of(step, all_to_all)
+    bottleneck, by_network_s = bottleneck_of(step, all_to_all), _by_network_s(step)
     most_loaded = max(range(plan.pp), key=lambda rank: step.memory[rank].gib)
     tokens_per_s = plan.global_batch * plan.seq_len / seconds
     tflops = tokens_per_s / job.gpus * flops_per_token(job.model, plan.seq_len) / 1e12
@@ -54,7 +55,7 @@ def summarise(step: Step) -> Result:
         name=scenario.name,
         step_time_s=seconds,
         step_time_interval_s=interval_s,
-        step_time_by_network_s=_by_network_s(step),
+        step_time_by_network_s=by_network_s,
         tokens_per_s=tokens_per_s,
         tokens_per_s_per_gpu=tokens_per_s / job.gpus,
         tflops_per_gpu=tflops,
@@ -80,7 +81,12 @@ def summarise(step: Step) -> Result:
         limit=limit_of(step, time.breakdown_s, all_to_all, imbalance, bottleneck),
         assumptions=assumptions_of(step, scenario.train_tokens),
         uncalibrated=uncalibrated,
-        caveats=caveats_of(step),
+        caveats=caveats_of(step)
+        + [
+            f"{case_s / seconds - 1:.0%} slower {NETWORK_CASES[case]}"
+            for case, case_s in by_network_s.items()
+            if case_s > NOTABLY_SLOWER * seconds
+        ],
         scenario=scenario,
         step=step,
     )

@@ -34,6 +34,7 @@ def test_a_thin_fabric_reports_packed_and_scattered_nodes(cli, tmp_path):
     both = {"packed": packed.step_time_s, "scattered": scattered.step_time_s}
     assert packed.step_time_by_network_s == scattered.step_time_by_network_s == both
     assert scattered.all_to_all_s / packed.all_to_all_s == pytest.approx(4, rel=0.1)
+    assert f"{scattered.step_time_s / packed.step_time_s - 1:.0%} slower on scattered nodes" in packed.caveats
     assert scattered.bottleneck_link.kind == "uplink"
     assert scattered.limit.startswith("The uplinks limit")
     (tmp_path / "job.yaml").write_text(packed.scenario.to_yaml())

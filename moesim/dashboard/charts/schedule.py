@@ -53,7 +53,8 @@ def pipeline(actions: pd.DataFrame, ranks: int, window_s: tuple[float, float], c
 
 
 def inside(tasks: pd.DataFrame, exposed: pd.DataFrame) -> go.Figure:
-    drawn = figure("Time from the action's start (ms)", "", 200, barmode="overlay", bargap=0.15)
+    streams = list(dict.fromkeys(["compute", *tasks["stream"]]))
+    drawn = figure("Time from the action's start (ms)", "", 120 + 40 * len(streams), barmode="overlay", bargap=0.15)
     for meaning, own in tasks.groupby(tasks["part"].map(_TASKS).fillna("other traffic"), sort=False):
         drawn.add_bar(
             x=own["duration_s"] * 1e3,
@@ -82,7 +83,6 @@ def inside(tasks: pd.DataFrame, exposed: pd.DataFrame) -> go.Figure:
         customdata=exposed["duration_s"] * 1e3,
         hovertemplate="compute waits %{customdata:.3g} ms<extra></extra>",
     )
-    streams = list(dict.fromkeys(["compute", *tasks["stream"]]))
     drawn.update_layout(uniformtext={"minsize": 9, "mode": "hide"})
     drawn.update_xaxes(range=[0, 1e3 * (tasks["start_s"] + tasks["duration_s"]).max()])
     return drawn.update_yaxes(autorange="reversed", categoryorder="array", categoryarray=streams)

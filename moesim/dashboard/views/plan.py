@@ -6,6 +6,7 @@ from moesim.base import units
 from moesim.dashboard.charts import step
 from moesim.dashboard.text import bullets, chart, heading, headline, plain
 from moesim.dashboard.visit import Visit
+from moesim.results.explain import describe_link
 from moesim.results.result import Result
 
 CHART_HEIGHT = 385
@@ -45,6 +46,8 @@ def show(visit: Visit, result: Result) -> None:
         with column:
             headline(label, *rest)
     (st.info if result.fits else st.error)(plain(result.limit))
+    if result.bottleneck_link:
+        st.caption(plain(f"Busiest link: {describe_link(result.bottleneck_link)}."))
 
     time, memory = st.columns(2, gap="medium")
     with time:
