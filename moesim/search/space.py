@@ -139,7 +139,7 @@ class Space:
         cheap = [name for name in CHEAP_MODULES if name in offered]
         found = [names for size in range(len(cheap) + 1) for names in combinations(cheap, size)]
         if "mlp" in offered:
-            found += [("mlp",), *[("mla_up_proj", "mlp")] * ("mla_up_proj" in cheap), (*cheap, "mlp")]
+            found += [("mlp",), ("mla_up_proj", "mlp") if "mla_up_proj" in cheap else ("mlp",), (*cheap, "mlp")]
         if "moe" in offered:
             found += [tuple(name for name in offered if name in ("layernorm", "mla_up_proj", "mlp", "moe"))]
         found += [(name,) for name in ("selective", "full") if name in offered]
@@ -193,7 +193,7 @@ class Space:
                 vps = sorted(n for n in {*USUAL_VP, *evenly} if n == 2 or pp * n <= units)
             for vp in self._values("vp", vps):
                 stages = SCHEDULES[schedule].stages(pp, vp)
-                layouts = [AUTO, *[COUNT_ENDS] * (stages > 1 and units % stages == 0)]
+                layouts = [AUTO, COUNT_ENDS] if stages > 1 and units % stages == 0 else [AUTO]
                 found += [Staging(schedule, vp, each) for each in self._values("layout", layouts)]
         return tuple(found)
 

@@ -1,5 +1,5 @@
 # Written by scripts/refit.py.
-half_width: 0.1033
+half_width: 0.1053
 measured:
 - ZeRO stage 1
 - ZeRO stage 3

@@ -139,7 +139,9 @@ def _context_parallel(code: _Code, scenario: Scenario) -> None:
     if model.kv_lora_rank:
         module, split = "cp_mla", {"MLAAttention": "AllGatherKVMLAFlexAttention" if gathers else "UlyssesMLAAttention"}
     else:
-        kernels = ["VarlenInnerAttention"] + ["SlidingWindowVarlenInnerAttention"] * bool(model.window)
+        kernels = ["VarlenInnerAttention"]
+        if model.window:
+            kernels.append("SlidingWindowVarlenInnerAttention")
         module, split = "cp_attention", {name: ("AllGatherKV" if gathers else "Ulysses") + name for name in kernels}
     pairs = [
         f"{code.name('models.common.attention', kernel)}: {code.name(f'models.common.attention.{module}', parallel)}"

@@ -54,7 +54,9 @@ def time_gemm(bench: Bench, dtype: str, layout: str, m: int, n: int, k: int) -> 
 
 
 def gemms(bench: Bench) -> Iterator[Case]:
-    kinds = [("bf16", layout) for layout in ("nt", "nn", "tn")] + [("fp8", "nt")] * (bench.capability >= (8, 9))
+    kinds = [("bf16", layout) for layout in ("nt", "nn", "tn")]
+    if bench.capability >= (8, 9):
+        kinds.append(("fp8", "nt"))
     for (dtype, layout), shape in (*product(kinds, chosen(bench, *_GEMMS)), *product([("fp32", "nt")], _ROUTERS)):
         cells = {"dtype": dtype, "layout": layout, **dict(zip("mnk", map(bench.sized, shape), strict=True))}
         yield Case("gemm", cells, partial(_gemm, cells))
