@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from moesim.base import units
 from moesim.base.documents import parse_yaml
 from moesim.base.errors import InputError
-from moesim.base.files import is_confined
+from moesim.base.files import is_confined, shipped
 from moesim.results.simulate import ScenarioSource, as_scenario, simulate
 from moesim.routing.placement import Placement
 from moesim.scenario.overrides import dotted_name
@@ -173,12 +173,18 @@ def _input_files(base: Scenario, axes: Axes) -> list[Path]:
 
 
 @cache
-def _program_digest() -> bytes:
-    """Of moesim's formulas and constants, so that rows from two versions are never mixed."""
+def _program_files() -> list[Path]:
+    """moesim's formulas, constants and presets."""
     package = Path(__file__).parents[1]
     sources = [path for path in sorted(package.rglob("*")) if path.suffix in (".py", ".yaml")]
     files = [path for path in sources if path.relative_to(package).parts[0] not in _WITHOUT_FORMULAS]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
+    return files + sorted(shipped("topologies").glob("*.yaml"))
+
+
+@cache
+def _program_digest() -> bytes:
+    """So that rows from two versions are never mixed."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in _program_files())).digest()
 
 
 def _identity(base: Scenario, axes: Axes, search: bool, inputs: list[Path]) -> str:
@@ -189,7 +195,7 @@ def _identity(base: Scenario, axes: Axes, search: bool, inputs: list[Path]) -> s
     job = [resolved, outlasting, base.gpus, placement, base.train_tokens, axes, search]
     digest.update(json.dumps(job, default=str).encode())
     for path in inputs:
-        if path != base.path:
+        if path != base.path and path not in _program_files():  # a preset is read, and so listed, only at first use
             with suppress(OSError), path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return f"v{FORMAT_VERSION}-{digest.hexdigest()[:16]}"

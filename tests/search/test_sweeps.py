@@ -7,6 +7,7 @@ import pytest
 
 import moesim
 from moesim.base.errors import InputError
+from moesim.hardware.topology import _preset
 
 GRID = {"plan.ep": [8, 12, 16], "topology.nic_gbps": [400, 100]}
 
@@ -140,3 +141,9 @@ def test_an_override_that_outlasts_a_swept_section_makes_another_sweep(small, tm
     moesim.sweep(small(routing="balanced"), grid, output=path)
     with pytest.raises(InputError, match="not from this sweep"):
         moesim.sweep(small(routing="balanced", topology__nic_gbps=400), grid, output=path)
+
+
+def test_a_sweep_resumes_whether_or_not_its_presets_were_read_before(even, tmp_path):
+    _preset.cache_clear()
+    sweeps = [moesim.sweep(even, {"topology": ["h100", "h200"]}, output=tmp_path / "rows.csv") for _ in range(2)]
+    assert [each.resumed for each in sweeps] == [0, 2]
