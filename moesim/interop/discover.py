@@ -51,6 +51,7 @@ def preset_of_gpu(name: str, sms: int | None = None, memory_gib: float | None = 
     if len({preset.partition("-")[0] for preset in family}) > 1 or words & _VARIANTS_WITHOUT_PRESET:
         return None
     sizes = [int(size[1]) for word in words if (size := re.fullmatch(r"([0-9]{1,4})gb?", word))]
+    sizes += map(int, re.findall(r"100[-_]([48]0)\b", name))  # as Slurm's a100-40
     if memory_gib:
         sizes = [round(memory_gib)]
     for preset in map(load_topology, family):

@@ -55,6 +55,7 @@ WORDS = [
     "v§d", "$§n-$§n/${§n}_$§n.e", '"$§t §d"', "'$§t'", "${U:-§d}", '${§t:+"y z"}', "${§t%.*}", "${§t#*.}", "${§t/a/bb}",
     "${§t^^}", "${§t:1:2}", "${#§t}", "$((§e))", "$(echo $§n)", "`echo §d`x`echo $§n`", '"${L[*]}"', "${L[1]}", "a\\ b",
     '"${1:-none}"', "${U:-$((§e))}", '"a\\"b\\$"', "$(expr $§n + §d)", '"$(printf "%s-" $§n §d)"', "a\\\nb", '""',
+    "${§t//[a.]/z}", "${§t/?./-}", '"$(seq §d)"', "$[§e]", "$'a\\tb'",
 ]  # fmt: skip
 TESTS = [
     "[ $§n -gt §d ]", '[ "$§t" = a.b ]', "[[ $§t == a* || $§n -le §d ]]", "(( §e > §d ))", '[ -z "$§t" ]',
@@ -64,6 +65,8 @@ SIMPLE = [
     "§n=$((§e))", "((§n += §d))", "((§n++))", 'let "§n = §e"', "§t=§w", "§t+=§w", "export §t=§w", "L+=(§w §w)",
     "L=(§w)", "L[1]=§w", "M[k]=§d", "f §w §d", "§n=§d true", "eval '§n=§d'", "set -- §w §d", "shift", ": ${§t:=§d}",
     "§n=§d | cat", 'L=("${L[@]:1}" {1..2})', "§t=$(cat <<END\n$§n $((§e)) \\$x\nEND\n)",
+    "L=({a..c} {e..d})", "read -r §n §t <<< '§d x'", "IFS=, read -ra L <<< §d,§d", "command export §n=§d",
+    "{ echo §n=§d > vars; . ./vars; }", "{ R=§n; §t=${!R}; }", "{ L=(a b c); unset L[2]; }", "printf -v §t %s. §w",
 ]  # fmt: skip
 BLOCKS = [
     "if §c; then §s; fi", "if §c\nthen §s\nelif §c; then §s\nelse §s; fi", "§c && §p || §p", "( §s )", "{ §s; } >&2",

@@ -90,6 +90,10 @@ def test_all_unknowns_are_asked_for_at_once_and_the_answers_suffice(cli):
         (f"{RUN} 4 --log-throughput $MORE --save $OUT", {"MORE": ""}),
         (f"source mamba_sizes.sh; . ~/.bashrc; {RUN} ${{TP:-2}}", {"TP": "4"}),
         (f"export $(xargs < .env); {RUN} ${{TP:-2}}", {"TP": "4"}),
+        (f"TP=1; read -r A TP <<< '1 2 3'; {RUN} $TP", {"TP": "4"}),
+        (f"echo TP=2 > a.env; sed -i s/2/4/ ./a.env; . a.env; {RUN} $TP", {"TP": "4"}),
+        (f"TP=1; [ -f a.env ] || echo TP=2 > a.env; . a.env; {RUN} $TP", {"TP": "4"}),
+        (f"TP=1; echo $SETTING > a.env; . a.env; {RUN} $TP", {"TP": "4"}),
         (f"torchrun $WHERE train.py {MODEL} --tensor-model-parallel-size 4", {"WHERE": "--nproc-per-node 8"}),
         ("torchrun --nproc-per-node 8 pretrain_gpt.py $ALL", {"ALL": f"{MODEL} --tensor-model-parallel-size 4"}),
     ],
@@ -105,6 +109,16 @@ def test_what_is_not_followed_is_asked_for(script, answers):
         f"TP=2; bash -c '{RUN} ${{TP:-4}}'",
         f'. ~/.bashrc; source activate x; source "$V/bin/activate"; {RUN} ${{TP:-4}}',
         f"TP=4 bash -c '{RUN} ${{TP:-2}}'",
+        f"for sizes in '1 4'; do read -r PP TP <<< $sizes; done; {RUN} $TP",
+        f"IFS=, read -ra SIZES <<< 1,4; {RUN} ${{SIZES[1]}}",
+        f"A=(1 2); printf -v 'A[1]' 4; {RUN} ${{A[1]}}",
+        f'TP=1; run() {{ "$@"; }}; run export TP=4; {RUN} $TP',
+        f"TP=1; command unset TP; {RUN} ${{TP:-4}}",
+        f"TP=1; f() {{ TP=$((TP * 4)); }}; time f; unset -f f; f; {RUN} $TP",
+        f"TP=1; set -euo pipefail; false | true || TP=4; set +o pipefail; false | true || TP=2; {RUN} $TP",
+        f"exec {RUN} 4\n{RUN} 2",
+        f"echo TP=2 > a.env; echo TP=4 > b.env; mv b.env a.env; . a.env; {RUN} $TP",
+        f"{RUN} 4 --data-path 0.3 $CODE 0.7 $WEB",
         f"cat <<END | sbatch\n{RUN} $((2 * 2))\nEND",
         f"while true; do {RUN} 4 && break; sleep 1; done",
         f'[ -z "$DATA" ] && {{ echo no data; exit 1; }}\n{RUN} > log 4 --data-path $DATA',
@@ -115,6 +129,21 @@ def test_what_is_not_followed_is_asked_for(script, answers):
 )
 def test_forms(script):
     assert parse_launch(script, topology="h100").scenario.plan.tp == 4
+
+
+def test_what_a_script_writes_replaces_the_file_of_an_earlier_run(tmp_path):
+    (tmp_path / "job.sh").write_text(f"{RUN} 2")
+    (tmp_path / "site.env").write_text("TP=2\n")
+
+    def tp(text):
+        return parse_launch(text, topology="h100", path=tmp_path / "run.sh").scenario.plan.tp
+
+    assert tp(f"cat > job.sh <<END\n{RUN} 4\nEND\n./job.sh") == 4
+    assert tp(f"rm job.sh; echo {RUN} 4 >> job.sh; bash $PWD/job.sh") == 4
+    assert tp(f"echo '((TP *= 2))' >> site.env; . site.env; {RUN} $TP") == 4
+    for change in ("python sizes.py > site.env", "cp /site/big.env site.env", "rm site.env; python sizes.py"):
+        with pytest.raises(InputError, match="--var TP="):
+            tp(f"{change}; . site.env; {RUN} $TP")
 
 
 def test_a_missing_sourced_file_may_set_anything(cli, tmp_path):
@@ -135,9 +164,37 @@ def test_a_missing_sourced_file_may_set_anything(cli, tmp_path):
         (f"for TP in 1 2; do {RUN} $TP; done", "2 different"),
         (f'if true; then\n{RUN} "1', "syntax"),
         ("f() { f; }; f", "nested"),
+        (
+            f"echo {RUN} 1 > job.sh; sed -i 's/size 1/size 4/' job.sh; bash job.sh",
+            "job.sh, which is missing or is changed",
+        ),
+        (f"shopt -s nocasematch; {RUN} 1", "nocasematch"),
+        (f"[ -f .env ] && . .env; {RUN} ${{TP:-4}}", "--skip-unread"),
+        (f"TP=4; [ -f .env ] && . .env; {RUN} $TP", "--skip-unread"),
+        pytest.param(")" * 20_000, "too tangled", id="brackets"),
+        pytest.param("a\n" * 40_000, "too many words", id="words"),
+        pytest.param("a|" * 8_000, "expand past", id="pipes"),
         ("echo {1..999999999}", "expand past"),
     ],
 )
 def test_errors(script, message):
     with pytest.raises(InputError, match=message):
         parse_launch(script, topology="h100")
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torchrun --nnode 4 --nproc_per_node 8",
+        "torchrun --nnodes=4 --nproc=8",
+        "export PET_NNODES=4 PET_NPROC_PER_NODE=2; torchrun --nproc-per-node 8",
+    ],
+)
+def test_the_ways_in_which_torchrun_takes_its_sizes(launcher):
+    assert parse_launch(f"{launcher} train.py {MODEL}", topology="h100").scenario.gpus == 32
+
+
+@pytest.mark.parametrize("launcher", ["accelerate launch", "$LAUNCHER", "bash inside.sh"])
+def test_one_task_for_a_node_of_gpus_does_not_tell_the_ranks(launcher):
+    with pytest.raises(InputError, match="--gpus"):
+        parse_launch(f"#SBATCH -N 4 --gres=gpu:8 --ntasks-per-node=1\nsrun {launcher} a.py {MODEL}", topology="h100")

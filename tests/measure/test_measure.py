@@ -138,6 +138,7 @@ def test_a_lost_rank_ends_the_job_with_a_message(start_ranks, tmp_path, fate, ca
         ("NVIDIA A100-SXM4-80GB", 108, 79.3, "a100"),
         ("NVIDIA A100-SXM4-40GB", 108, 39.4, "a100-40gb"),
         ("NVIDIA A100-PG509-200", 108, 39.4, "a100-40gb"),
+        ("gpu:a100-40:8", None, None, "a100-40gb"),
         ("NVIDIA H20", 78, 95.0, "h20"),
         ("NVIDIA H200", 132, 139.8, "h200"),
         ("NVIDIA GB200", 152, 184.0, "gb200-nvl72"),

@@ -111,6 +111,8 @@ class Arguments:
                 values.append(word)
             # Past a harmless flag's own value, an unknown word may be any flags.
             may_be_flags = not flag and not without_marks(word) and len(values) > harmless_flags().get(name, 0)
+            if name.endswith("data-path") and len(values) > 1 and re.fullmatch(r"[0-9.]+", values[-2]):
+                may_be_flags = False  # a path follows its weight
             if name not in harmless_flags() or may_be_flags or (not flag and without_marks(word).startswith("--")):
                 self.unknown += marks(word)
         if len(self._values) > MAX_FLAGS:

@@ -50,6 +50,7 @@ def allocation_of(launcher: list[str], sbatch: list[str]) -> Allocation:
     slurm = sbatch + _words_from(re.compile("(.*/)?srun"), launcher[: len(launcher) - len(torchrun or mpirun)])
     per_node: Count = None
     if torchrun:
+        torchrun = _spelled_out(torchrun, launcher)
         # deepspeed takes what a host file offers where torchrun takes one.
         default = None if torchrun[0].endswith("deepspeed") else 1
         uses_all = _option(torchrun, *_PROCESSES) in ("gpu", "auto")
@@ -63,6 +64,8 @@ def allocation_of(launcher: list[str], sbatch: list[str]) -> Allocation:
     else:
         per_node = _count(slurm, *_TASKS_PER_NODE) or _gpus_per_node(slurm)
         gpus = _count(slurm, *_TASKS) or _product(_count(slurm, *_NODES), per_node) or _count(slurm, "--gpus", "-G")
+        if per_node == 1 and _gpus_per_node(slurm) not in (None, 1):
+            gpus = per_node = None  # each task is likely a launcher, which starts ranks of its own
         gpus = _hidden_options(launcher[:1]) or gpus
     kinds = [_option(slurm, name) or "" for name in ("--gres", "--gpus", "--gpus-per-node", "--constraint", "-C")]
     return Allocation(
@@ -71,6 +74,19 @@ def allocation_of(launcher: list[str], sbatch: list[str]) -> Allocation:
         preset_of_gpu(" ".join(kind for kind in kinds if not marks(kind))),
         gpus if isinstance(gpus, str) else "",
     )
+
+
+def _spelled_out(torchrun: list[str], launcher: list[str]) -> list[str]:
+    """torchrun takes the start of an option's name for the whole, and its defaults from PET_ variables."""
+    defaults = [found for word in launcher if (found := re.fullmatch("PET_(NNODES|NPROC_PER_NODE)=(.*)", word))]
+    words = [torchrun[0], *(f"--{found[1].lower()}={found[2]}" for found in defaults)]
+    for word in torchrun[1:]:
+        name, equals, value = word.partition("=")
+        whole = [
+            full for full in ("--nnodes", _PROCESSES[0]) if len(name) > 3 and full.startswith(name.replace("_", "-"))
+        ]
+        words.append(whole[0] + equals + value if whole else word)
+    return words
 
 
 def _words_from(program: re.Pattern[str], words: list[str]) -> list[str]:

@@ -12,10 +12,10 @@ from moesim.base.files import locate, read_text
 from moesim.interop.launch.flags import Arguments
 from moesim.interop.launch.launcher import sbatch_options, slurm_variables
 from moesim.interop.launch.shell.builtins import run_builtin
-from moesim.interop.launch.shell.interpreter import Shell
+from moesim.interop.launch.shell.interpreter import Jump, Shell
 from moesim.interop.launch.shell.syntax import Node, ShellSyntaxError
 from moesim.interop.launch.shell.unknowns import MARK, OPAQUE, OUTPUT_PREFIX, RESULT_PREFIX, Truth, marks, without_marks
-from moesim.interop.launch.shell.variables import ARGUMENTS, OUTPUT, SHIFTED, Variables, as_array
+from moesim.interop.launch.shell.variables import ARGUMENTS, ON_DISK, SHIFTED, Variables, as_array
 from moesim.interop.launch.spelling import megatron_flag_names
 
 MAX_SCRIPT_BYTES = 2**18
@@ -27,14 +27,15 @@ _OTHER_MODELS = re.compile(
 # These prepare Python and libraries. Like the environment that a script starts in, they are taken to set no size.
 _ENVIRONMENT_SETUP = re.compile(
     r"""[/\s](activate|conda\.sh|mamba\.sh|\.?bashrc|\.(bash_)?profile|etc/profile(\.d/\S+)?|init/(ba)?sh)["']?(\s|$)"""
-    r"|(conda|mamba)\S* '?shell|pyenv init|spack/setup-env"
+    r"|(conda|mamba)\S* '?shell|pyenv init|spack/setup-env|ssh-agent"
 )
+_TORCHRUN_DEFAULTS = ("PET_NNODES", "PET_NPROC_PER_NODE")
 _SHELLS = ("bash", "sh", "zsh", "dash")
 
 
 class Launch(NamedTuple):
     launcher: list[str]
-    """The words before the training program, with those of any command that wraps it."""
+    """The words before the training program, with those of any command that wraps it, and torchrun's variables."""
     program: str
     arguments: list[str]
     sbatch: list[str]
@@ -56,6 +57,7 @@ class Script:
         self._wrappers: list[str] = []
         self._sbatch: list[str] = []
         self._last_launch: Node | None = None
+        self._unread_script = ""
 
     def find_launch(self, text: str, arguments: Sequence[str] | None) -> Launch:
         if any(map(MARK.search, [*self.variables.fixed.values(), *(arguments or ())])):
@@ -102,7 +104,12 @@ class Script:
         if self.shell.jump and (stop := self.shell.last_exit):
             line = stop.source.count("\n", 0, stop.start) + 1
             raise InputError(f"it exits at line {line}, before it starts Megatron. Check --var and --args.")
-        raise InputError("no command in it passes Megatron's arguments, such as --num-layers. Give the launch script.")
+        advice = (
+            "Give the launch script. If a checkpoint or a config holds the model's sizes, write a scenario instead."
+        )
+        if self._unread_script:
+            advice = f"It starts {self._unread_script}, which is missing or is changed by a program. {advice}"
+        raise InputError(f"no command in it passes Megatron's arguments, such as --num-layers. {advice}")
 
     def _checked(self, text: str) -> str:
         if re.search(r"[ \t]\\\n?\Z", text) and not text.rstrip("\n").rpartition("\n")[2].lstrip().startswith("#"):
@@ -112,8 +119,11 @@ class Script:
 
     def _run_command(self, shell: Shell, words: list[str], node: Node) -> Truth:
         name = words[0]
-        if name in ("command", "builtin", "exec", "time") and words[1:] and not words[1].startswith("-"):
-            return self._run_command(shell, words[1:], node)
+        if name in ("command", "builtin", "exec") and words[1:] and not words[1].startswith("-"):
+            outcome = self._run_command(shell, words[1:], node)
+            if name == "exec":
+                shell.jump, shell.last_exit = Jump("exit"), node
+            return outcome
         if (status := run_builtin(shell, words, node)) is not None:
             return status
         if name in ("source", ".") and words[1:]:
@@ -145,7 +155,8 @@ class Script:
             )
             program = max(next(flags, 0) - 1, 0)
         connections = self.variables.text("CUDA_DEVICE_MAX_CONNECTIONS")
-        launcher = self._wrappers + words[:program]
+        defaults = [f"{name}={value}" for name in _TORCHRUN_DEFAULTS if (value := self.variables.text(name))]
+        launcher = self._wrappers + words[:program] + defaults
         launch = Launch(launcher, words[program], words[program + 1 :], self._sbatch, self.shell.doubt, connections)
         self._launches.append(launch)
         self._last_launch = node
@@ -166,8 +177,7 @@ class Script:
     def _eval(self, text: str, node: Node) -> Truth:
         launches = self.shell.launches
         status = self._run_code(text)
-        hides_code = any(not without_marks(line.split()[0]) for line in re.split("[\n;]", text) if line.split())
-        if hides_code and launches == self.shell.launches and not _ENVIRONMENT_SETUP.search(node.text):
+        if _hides_code(text) and launches == self.shell.launches and not _ENVIRONMENT_SETUP.search(node.text):
             self.variables.forget_all(node.text)
         return status
 
@@ -182,7 +192,7 @@ class Script:
     def _source(self, name: str, arguments: list[str], node: Node) -> Truth:
         if _ENVIRONMENT_SETUP.search(node.text):
             return True
-        if not (file := self._read(name)):
+        if not (file := self._read(name)) or (_hides_code(file[1]) and not _MEGATRON_FLAG.search(file[1])):
             self.variables.forget_all(node.text)
             return True
         action = partial(self.shell.until, ("return",), partial(self._run_file, *file, ("BASH_SOURCE",)))
@@ -193,16 +203,16 @@ class Script:
 
     def _read(self, name: str) -> tuple[str, str] | None:
         """The path and text of a file that the script wrote, or that lies beside it or in the current folder."""
-        if (written := self.variables.text(f"{OUTPUT} {name}", OPAQUE)) != OPAQUE:
-            return None if OPAQUE in written else (name, written)
-        if self.path is None or marks(name):
+        text = self.variables.file(name)
+        if not text or OPAQUE in text:
             return None
-        for folder in (Path(self.variables.text("PWD")), Path.cwd()):
-            if os.path.isfile(path := locate(name, folder)):
-                if (note := f"{path} was read too") not in self.notes:
-                    self.notes.append(note)
-                return str(path), self._checked(read_text(path, MAX_SCRIPT_BYTES))
-        return None
+        if ON_DISK in text and self.path and not marks(name):
+            for folder in (Path(self.variables.text("PWD")), Path.cwd()):
+                if os.path.isfile(path := locate(name, folder)):
+                    if (note := f"{path} was read too") not in self.notes:
+                        self.notes.append(note)
+                    return str(path), text.replace(ON_DISK, self._checked(read_text(path, MAX_SCRIPT_BYTES)), 1)
+        return None if text == ON_DISK else (name, text.replace(ON_DISK, ""))
 
     def _run_file(self, path: str, text: str, names: Sequence[str]) -> Truth:
         """`names` are the variables that hold its path meanwhile."""
@@ -226,12 +236,11 @@ class Script:
                 return self._in_new_shell(words[:at], (words[at + 1 :] or ["bash"])[0], code, words[at + 2 :], node)
             if _MEGATRON_FLAG.match(without_marks(word)) or word.endswith(".py"):
                 return None
-            is_started = at == 0 or at > starter
-            is_script = (
-                word.endswith((".sh", ".slurm", ".sbatch", ".sub")) or f"{OUTPUT} {word}" in self.variables.state
-            )
-            if is_started and is_script and (file := self._read(word)):
-                return self._in_new_shell(words[:at], *file, words[at + 1 :], node)
+            is_script = word.endswith((".sh", ".slurm", ".sbatch", ".sub")) or self.variables.file(word) != ON_DISK
+            if is_script and (at == 0 or at > starter):
+                if file := self._read(word):
+                    return self._in_new_shell(words[:at], *file, words[at + 1 :], node)
+                self._unread_script = without_marks(word)[-60:]
         if {*_SHELLS, "sbatch", "ssh"} & set(names) and OPAQUE not in self.shell.input:
             return self._in_new_shell(words, "bash", self.shell.input, [], node)
         return None
@@ -259,6 +268,11 @@ class Script:
         self._sbatch = sbatch_options(text) + command
         for name, value in slurm_variables(self._sbatch).items():
             self.variables.set_text(name, value)
+
+
+def _hides_code(text: str) -> bool:
+    """Whether one of its commands starts with an unknown word."""
+    return any(not without_marks(line.split()[0]) for line in re.split("[\n;]", text) if line.split())
 
 
 def _flags(words: list[str]) -> list[str]:

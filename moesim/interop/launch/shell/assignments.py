@@ -8,7 +8,8 @@ from moesim.interop.launch.shell.syntax import Node, words_of
 from moesim.interop.launch.shell.unknowns import in_doubt, marks
 from moesim.interop.launch.shell.variables import Variables
 
-_ATTRIBUTE_OF = {"export": "x", "readonly": "r"}
+DECLARERS = {"export": "x", "readonly": "r", "declare": "", "typeset": "", "local": ""}
+"""With the attribute that each gives."""
 
 
 def assign(expander: Expander, node: Node, local: bool = False, attributes: str = "") -> None:
@@ -38,31 +39,44 @@ def assign(expander: Expander, node: Node, local: bool = False, attributes: str 
 
 
 def declare(expander: Expander, node: Node) -> None:
-    variables, command = expander.variables, node.children[0].kind
-    attributes = _ATTRIBUTE_OF.get(command, "")
+    command, attributes = node.children[0].kind, ""
     for word in words_of(node.parts):
-        local = command not in _ATTRIBUTE_OF and "g" not in attributes
         if word.children[0].kind == "variable_assignment":
-            assign(expander, word.children[0], local, attributes)
-            continue
-        for text in expander.fields([word]):
-            if text == "-n" and command == "export":
-                attributes = "X"
-            elif text.startswith("-"):
-                attributes += text[1:]
-            elif found := re.fullmatch(r"(\w+)(\+?)=(.*)", text, re.DOTALL):
-                _declare_text(variables, found[1], found[3], bool(found[2]), local, attributes)
-            elif marks(text):
-                variables.forget_all(node.text)
-            elif not {"f", "p"} & set(attributes):
-                _give(variables, text, local, attributes)
-                if "A" in attributes or "a" in attributes:
-                    variables.set(text, variables.get(text) or {})
+            assign(expander, word.children[0], _is_local(command, attributes), DECLARERS[command] + attributes)
+        else:
+            attributes = declare_words(expander.variables, command, expander.fields([word]), node.text, attributes)
 
 
-def unset(expander: Expander, node: Node) -> None:
-    variables, words = expander.variables, expander.fields(words_of(node.parts))
-    for word in () if "-f" in words else words:
+def declare_words(variables: Variables, command: str, words: list[str], code: str, options: str = "") -> str:
+    """Returns the letters of the options so far."""
+    for text in words:
+        local, attributes = _is_local(command, options), DECLARERS[command] + options
+        if text.startswith("-"):
+            options += "X" if (command, text) == ("export", "-n") else text[1:]
+        elif found := re.fullmatch(r"(\w+)(\+?)=(.*)", text, re.DOTALL):
+            _declare_text(variables, found[1], found[3], bool(found[2]), local, attributes)
+        elif marks(text):
+            variables.forget_all(code)
+        elif not {"f", "p"} & set(attributes):
+            _give(variables, text, local, attributes)
+            if "A" in attributes or "a" in attributes:
+                variables.set(text, variables.get(text) or {})
+    return options
+
+
+def _is_local(command: str, options: str) -> bool:
+    return not DECLARERS[command] and "g" not in options
+
+
+def set_named(variables: Variables, target: str, text: str) -> None:
+    """As `read` and `printf -v` do. The target may be an array's item."""
+    name, _, index = target.rstrip("]").partition("[")
+    key = index if variables.has("A", name) else calculate(index, variables)
+    _store(variables, name, text, False, key or "0")
+
+
+def unset(variables: Variables, words: list[str]) -> None:
+    for word in words:
         name, _, index = word.rstrip("]").partition("[")
         if not index:
             variables.unset(name)

@@ -4,29 +4,16 @@ import posixpath
 import re
 from collections.abc import Callable
 
+from moesim.base.errors import InputError
 from moesim.interop.launch.shell.arithmetic import calculate
+from moesim.interop.launch.shell.assignments import DECLARERS, declare_words, set_named, unset
 from moesim.interop.launch.shell.expansion import unescaped
 from moesim.interop.launch.shell.interpreter import Jump, Shell
 from moesim.interop.launch.shell.syntax import Node
 from moesim.interop.launch.shell.unknowns import OPAQUE, Truth, in_doubt, marks
-from moesim.interop.launch.shell.variables import ARGUMENTS, OUTPUT, SHIFTED, Variables, as_array
+from moesim.interop.launch.shell.variables import ARGUMENTS, ON_DISK, SHIFTED, Variables, as_array
 
-_SILENT = (
-    ":",
-    "true",
-    "mkdir",
-    "touch",
-    "chmod",
-    "rm",
-    "cp",
-    "ln",
-    "sleep",
-    "wait",
-    "trap",
-    "ulimit",
-    "umask",
-    "shopt",
-)
+_SILENT = (":", "true", "mkdir", "touch", "chmod", "sleep", "wait", "trap", "ulimit", "umask")
 _WHOLE_NUMBER = re.compile("-?[0-9]{1,9}")
 
 
@@ -36,6 +23,25 @@ def run_builtin(shell: Shell, words: list[str], node: Node) -> Truth | None:
     match words:
         case [name, *_] if name in _SILENT:
             pass
+        case [name, *rest] if name in DECLARERS:
+            declare_words(variables, name, rest, node.text)
+        case ["unset", "-f", *names]:
+            shell.functions = {name: body for name, body in shell.functions.items() if name not in names}
+        case ["unset", *names]:
+            unset(variables, names)
+        case ["shopt", *options]:
+            if "-s" in options and (changed := sorted({"lastpipe", "nocasematch"} & set(options))):
+                raise InputError(
+                    f"moesim does not follow `shopt -s {changed[0]}`. Remove it if the sizes stay the same."
+                )
+        case ["rm", *paths]:
+            for path in paths:
+                variables.write_file(path, "")
+        case ["cp" | "mv" | "ln", *_, source, target]:
+            variables.write_file(target, _cat(shell, [source]))
+        case ["sed" | "perl", *rest] if any(re.match("-[A-Za-z]*i|--in-place", word) for word in rest):
+            for path in rest:
+                variables.write_file(path, OPAQUE)
         case ["false", *_]:
             return False
         case ["exit" | "return" as kind, *given]:
@@ -53,16 +59,17 @@ def run_builtin(shell: Shell, words: list[str], node: Node) -> Truth | None:
             last = [calculate(expression, variables) for expression in expressions][-1]
             return marks(last) or last != "0"
         case ["cd" | "pushd", *_, folder]:
-            variables.set_text("PWD", _absolute(variables, folder))
+            variables.set_text("PWD", marks(folder) or variables.absolute(folder))
         case ["getopts", letters, name]:
             return _next_option(variables, letters, name)
-        case ["read" | "mapfile" | "readarray", *names]:
-            for name in filter(str.isidentifier, names):
-                variables.set_unknown(name, f"set by {words[0]}")
+        case ["read" | "mapfile" | "readarray", *rest]:
+            if words[0] == "read" and "<<<" in node.text and _read_line(variables, rest, shell.input):
+                return True
+            for target in [word for word in rest if word.partition("[")[0].isidentifier()] or ["REPLY", "MAPFILE"]:
+                variables.set_unknown(target.partition("[")[0], f"set by {words[0]}")
             return variables.unknown_result(node.text)
         case ["printf", "-v", name, *rest]:
-            text = _printf(shell, rest)
-            variables.set_text(name, variables.unknowns.named_after(name, text or variables.unknown_output(node.text)))
+            set_named(variables, name, _printf(shell, rest) or variables.unknown_output(node.text))
         case [name, *rest] if name in _PRINTERS:
             output = _PRINTERS[name](shell, rest)
             shell.write(OPAQUE if output is None else output)
@@ -96,10 +103,11 @@ def _set(variables: Variables, words: list[str]) -> None:
             variables.unset(ARGUMENTS)
             variables.set(ARGUMENTS, as_array(words[at + (word == "--") :]))
             return
-        if re.fullmatch(r"[-+]\w*a\w*|allexport", word):
-            variables.state.pop("-a set", None)
-            if (words[at - 1] if word == "allexport" else word).startswith("-"):
-                variables.give("a", "set")
+        if re.fullmatch(r"[-+]\w*a\w*|allexport|pipefail", word):
+            letter = "p" if word == "pipefail" else "a"
+            variables.state.pop(f"-{letter} set", None)
+            if (words[at - 1] if word.isalpha() else word).startswith("-"):
+                variables.give(letter, "set")
 
 
 def _next_option(variables: Variables, letters: str, name: str) -> Truth:
@@ -117,8 +125,22 @@ def _next_option(variables: Variables, letters: str, name: str) -> Truth:
     return True
 
 
-def _absolute(variables: Variables, path: str) -> str:
-    return marks(path) or posixpath.normpath(posixpath.join(variables.text("PWD"), path))
+def _read_line(variables: Variables, words: list[str], text: str) -> bool:
+    """`read` from a here-string, with a name for each field or an array. False for whatever is less plain."""
+    options = "".join(word[1:] for word in words if word.startswith("-"))
+    names, separators = [word for word in words if not word.startswith("-")], variables.text("IFS", " \t\n")
+    line = text.partition("\n")[0]
+    if marks(line, separators) or "\\" in line or options.strip("ra") or not names or not separators:
+        return False
+    fields = line.split() if separators == " \t\n" else re.split(f"[{re.escape(separators)}]", line)
+    if not all(fields) or ("a" not in options and len(fields) != len(names)):
+        return False
+    if "a" in options:
+        variables.set(names[0], as_array(fields))
+    else:
+        for name, field in zip(names, fields, strict=True):
+            set_named(variables, name, field)
+    return True
 
 
 def _echo(_: Shell, words: list[str]) -> str:
@@ -143,13 +165,12 @@ def _printf(shell: Shell, words: list[str]) -> str | None:
 
 
 def _cat(shell: Shell, words: list[str]) -> str:
-    return "".join(shell.variables.text(f"{OUTPUT} {path}", OPAQUE) for path in words) if words else shell.input
+    return "".join(map(shell.variables.file, words)).replace(ON_DISK, OPAQUE) if words else shell.input
 
 
 def _tee(shell: Shell, words: list[str]) -> str:
     for path in words:
-        before = shell.variables.text(f"{OUTPUT} {path}") if "-a" in words else ""
-        shell.variables.set_text(f"{OUTPUT} {path}", before + shell.input)
+        shell.variables.write_file(path, shell.input, appends="-a" in words)
     return shell.input
 
 
@@ -189,6 +210,6 @@ _PRINTERS: dict[str, Callable[[Shell, list[str]], str | None]] = {
     "pwd": lambda shell, _: shell.variables.text("PWD", OPAQUE) + "\n",
     "dirname": _of_path(lambda _, path: posixpath.dirname(path.rstrip("/")) or "."),
     "basename": _of_path(lambda _, path: posixpath.basename(path.rstrip("/"))),
-    "realpath": _of_path(_absolute),
-    "readlink": _of_path(_absolute),
+    "realpath": _of_path(Variables.absolute),
+    "readlink": _of_path(Variables.absolute),
 }

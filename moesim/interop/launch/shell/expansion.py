@@ -21,7 +21,9 @@ _PARAMETER = re.compile(
     r"\$\{?(?P<prefix>[#!](?=[\w@*]))?(?P<name>[A-Za-z_]\w*|[0-9]+|[-@*#?$!])(?:\[(?P<index>(?:[^][]|\[[^][]*\])*)\])?"
     r"(?P<operator>:?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:)?"
 )
-_BRACES = re.compile(r"\{(?:(-?[0-9]{1,9})\.\.(-?[0-9]{1,9})(?:\.\.([1-9][0-9]{0,8}))?|([^{}]*,[^{}]*))\}")
+_BRACES = re.compile(
+    r"\{(?:(-?[0-9]{1,9})\.\.(-?[0-9]{1,9})(?:\.\.([1-9][0-9]{0,8}))?|([^{}]*,[^{}]*)|([a-z])\.\.([a-z]))\}"
+)
 _CASES: dict[str, Callable[[str], str]] = {
     "^^": str.upper,
     ",,": str.lower,
@@ -280,6 +282,9 @@ def _as_pattern(pieces: Iterable[Piece]) -> str:
 def _choices(braces: re.Match[str]) -> Iterable[str]:
     if braces[4]:
         return braces[4].split(",")
+    if braces[5]:
+        low, high = sorted(map(ord, braces.group(5, 6)))
+        return sorted(map(chr, range(low, high + 1)), reverse=braces[5] > braces[6])
     first, last, step = int(braces[1]), int(braces[2]), int(braces[3] or 1)
     ends = braces.group(1, 2)
     width = max(map(len, ends)) if any(re.match("-?0.", end) for end in ends) else 1

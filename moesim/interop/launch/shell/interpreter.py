@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from itertools import count, pairwise
 from typing import NamedTuple
 
 from moesim.interop.launch.shell import conditions
-from moesim.interop.launch.shell.assignments import assign, declare, unset
+from moesim.interop.launch.shell.assignments import assign, declare
 from moesim.interop.launch.shell.expansion import Expander
 from moesim.interop.launch.shell.syntax import Node, ShellSyntaxError, parse, words_of
-from moesim.interop.launch.shell.unknowns import OPAQUE, Truth, either, marks, negated, without_marks
+from moesim.interop.launch.shell.unknowns import OPAQUE, Truth, both, either, marks, negated, without_marks
 from moesim.interop.launch.shell.variables import ARGUMENTS, OUTPUT, SHIFTED, STATEMENT_WORK, State, Variables, as_array
 
 MAX_WHILE_TURNS = 1000
@@ -55,7 +55,8 @@ class Shell:
         self.expander = Expander(self.variables, self._output_of)
 
     def run_text(self, text: str) -> Truth:
-        self.variables.spend(4 * len(text) + STATEMENT_WORK)
+        # The parser's time grows with the square of a pipeline's length.
+        self.variables.spend(4 * len(text) + text.count("|") ** 2 // 4 + STATEMENT_WORK)
         self.variables.option_lists.update(re.findall(r"""(?<!\w)(\w++)\+?=[("'\s\\]*+--""", text))
         return self.run(parse(text))
 
@@ -114,7 +115,7 @@ class Shell:
             case "declaration_command":
                 declare(self.expander, node)
             case "unset_command":
-                unset(self.expander, node)
+                return self._call(["unset", *self.expander.fields(words_of(node.parts))], node)
             case "function_definition":
                 self._define(node.fields("name")[0].text, partial(self.run, node.fields("body")[0]))
             case "list":
@@ -320,6 +321,8 @@ class Shell:
     def _call(self, words: list[str], node: Node) -> Truth:
         if not words:
             return True
+        if words[0] == "time":
+            return self._call(words[2:] if words[1:2] == ["-p"] else words[1:], node)
         if words[0] in ("[", "test"):
             return conditions.evaluate(words[1 : -1 if words[0] == "[" else None], self.variables, node.text)
         if words[0] not in self.functions:
@@ -344,11 +347,11 @@ class Shell:
             elif redirect.text.startswith("<"):
                 given = OPAQUE
             elif re.match("[1&]?>", redirect.text) and (targets := words_of(redirect.fields("destination"))):
-                target, appends = f"{OUTPUT} {self.expander.text(targets[0])}", bool(re.match("[1&]?>>", redirect.text))
+                target, appends = self.expander.text(targets[0]), bool(re.match("[1&]?>>", redirect.text))
         if target is None:
             return self._with_input(given, action)
         status, output = self._captured(partial(self._with_input, given, action))
-        self.variables.set_text(target, self.variables.text(target) + output if appends else output)
+        self.variables.write_file(target, output, appends)
         return status
 
     def _heredoc(self, parts: Mapping[str, Node]) -> str:
@@ -372,10 +375,13 @@ class Shell:
             return action(), self.variables.text(OUTPUT)
 
     def _pipeline(self, stages: list[Node]) -> Truth:
-        text = self.input
-        for stage in stages[:-1]:
-            _, text = self._captured(partial(self._with_input, text, partial(self.subshell, partial(self.run, stage))))
-        return self._with_input(text, partial(self.subshell, partial(self.run, stages[-1])))
+        text, statuses = self.input, []
+        for stage in stages:
+            run = partial(self._with_input, text, partial(self.subshell, partial(self.run, stage)))
+            status, text = self._captured(run)
+            statuses.append(status)
+        self.write(text)
+        return reduce(both, statuses) if self.variables.has("p", "set") else statuses[-1]
 
     def _output_of(self, substitution: str) -> str:
         code = re.sub(r"\\([$`\\])", r"\1", substitution[1:-1]) if substitution[0] == "`" else substitution[2:-1]

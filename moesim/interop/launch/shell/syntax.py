@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import count
 
 import tree_sitter
 import tree_sitter_bash
@@ -11,6 +12,8 @@ import tree_sitter_bash
 from moesim.base.errors import InputError
 
 MAX_TREE_DEPTH = 150
+MAX_TREE_NODES = 100_000
+_CHUNK_BYTES = 256
 
 
 def _balanced(opening: str, closing: str) -> str:
@@ -70,7 +73,17 @@ class ShellSyntaxError(InputError):
 
 
 def parse(source: str) -> Node:
-    return _convert(_parser().parse(_simplified(source).encode() + b"\n").root_node, None, source, 0, True)
+    text, reads = _simplified(source).encode() + b"\n", count()
+    most_reads = len(text) // 2 + 1000
+
+    def read(offset: int, _: tree_sitter.Point) -> bytes:
+        # On some broken scripts the parser reads the rest again for each token. An empty chunk stops it.
+        return text[offset : offset + _CHUNK_BYTES] if next(reads) < most_reads else b""
+
+    root = _parser().parse(read).root_node
+    if next(reads) > most_reads or root.descendant_count > MAX_TREE_NODES:
+        raise InputError("it is too tangled, or has too many words, to follow. Check that it is a launch script.")
+    return _convert(root, None, source, 0, True)
 
 
 def words_of(nodes: Iterable[Node]) -> list[Node]:

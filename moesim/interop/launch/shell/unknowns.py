@@ -55,7 +55,8 @@ class Unknowns:
         if "--" in value or not any(unknown.provisional for unknown in unknowns):
             return value
         origin = unknowns[0].origin if len(value) == 1 and not unknowns[0].name.startswith(RESULT_PREFIX) else ""
-        return self.mark(Unknown(name, origin), unset=is_unset(value))
+        unread = next((unknown.unread for unknown in unknowns if unknown.unread), "")
+        return self.mark(Unknown(name, origin, unread=unread), unset=is_unset(value))
 
 
 def marks(*texts: str) -> str:

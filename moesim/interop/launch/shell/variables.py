@@ -1,5 +1,6 @@
 """A shell's variables, and the limit on the work of following a script."""
 
+import posixpath
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 from moesim.base.errors import InputError
 from moesim.interop.launch.shell.unknowns import (
+    OPAQUE,
     OUTPUT_PREFIX,
     RESULT_PREFIX,
     Truth,
@@ -29,6 +31,8 @@ State = dict[str, Value]
 """Variables, and under names that no variable can have, all else that two branches may leave differently."""
 
 ARGUMENTS, SHIFTED, OUTPUT, UNREAD = "@", "shifted by", ">", "unread code"
+ON_DISK = "\0"
+"""In a file's text, whatever it held before the script ran."""
 _ATTRIBUTES = "xAirnlu"
 _SET_BY_THE_SYSTEM = re.compile("SLURM_.*|PWD|IFS|BASH_SOURCE|OPTIND")
 
@@ -82,6 +86,15 @@ class Variables:
     def text(self, name: str, default: str = "") -> str:
         """Of the interpreter's own entries, and of variables such as IFS that only the script sets."""
         return self.state.get(name, {}).get("0", default)
+
+    def absolute(self, path: str) -> str:
+        return posixpath.normpath(path if marks(path[:1]) else posixpath.join(self.text("PWD"), path))
+
+    def file(self, path: str) -> str:
+        return self.text(f"{OUTPUT} {self.absolute(path)}", ON_DISK)
+
+    def write_file(self, path: str, text: str, appends: bool = False) -> None:
+        self.set_text(f"{OUTPUT} {self.absolute(path)}", self.file(path) + text if appends else text)
 
     def arguments(self) -> list[str]:
         return list(self.state.get(ARGUMENTS, {}).values())
@@ -181,6 +194,9 @@ class Variables:
                 continue
             if name == UNREAD:
                 self.state[name] = ours or theirs or {}
+                continue
+            if name.startswith(f"{OUTPUT} ") and not (ours and theirs):  # a file that only one branch writes
+                self.state[name] = {"0": OPAQUE}
                 continue
             values = [value or {} for value in (ours, theirs)]
             self.spend(sum(len(item) + len(cause) for value in values for item in value.values()))
