@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from moesim import InputError, read_trace, write_trace
+from moesim import InputError, generate_trace, read_trace, write_trace
 from moesim.routing.formats import cleaning
 
 
@@ -141,3 +141,24 @@ def test_a_long_trace_is_sampled_but_counted_and_converted_whole(tmp_path, monke
 def test_padding_saved_as_255_is_left_out(tmp_path, ids, model):
     np.save(tmp_path / "t.npy", np.concatenate([ids, np.full_like(ids[:9], -1)]).astype(np.uint8))
     assert np.array_equal(read_trace(tmp_path / "t.npy", model).ids, ids)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".npy", ".npz", ".json"])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_layers_that_were_not_recorded_stay_an_error_after_converting(tmp_path, suffix, per_token):
+    whole = generate_trace("olmoe-1b-7b", "zipf", 64, 64)
+    values = (whole.ids if per_token else whole.counts).copy()
+    values[:, 8:] = 0
+    np.savez(tmp_path / "half.npz", **{"topk_ids" if per_token else "logical_count": values})
+    half = read_trace(tmp_path / "half.npz")
+    write_trace(half, converted := tmp_path / f"converted{suffix}")
+    with pytest.raises(InputError, match=r"routing\.adapt"):
+        read_trace(converted, "olmoe-1b-7b")
+    assert np.array_equal(read_trace(converted).counts.sum(0), half.counts.sum(0))
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_table_keeps_a_number_of_experts_that_its_ids_do_not_reach(tmp_path, suffix):
+    np.save(tmp_path / "low.npy", generate_trace("olmoe-1b-7b", "zipf", 64, 64).ids)
+    write_trace(read_trace(tmp_path / "low.npy", experts=128), tmp_path / f"stated{suffix}")
+    assert read_trace(tmp_path / f"stated{suffix}").experts == 128

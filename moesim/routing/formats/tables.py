@@ -164,26 +164,31 @@ def _repeats(columns: Columns, names: tuple[str, ...]) -> bool:
 
 
 def _tables(trace: Trace) -> Iterator[Any]:
-    layer_ids = np.array(trace.layer_ids or range(trace.layers))
+    """Layers without routing keep their rows: only a model can tell whether they are dense, or were not recorded."""
+    layer_ids = np.array([*(trace.layer_ids or range(trace.layers)), *trace.dense_layers])
+    empty_rows = ((0, 0), (0, len(trace.dense_layers)), (0, 0))
     if trace.ids is None:
-        step, row, expert = np.indices(trace.counts.shape).reshape(3, -1)
-        yield pa.table({"step": step, "layer": layer_ids[row], "expert": expert, "count": trace.counts.ravel()})
+        counts = np.pad(trace.counts, empty_rows)
+        step, row, expert = np.indices(counts.shape).reshape(3, -1)
+        yield pa.table({"step": step, "layer": layer_ids[row], "expert": expert, "count": counts.ravel()})
         return
     first = 0
     for block in trace.blocks():
-        token, row = np.indices(block.shape[:2]).reshape(2, -1)
-        ids = np.where(block < trace.experts, block.astype(np.int16), -1).reshape(len(token), block.shape[2])
+        ids = np.pad(np.where(block < trace.experts, block.astype(np.int16), -1), empty_rows, constant_values=-1)
+        token, row = np.indices(ids.shape[:2]).reshape(2, -1)
         columns = {"token": token + first, "layer": layer_ids[row]}
         if trace.seq_lens is not None:
             columns = {"sequence": np.searchsorted(np.cumsum(trace.seq_lens), token + first, side="right"), **columns}
-        yield pa.table(columns | {f"expert_{at}": each for at, each in enumerate(ids.T)})
+        columns |= {f"expert_{at}": each for at, each in enumerate(ids.reshape(len(token), block.shape[2]).T)}
+        if trace.experts_stated and not trace.counts[..., -1].any():  # the ids alone would suggest fewer
+            columns["num_experts"] = np.full(len(token), trace.experts)
+        yield pa.table(columns)
         first += len(block)
 
 
 def write_table(trace: Trace, path: Path, writer: Any, limit_bytes: int) -> None:
-    cells = (
-        trace.counts.size * 4 if trace.ids is None else (trace.tokens or 0) * trace.layers * (trace.ids.shape[2] + 3)
-    )
+    per_layer = trace.counts[:, 0].size * 4 if trace.ids is None else (trace.tokens or 0) * (trace.ids.shape[2] + 3)
+    cells = per_layer * (trace.layers + len(trace.dense_layers))
     if cells * CELL_BYTES > limit_bytes:
         raise InputError(f"{trace.name} would make a table of {cells:,} cells, too large to read back. Write .npz.")
     tables = _tables(trace)
