@@ -19,8 +19,8 @@ _PARALLEL = f"(model)?parallel(ism)?{_SIZE}"
 _SPELLINGS = {
     "gpu": "gpu(type|model)",
     "gpus": "(n|num|total)gpus|gpucount|worldsize|(n|num)?ranks",
-    "global_batch": "gbs|globalbatchsize",
-    "micro_batch": "mbs|(pipelineparallel)?microbatchsize|trainmicrobatchsizepergpu|perdevicetrainbatchsize",
+    "global_batch": "gbs|global(batchsize|bsz?)",
+    "micro_batch": "m(icro)?bsz?|(pipelineparallel)?microbatchsize|trainmicrobatchsizepergpu|perdevicetrainbatchsize",
     "seq_len": "seq|(encoder)?seq(uence)?len(gth)?",
     "tp": f"tp{_SIZE}|tensor{_PARALLEL}",
     "cp": f"cp{_SIZE}|context{_PARALLEL}",
@@ -67,20 +67,24 @@ _VALUES = {
 
 # A column looks like a setting if its name holds one of these stems, or one of these whole words.
 _SETTING_STEMS = re.compile(
-    "parallel|pipeline|virtual|interleav|ulysses|shard|fsdp|batch|accum|recomput|checkpointing|(act|grad)ckpt|"
+    "parr?al|pipeline|virtual|interleav|ulysses|shard|fsdp|batch|accum|recomput|checkpointing|(act|grad)ckpt|"
     "activation|offload|overlap|wgrad|dispatch|deepep|hybridep|expert|router|routing|capacity|balanc|topk|precision|"
     "dtype|datatype|cudagraph|compile|optimizer|layer|hidden|vocab|attention|querygroups|layout|placement|framework|"
-    "masterweight|losskernel|rankorder|pernode|perdomain|lowlatency|transpose|nvlink|oversubscription|powerlimit"
+    "masterweight|losskernel|rankorder|pernode|perdomain|lowlatency|transpose|nvlink|oversubscription|powerlimit|"
+    "bsz|localbs|maxlen|blocksize|tokensper(step|iter|update)|distopt|groupedgemm|permute|dualpipe|"
+    "intermediate|embd|^d(model|ff)$|nproc|并行|批|重计算"
 )
 _SETTING_WORDS = re.compile(
     "(e?[tcpd]p|vpp?|[esm]p|ddp|hsdp|zero|[gml]?bs|gas?)[0-9]*|plan|strategy|args|flags|release|tensor|pipe|stages|"
     "chunks|schedule|s?ac|remat|moe|mtp|a2a|alltoall|drop(less)?|seq|sequence|len(gth)?|context|ctx|heads?|dim|ffn|"
     "attn|flash|causal|window|(mx|nv)?fp(4|8|16|32)|bf16|amp|quant(ization)?|graphs|fused|fusion|lora|peft|packed|"
-    "packing|n?nodes|gpus|sms|nics?|fabric|pxn|trans[ab]?"
+    "packing|n?nodes|gpus|sms|nics?|fabric|pxn|trans[ab]?|devices|hosts|world|[tpe]mp|sched|1f1b|zbv|cf|lb|skew|overrides"
 )
 _DESCRIPTION = re.compile(r"(notes?|comments?|source|log|lr)([^a-z0-9]|$)")
 # The last word of a column that holds another result, or a label.
-_RESULT_WORDS = re.compile("s|sec|seconds|ms|us|time|gib|gb|tflops|throughput|imbalance|inferred|notes?|url|date|id")
+_RESULT_WORDS = re.compile(
+    "s|sec|seconds|ms|us|time|gib|gb|tflops|throughput|imbalance|loss|memory|std|inferred|notes?|url|date|id"
+)
 # Settings that the prediction of this kind of row does not depend on.
 _HARMLESS_IN = {"collectives": {"dtype", "datatype"}, "memory_ops": {"dtype"}, "dualpipe_profile": {"sms"}}
 _REMEDIES = {
@@ -144,7 +148,7 @@ def rows_by_field(path: Path, kind: TableKind, table: Table) -> list[dict[str, s
 
 
 def _looks_like_a_setting(column: str) -> bool:
-    words = re.findall("[a-z0-9]+", column)
+    words = re.findall(r"[^\W_]+", column)
     if not words or _RESULT_WORDS.fullmatch(words[-1]):
         return False
     return bool(_meanings(column) or _SETTING_STEMS.search("".join(words)) or any(map(_SETTING_WORDS.fullmatch, words)))

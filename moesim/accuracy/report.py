@@ -66,7 +66,7 @@ def html_report(validation: Validation) -> str:
         for s in validation.scores
     )
     parts = ["<h1>Predicted against measured</h1>", _html_table(scores)]
-    parts += [f"<p>{escape(note)}</p>" for note in validation.notes]
+    parts += [f"<p>{escape(note)}</p>" for note in (*validation.caveat_lines(), *validation.notes)]
     if validation.unpredicted:
         parts += ["<h2>Not predicted</h2>", _html_table(pd.DataFrame(validation.unpredicted)[["id", "reason"]])]
     scored = validation.table().dropna(subset=["error"])

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Progress = Callable[[int, int], None]
 Tables = Iterable[str | Path] | str | Path
 CLEAR_DIFFERENCE = 1.1
+NAMED_RUNS = 6
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,19 @@ class Validation:
     @property
     def unpredicted(self) -> list[dict[str, Any]]:
         return [row for row in self.rows if "reason" in row]
+
+    def caveat_lines(self) -> list[str]:
+        """Each caveat once, with the runs that it applies to."""
+        ids = defaultdict(list)
+        for row in self.rows:
+            for caveat in row.get("caveats", ()):
+                ids[caveat].append(row["id"])
+        return [
+            f"Caveat for {', '.join(names[:NAMED_RUNS])}"
+            + (f" and {len(names) - NAMED_RUNS} more" if names[NAMED_RUNS:] else "")
+            + f": {caveat}"
+            for caveat, names in ids.items()
+        ]
 
     @property
     def summary(self) -> dict[str, Any]:

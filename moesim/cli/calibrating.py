@@ -7,7 +7,16 @@ import typer
 
 import moesim
 from moesim.base.files import reserve_output, write_text
-from moesim.cli.common import JsonOption, OverwriteOption, console, errors, print_json, progress_bar, table
+from moesim.cli.common import (
+    JsonOption,
+    OverwriteOption,
+    console,
+    errors,
+    print_json,
+    progress_bar,
+    show_footnotes,
+    table,
+)
 
 if TYPE_CHECKING:
     from moesim.accuracy.calibrate import Calibration
@@ -106,10 +115,7 @@ def _show_validation(validation: "Validation") -> None:
     if (runs := validation.summary.get("runs")) and runs["timed"]:
         order = f"; {runs['pairs_in_order']} of {runs['pairs']} comparable pairs are in order" if runs["pairs"] else ""
         console.print(f"{runs['inside_interval']} of {runs['timed']} runs fall inside their 90% interval{order}.")
-    if runs and runs["predicted_not_to_fit"]:
-        console.print(
-            f"Predicted not to fit in memory: {', '.join(runs['predicted_not_to_fit'][:ROWS_SHOWN])}", style="yellow"
-        )
+    show_footnotes(validation.caveat_lines())
     if failed := validation.unpredicted:
         console.print(f"{len(failed)} row(s) could not be predicted, and count as 100% wrong:", style="yellow")
         for row in failed[:ROWS_SHOWN]:

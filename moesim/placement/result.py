@@ -57,4 +57,5 @@ class PlacementResult:
 
     def write(self, path: str | Path, format: str = "moesim") -> None:
         """Write the recommended placement. `format` is moesim, sglang or trtllm."""
-        write_placement_file(Path(path), self.placement.slots, self.scenario.model, self.ep, format, self.inputs)
+        slots, model = self.placement.slots, self.scenario.model
+        write_placement_file(Path(path), slots, model, self.ep, format, self.inputs, self.caveats)

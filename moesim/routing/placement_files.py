@@ -11,7 +11,7 @@ import yaml
 from numpy.typing import NDArray
 from pydantic import Field
 
-from moesim.base.documents import read_document
+from moesim.base.documents import read_document, to_comments
 from moesim.base.errors import InputError, suggest_name
 from moesim.base.files import check_output, require_file, write_text
 from moesim.base.schema import AnyCase, Count, CountOrZero, Record, field_name, parse, tidy_keys
@@ -136,7 +136,13 @@ def check_placement_output(path: Path, format: str, inputs: Iterable[Path] = ())
 
 
 def write_placement_file(
-    path: Path, slots: NDArray[np.int64], model: Model, ep: int, format: str = "moesim", inputs: Iterable[Path] = ()
+    path: Path,
+    slots: NDArray[np.int64],
+    model: Model,
+    ep: int,
+    format: str = "moesim",
+    inputs: Iterable[Path] = (),
+    caveats: Iterable[str] = (),
 ) -> None:
     """`slots` has a row for each MoE layer, or one for all."""
     format, size = check_placement_output(path, format, inputs), slots.shape[1]
@@ -155,4 +161,5 @@ def write_placement_file(
         text = json.dumps(document).replace("], ", "],\n ") + "\n"
     else:
         text = yaml.dump(document, Dumper=yaml.CSafeDumper, sort_keys=False, default_flow_style=None, width=2**20)
+        text = to_comments(f"Caveat: {caveat}" for caveat in caveats) + text
     write_text(path, text)

@@ -63,6 +63,7 @@ def test_each_framework_s_spellings_are_read(read, style):
         ("activation_checkpoint.mode", "selective", "recompute", ("selective",)),
         ("pipeline_parallel_schedule", "Interleaved1F1B", "schedule", "interleaved"),
         ("moe_token_dispatcher_type", "allgather", "dispatcher", "allgather"),
+        ("micro_bsz", "2", "micro_batch", 2),
         ("overlap_grad_reduce", "False", "dp_overlap", False),
     ],
 )
@@ -86,6 +87,10 @@ def test_other_tables_read_their_usual_spellings(read):
         (RUN, "num_layers_per_virtual_pipeline_stage recompute_num_layers sequence_parallel_size rollout.tp_size"),
         (RUN, "moe_expert_capacity_factor use_distributed_optimizer optimizer_cpu_offload hidden_size nic_gbps"),
         (RUN, "expert_model_paralel_size step_time_ms"),
+        (
+            RUN,
+            "exprt_paralel bsz maxlen block_size tokens_per_step num_devices hosts dist_opt dualpipe d_model 专家并行",
+        ),
         (GEMM, "batch trans_a out_dtype"),
         (ATTENTION, "dtype causal sliding_window"),
         (COLLECTIVE, "gpus_per_node nnodes"),
@@ -110,7 +115,8 @@ def test_no_plan_field_is_ignored_with_a_word_added(read):
 def test_columns_that_only_describe_a_run_are_ignored(read):
     columns = (
         "notes source date author commit job_id url cluster seed lr lr_schedule loss grad_norm mfu tps steps status "
-        "tokens_per_s_per_gpu tflops_per_gpu cuda_version a2a_time_s peak_reserved_gib fits experiment node_list"
+        "tokens_per_s_per_gpu tflops_per_gpu cuda_version a2a_time_s peak_reserved_gib fits experiment node_list "
+        "moe_aux_loss activation_memory expert_load_std"
     )
     assert read(RUN | dict.fromkeys(columns.split(), 2)).inputs == read(RUN).inputs
 

@@ -56,12 +56,22 @@ def test_every_view_shows_them(cli, command, grave, form):
         (f"simulate {' '.join(GRAVE)} --timeline out.json", [TOO_LARGE, UNSUPPORTED]),
         (f"sweep {' '.join(GRAVE)} --vary plan.ep=4 -o out.csv", [TOO_LARGE, UNSUPPORTED]),
         (f"search {GRAVE[1]} --any-framework --top 1 -o out.yaml", [UNSUPPORTED]),
+        (f"place {' '.join(GRAVE)} -o out.yaml", [TOO_LARGE, UNSUPPORTED]),
         (f"export {GRAVE[0]} --allow-oom -o out.sh", [TOO_LARGE]),
     ],
 )
 def test_every_file_holds_them(cli, command, grave):
     assert cli(*command.split(), "run.yaml").code == 0
     assert missing(Path(command.split()[-1]).read_text(), [*ALWAYS, *grave]) == []
+
+
+def test_validation_names_the_runs_that_have_them(cli):
+    cells = PLAN | {"model": "config.json", "topology": "h100", "gpus": 8, "step_time_s": 1}
+    row = ",".join(map(str, cells.values()))
+    Path("runs.csv").write_text(f"id,schedule,{','.join(cells)}\nodd,zb1p,{row}\nplain,1f1b,{row}\n")
+    done = cli("validate", "runs.csv", "--report", "out.html")
+    expected = [f"Caveat for odd: {UNSUPPORTED}", "Caveat for odd, plain: assumed architecture"]
+    assert missing(done.out, expected) == missing(Path("out.html").read_text(), expected) == []
 
 
 def test_a_plan_that_does_not_fit_is_not_exported(cli):

@@ -173,3 +173,15 @@ def test_escape_codes_in_names_never_reach_the_terminal(cli, command):
     shown = done.out + done.err
     assert shown.replace("\n", "").isprintable()
     assert command.startswith("export") or r"\x1b" in shown
+
+
+def test_capture_checks_its_output_before_it_loads_a_model(cli, monkeypatch):
+    monkeypatch.setattr("moesim.capture_trace", lambda *args, **options: pytest.fail("the work began"))
+    Path("model").mkdir()
+    for name in ("model/config.json", "text.txt", "out.npz"):
+        Path(name).write_text("mine")
+    command = ("trace", "capture", "model", "--text", "text.txt", "-o")
+    assert "--overwrite" in cli(*command, "out.npz").err
+    assert "no folder" in cli(*command, "missing/out.npz").err
+    for name in ("model/config.json", "text.txt"):
+        assert "is an input" in cli(*command, name, "--overwrite").err

@@ -47,6 +47,7 @@ def _predictor(job: Job, model: str, notes: list[str]) -> Predictor:
             "breakdown_s",
             "schedule_s",
             "uncalibrated",
+            "caveats",
             "plan",
         )
         return {name: getattr(result, name) for name in shown} | {

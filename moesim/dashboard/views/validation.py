@@ -101,7 +101,8 @@ def _report(validation: Validation, key: str) -> None:
                 for row in worst.itertuples()
             ]
             table(("Row", "Measured", "Predicted", "Error"), misses)
-    if notes := [*validation.notes, *(f"{row['id']}: {row['reason']}" for row in validation.unpredicted)]:
+    unpredicted = [f"{row['id']}: {row['reason']}" for row in validation.unpredicted]
+    if notes := [*validation.caveat_lines(), *validation.notes, *unpredicted]:
         with st.expander(f"Notes, and {len(validation.unpredicted)} rows not predicted", not groups):
             bullets(notes[:MAX_NOTES])
 
