@@ -13,12 +13,11 @@ from moesim.cost.price import Price
 from moesim.hardware.topology import Topology
 from moesim.model.layout import COUNT_ENDS
 from moesim.model.operators import ALL_TO_ALLS
-from moesim.search.resource_totals import DENSE_SEGMENTS, PASSES, Floats, ResourceTotals, priced_segments
+from moesim.search.resource_totals import DENSE_SEGMENTS, PASSES, Floats, PricedPart, ResourceTotals, priced_part
 from moesim.search.schedule_paths import Paths, outline, paths, short_run
 from moesim.search.space import Group, Space, Staging
 from moesim.train.block_costs import rank_jitter
 from moesim.train.job import Job
-from moesim.train.recompute import recomputation
 from moesim.train.schedules import SCHEDULES
 from moesim.train.shared import Shared
 from moesim.train.weights import Parameters, RankWeights
@@ -97,6 +96,7 @@ class Bounds:
     def __init__(self, space: Space) -> None:
         self.space, self.shared, scenario = space, Shared(costs=64, gpu=8), space.scenario
         self.samples_vary = bool(space.model.experts) and scenario.routing.policy != "balanced"
+        self._pp_is_last = scenario.plan.rank_order.endswith("pp")
         self._healthy = replace(scenario, topology=_at_its_best(scenario.topology, space.gpus))
         self._known: dict[object, Any] = {}
 
@@ -130,17 +130,8 @@ class Bounds:
 
     def _weights(self, group: Group, schedule: str = "1f1b") -> Weights:
         shape, mirrored = group.shape, SCHEDULES[schedule].mirrored and group.pp % 2 == 0
-        spans_cp = not self.space.scenario.plan.rank_order.endswith("pp")
-        key = (
-            "weights",
-            shape.tp,
-            spans_cp and shape.cp,
-            shape.ep,
-            shape.etp,
-            group.pp,
-            mirrored,
-            *group.sharding.values(),
-        )
+        degrees = (shape.tp, shape.ep, shape.etp) if self._pp_is_last else shape[:4]
+        key = ("weights", degrees, group.pp, mirrored, *group.sharding.values())
         if key not in self._known:
             job = self._variant(group, schedule=schedule if mirrored else "1f1b", vp=1, layout=COUNT_ENDS)
             # Without a pipeline, no rank's weights can avoid a slow link.
@@ -156,43 +147,43 @@ class Bounds:
         return self._micro_batches(group) * self._weights(group).traffic_s * ROUNDING
 
     def _layers(self, group: Group, routed: bool) -> Layers:
+        alike = (group.shape, *group.sharding.values(), self._pp_is_last or group.pp)
+        return self._once(("layers", alike, routed), self._price_layers, group, routed)
+
+    def _price_layers(self, group: Group, routed: bool) -> Layers:
         """Attention does not depend on the expert degrees, nor experts on attention's, so each is priced once."""
-        space, (tp, cp, ep, etp, size), job = self.space, group.shape, self._once(("job", group), self._variant, group)
+        space, (tp, cp, ep, etp, size), job = self.space, group.shape, self._variant(group)
         place, scatters = job.first_group, job.plan.scatters_every_micro_batch
         attention = (tp, cp, size, place.tp, place.cp, scatters)
         tokens = (job.batch, etp, place.etp, place.ep_groups, job.wiring, job.grid.group_size) if routed else ep > 1
-        if (key := ("layers", attention, tokens)) in self._known:
+        if (key := ("totals", attention, tokens)) in self._known:
             return self._known[key]
 
-        def priced(
-            segments: Sequence[str], key: object, dispatcher: str, a2a: bool = False
-        ) -> tuple[Floats, Floats, float]:
-            if (segments, key) not in self._known:
-                variant = self._variant(group, dispatcher=dispatcher, a2a_overlap=a2a)
-                blocks = dict.fromkeys(variant.blocks if segments == DENSE_SEGMENTS else ())
-                sizes = np.array([[recomputation(block, each)[1:] for block in blocks] for each in space.recomputes])
-                sm_loss = variant.gpu.sm_loss(variant.dispatcher_sms) if ep > 1 else 0
-                self._known[segments, key] = priced_segments(variant, segments, space.recomputes), sizes, sm_loss
-            return self._known[segments, key]
+        def priced(segments: Sequence[str], key: object, dispatcher: str, a2a: bool = False) -> PricedPart:
+            def price() -> PricedPart:
+                return priced_part(
+                    self._variant(group, dispatcher=dispatcher, a2a_overlap=a2a), segments, space.recomputes
+                )
+
+            return self._once((segments, key), price)
 
         names = space.dispatchers if ep > 1 else space.dispatchers[:1] * len(space.dispatchers)
-        dense = [
-            priced(DENSE_SEGMENTS, (attention, DISPATCHERS[name].sender_permutes or ep == 1), name) for name in names
-        ]
-        times_s = np.tile([each[0] for each in dense], (len(space.overlaps), 1, 1, 1, 1, 1, 1))
-        sm_loss, rows = np.zeros(times_s.shape[:2]), 0.0
+        permutes = {name: DISPATCHERS[name].sender_permutes or ep == 1 for name in names}
+        dense = [priced(DENSE_SEGMENTS, (attention, permutes[name]), name) for name in names]
+        times_s = np.array([[each.times_s for each in dense]] * len(space.overlaps))
+        sm_loss, rows, jitter = np.zeros(times_s.shape[:2]), 0.0, 0.0
+        if routed:
+            jitter = rank_jitter(job.constants, job.grid.group_size)
         if routed and space.model.experts:
-            times_s += [priced(("experts",), (tokens, scatters, name), name)[0] for name in names]
-            sent = [
-                [priced(ALL_TO_ALLS, (tokens, name, a2a), name, a2a) for name in names] for a2a, _ in space.overlaps
-            ]
-            times_s += [[each[0] for each in row] for row in sent]
-            sm_loss += [[each[2] for each in row] for row in sent]
+            times_s += [priced(("experts",), (tokens, scatters, name), name).times_s for name in names]
             rows = np.atleast_2d(job.expert_rows.rows).mean(1).min()
-        jitter = rank_jitter(job.constants, job.grid.group_size) if routed else 0
-        kept, scratch = (
-            (np.array([each[1] for each in dense]) @ (1, rows)).transpose(3, 2, 0, 1).reshape(2, times_s.shape[3], -1)
-        )
+        if routed and ep > 1:
+            for at, (a2a, _) in enumerate(space.overlaps):
+                sent = [priced(ALL_TO_ALLS, (tokens, name, a2a), name, a2a) for name in names]
+                times_s[at] += [each.times_s for each in sent]
+                sm_loss[at] = [each.sm_loss for each in sent]
+        sizes_bytes = np.array([each.sizes_bytes for each in dense]) @ (1, rows)
+        kept, scratch = sizes_bytes.transpose(3, 2, 0, 1).reshape(2, times_s.shape[3], -1)
         self._known[key] = Layers(self._totals.of(times_s, jitter, sm_loss), kept, scratch)
         return self._known[key]
 

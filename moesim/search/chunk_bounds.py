@@ -9,6 +9,7 @@ from math import ceil
 
 import numpy as np
 
+from moesim.cost.price import Price
 from moesim.search.bounds import ROUNDING, Bounds
 from moesim.search.resource_totals import PASSES
 from moesim.search.schedule_paths import outline, short_run
@@ -75,17 +76,18 @@ def chunk_bound_s(bounds: Bounds, group: Group, at: tuple[int, ...], job: Job, e
     if plan.stages == 1 and plan.dp_overlap and not plan.pipeline_schedule.defers_weights:
         # Only the last backward can hide the reduction.
         total_s += max(weights.final_reduce(weights.total).seconds - passes_s[0, PASSES.index("BW")], 0)
-    return max(total_s, _busiest_link_s(job, pipeline, rank, weights) + end_s) * ROUNDING
-
-
-def _busiest_link_s(job: Job, pipeline: Pipeline, rank: int, weights: RankWeights) -> float:
-    """With the rank's pipeline sends, and its weights and gradients of once a step."""
-    plan, link_s = job.plan, weights.final_reduce(weights.total).link_s
+    sends = _sends(job, pipeline, rank, weights)
+    if plan.pipeline_schedule.blocks_on_sends(plan.a2a_overlap):
+        total_s += job.micro_batches * sum(send.seconds for send in sends)
+    link_s = weights.final_reduce(weights.total).link_s + job.micro_batches * sum(send.link_s for send in sends)
     if plan.dp_overlap and not plan.gathers_every_micro_batch:
         link_s = link_s + weights.gather(weights.total).link_s
-    if not plan.pipeline_schedule.mirrored:
-        rank_of = plan.pipeline_schedule.ranks_of_stages(plan.pp, plan.vp)
-        neighbours = (stage + step for stage in weights.by_stage for step in (-1, 1))
-        for to_rank, sends in Counter(rank_of[each] for each in neighbours if 0 <= each < len(rank_of)).items():
-            link_s = link_s + sends * job.micro_batches * send_price(job, pipeline, rank, to_rank).link_s
-    return float(link_s.max())
+    return max(total_s, float(link_s.max()) + end_s) * ROUNDING
+
+
+def _sends(job: Job, pipeline: Pipeline, rank: int, weights: RankWeights) -> list[Price]:
+    """That the rank makes for each micro-batch. A mirrored schedule's depend on its direction, and are left out."""
+    schedule = job.plan.pipeline_schedule
+    rank_of = () if schedule.mirrored else schedule.ranks_of_stages(job.plan.pp, job.plan.vp)
+    neighbours = (stage + step for stage in weights.by_stage for step in (-1, 1))
+    return [send_price(job, pipeline, rank, rank_of[each]) for each in neighbours if 0 <= each < len(rank_of)]

@@ -4,16 +4,17 @@ Nothing is priced here. The simulator's own priced work is added up, as often as
 """
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moesim.model.operators import ALL_TO_ALLS, Segment
-from moesim.train.block_costs import PHASES
+from moesim.train.block_costs import PHASES, Work, lightest_s
 from moesim.train.chunks import overlap_share
 from moesim.train.job import Job
 from moesim.train.order import OverlapOptions, issue_order
+from moesim.train.recompute import recomputation
 
 Floats = NDArray[np.float64]
 Recomputes = Sequence[tuple[str, ...]]
@@ -27,31 +28,43 @@ MOST_LOADED, AVERAGE, TENSOR_CORES, HOST, HOST_SYNC = TIMES = range(5)
 """Of a piece of work, in the lightest routing sample. The first two are ranks; all leave out the ranks' jitter."""
 
 
-def priced_segments(job: Job, segments: Sequence[str], recomputes: Recomputes) -> Floats:
-    """[recompute, block, segment, phase, time] on the job's first rank group; zero but for `segments`."""
+class PricedPart(NamedTuple):
+    """Some segments of every block, on a job's first rank group."""
+
+    times_s: Floats
+    """[recompute, block, segment, phase, time]; zero for the other segments."""
+    sizes_bytes: Floats
+    """With the dense segments: [recompute, block, (kept, scratch), (fixed, for each expert row)] of whole blocks."""
+    sm_loss: float
+
+
+def priced_part(job: Job, segments: Sequence[str], recomputes: Recomputes) -> PricedPart:
     routed, blocks = segments != DENSE_SEGMENTS, list(dict.fromkeys(job.blocks))
     costs, rows = job.costs(job.first_group, routed), np.atleast_2d(job.expert_rows.rows if routed else 0)
     most_loaded = np.arange(len(rows)), rows.argmax(1)  # one rank in each sample, so that its phases lie on one path
-    numbers, times_s = {None: 0}, [(0.0,) * len(TIMES)]
+    numbers, times_s = dict[Work | None, int]({None: 0}), [(0.0,) * len(TIMES)]
+
+    def number(work: Work | None) -> int:
+        if work and work not in numbers:
+            numbers[work], sync_s = len(times_s), costs.host.sync_s
+            seconds = most_s = least_s = work.seconds - costs.jitter * work.tensor_core_s
+            if isinstance(seconds, np.ndarray):
+                least_s = seconds.mean(1).min()
+                most_s = seconds[most_loaded].min() if seconds.shape[1] > 1 else least_s
+            stall_s = (
+                sync_s + work.host_s if work.name == "dispatch" and work.phase != "B" and sync_s is not None else 0
+            )
+            times_s.append((most_s, least_s, lightest_s(work.tensor_core_s), work.host_s, stall_s))
+        return numbers[work]
+
     which = np.zeros((len(recomputes), len(blocks), len(SEGMENTS), len(PHASES)), np.int64)
-
-    def number(at: int, segment: str, phase: str, recompute: tuple[str, ...] = ()) -> int:
-        if (work := costs.work(blocks[at], segment, phase, recompute)) and work not in numbers:
-            numbers[work], light = len(times_s), work.lightest  # type: ignore[index]
-            seconds = work.seconds - costs.jitter * work.tensor_core_s
-            varies = np.ndim(seconds) and seconds.shape[1] > 1
-            ranks_s = (seconds[most_loaded].min(), seconds.mean(1).min()) if varies else (np.min(seconds),) * 2
-            syncs = segment == "dispatch" and phase != "B" and costs.host.sync_s is not None
-            sync_s = costs.host.sync_s + work.host_s if syncs else 0  # type: ignore[operator]
-            times_s.append((*ranks_s, light.tensor_core_s, work.host_s, sync_s))
-        return numbers[work]  # type: ignore[index]
-
     for at, block in enumerate(blocks):
         for segment in block.segments.keys() & set(segments):
             own = which[:, at, SEGMENTS.index(segment)]
-            own[:] = [number(at, segment, phase) for phase in PHASES]
-            own[:, PHASES.index("R")] = [number(at, segment, "R", modules) for modules in recomputes]
-    return np.array(times_s)[which]
+            own[:] = [number(costs.work(block, segment, phase)) for phase in PHASES]
+            own[:, PHASES.index("R")] = [number(costs.work(block, segment, "R", modules)) for modules in recomputes]
+    sizes = [] if routed else [[recomputation(block, modules)[1:] for block in blocks] for modules in recomputes]
+    return PricedPart(np.array(times_s)[which], np.array(sizes), job.gpu.sm_loss(job.dispatcher_sms))
 
 
 class ResourceTotals:

@@ -120,21 +120,23 @@ class Simulation:
         end_s, most_flying = 0.0, MAX_QUEUED_FLOWS + len(opening)
         for number, sample, needs, gives in steps:
             activity, start_s = activities[number], end_s
-            work_s = activity.seconds[(sample + first_sample) % len(activity.seconds)]
+            lengths_s = activity.seconds
+            work_s = lengths_s[(sample + first_sample) % len(lengths_s)]
             if (outcome := backlog.outcomes.get(activity)) is None or work_s < outcome[0]:
                 outcome = self._outcome(backlog, activity, work_s)
-            if flying and outcome.earlier_s == backlog.drained_s:  # they land then, whenever this step starts
+            least_s, delay_s, more_s, earlier_s, own_s, left = outcome
+            if flying and earlier_s == backlog.drained_s:  # they land then, whenever this step starts
                 flying = self._land(flying, backlog.drained_s, end_s)
             for message in needs:
-                if message not in arrivals_s:
+                if (arrives_s := arrivals_s.get(message)) is None:
                     yield self._wait_for(message, flying, backlog, end_s)
-                if arrivals_s[message] > start_s:
-                    start_s = arrivals_s[message]
+                    arrives_s = arrivals_s[message]
+                if arrives_s > start_s:
+                    start_s = arrives_s
             if flying and len(flying) > most_flying:
                 start_s = max(start_s, end_s + sorted(backlog.drained_s)[-most_flying - 1])
 
-            least_s, delay_s, more_s, earlier_s, own_s, left = outcome
-            if not backlog.flows:
+            if not earlier_s:
                 pass
             elif start_s == end_s:
                 flying = self._land(flying, earlier_s, start_s)

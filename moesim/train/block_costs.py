@@ -16,6 +16,7 @@ from moesim.hardware.constants import Constants
 from moesim.model.blocks import Block
 from moesim.model.operators import ALL_TO_ALLS, Operator
 from moesim.model.tasks import Collective, Gemm, Memory, Task
+from moesim.sim.links import KnownRates, LinkUse
 from moesim.train.plan.fields import Plan
 from moesim.train.recompute import recomputation
 
@@ -60,6 +61,11 @@ def rank_jitter(constants: Constants, ranks: int) -> float:
     return constants.rank_jitter * sqrt(2 * log(ranks))
 
 
+def lightest_s(seconds: Seconds) -> float:
+    """On the average rank in the lightest routing sample. Waiting for other ranks only adds to that."""
+    return float(seconds.mean(-1).min()) if isinstance(seconds, np.ndarray) else seconds
+
+
 class Piece(NamedTuple):
     """A stretch of the compute stream: a kernel, or a wait."""
 
@@ -93,11 +99,7 @@ class Work:
 
     @cached_property
     def lightest(self) -> "Work":
-        """On the average rank in the lightest routing sample. Waiting for other ranks only adds to that."""
-        seconds, tensor_core_s = (
-            float(s.mean(-1).min()) if np.ndim(s) else s for s in (self.seconds, self.tensor_core_s)
-        )
-        return replace(self, seconds=seconds, tensor_core_s=tensor_core_s)
+        return replace(self, seconds=lightest_s(self.seconds), tensor_core_s=lightest_s(self.tensor_core_s))
 
 
 class BlockCosts:
@@ -108,7 +110,9 @@ class BlockCosts:
         self.slowdown: Any = np.array([slowdown]) if slowdown else None
         self.jitter = rank_jitter(self.constants, ranks)
         self.chunks: dict[object, Any] = {}
-        """The chunks that were timed with these costs."""
+        """The chunks that were timed with these costs; below, how their work used and shared the links."""
+        self.uses: dict[tuple[Work, float], LinkUse] = {}
+        self.rates: KnownRates = {}
         self._works: dict[tuple[str, tuple[Operator, ...]], Work | None] = {}
         self._blocks: dict[tuple[Block, tuple[str, ...]], dict[tuple[str, str], Work]] = {}
         self._parts: dict[Work, dict[str, Seconds]] = {}
@@ -122,6 +126,8 @@ class BlockCosts:
 
     def work(self, block: Block, segment: str, phase: str, recompute: tuple[str, ...] = ()) -> Work | None:
         operators = (recomputation(block, recompute).rerun if phase == "R" else block.segments).get(segment, ())
+        if not operators:
+            return None
         if (phase, operators) not in self._works:
             name = segment if segment != "main" else "attention" if block.moe else block.name
             self._works[phase, operators] = self._work(name, phase, operators)

@@ -1,13 +1,14 @@
 """Turns a pipeline action into launches, runs them on the streams, and keeps the outcome for equal actions."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from moesim.cost.kernels import Seconds
-from moesim.cost.price import IDLE_LINKS, LinkSeconds, Price
+from moesim.cost.price import IDLE_LINKS, LinkSeconds
 from moesim.model.blocks import Block
 from moesim.model.operators import ALL_TO_ALLS
 from moesim.sim.links import NO_LINKS, Links, LinkUse
@@ -42,7 +43,6 @@ class Priced(NamedTuple):
     """An item of a chunk."""
 
     item: Item
-    block: Block
     stream: str
     work: Work
     samples: Any
@@ -74,9 +74,17 @@ class Chunks:
 
     def content(self, kind: Kind) -> tuple[object, ...]:
         """Equal for actions that take equally long on one rank group."""
-        job, stages = self.job, [stage for stage in kind.stages if stage is not None]
-        layers = () if job.layers_share_samples and job.fold else tuple(job.stage_moe_layers[each] for each in stages)
-        return kind.name, tuple(job.stage_blocks[stage] for stage in stages), layers
+        forward, backward = kind.stages
+        return kind.name, self._stage_content[forward], self._stage_content[backward]
+
+    @cached_property
+    def _stage_content(self) -> dict[int | None, object]:
+        job = self.job
+        alike = job.layers_share_samples and job.fold
+        return {
+            None: None,
+            **dict(enumerate(job.stage_blocks if alike else zip(job.stage_blocks, job.stage_moe_layers, strict=True))),
+        }
 
     def time(
         self, kind: Kind, group: RankGroup, weights: RankWeights | None, explain: bool = False, lightest: bool = False
@@ -94,19 +102,21 @@ class Chunks:
         job, paired = self.job, kind.name == "F&B"
         blocks: list[Any] = [None if stage is None else job.stage_blocks[stage] for stage in kind.stages]
         samples = {} if lightest or not job.model.experts else self._samples(kind.stages, paired)
-        found = []
+        found, of_weights = [], dict[tuple[Block, str], Work]()
         for item in issue_order(blocks[FORWARD], blocks[BACKWARD], "BW" if paired else kind.name, self.options):
             block, own = blocks[item.chain][item.block], samples.get((item.chain, item.block))
             if item.what in WEIGHT_TRAFFIC:
                 assert weights
-                price = (weights.gather if item.what == "gather" else weights.scatter)(weights.of_block(block))
-                found.append(Priced(item, block, FSDP_STREAM, _weight_traffic(item, block, price), own, price.seconds))
+                if (block, item.what) not in of_weights:
+                    of_weights[block, item.what] = _weight_traffic(item, block, weights)
+                moved = of_weights[block, item.what]
+                found.append(Priced(item, FSDP_STREAM, moved, own, moved.seconds))
             elif work := costs.works(block, job.plan.recompute).get((item.what, item.phase)):
                 work = work.lightest if lightest else work
                 stream, seconds = ALL_TO_ALL_STREAM if item.what in ALL_TO_ALLS else COMPUTE, sampled(work.seconds, own)
                 if paired and stream != COMPUTE:
                     seconds = seconds * job.constants.overlapped_transfer_slowdown
-                found.append(Priced(item, block, stream, work, own, seconds))
+                found.append(Priced(item, stream, work, own, seconds))
         return found
 
     def _samples(self, stages: tuple[int | None, ...], paired: bool) -> dict[tuple[int, int], Any]:
@@ -132,7 +142,7 @@ class Chunks:
             arrays=any(isinstance(each.seconds, np.ndarray) for each in priced),
             host_lead_s=launches_s if self.host_leads else 0.0,
             serial_share=costs.host.serial_share,
-            links=Links() if contended and not lightest else None,
+            links=Links(costs.rates) if contended and not lightest else None,
             explain=explain,
         )
         last_input_gradient = max(
@@ -172,11 +182,13 @@ class Chunks:
 
     def _launch(self, priced: Priced, costs: BlockCosts, sm_loss: float, alone_s: float) -> Launch:
         """`alone_s` is its mean time, if it is to share links."""
-        (item, _, stream, work, samples, seconds), options = priced, self.options
+        (item, stream, work, samples, seconds), options = priced, self.options
         use, traffic = NO_LINKS, next(iter(work.link_s), "")
         if alone_s and traffic:
-            blocking = mean_s(work.exposed_s) / mean_s(work.transfer_s) if stream == COMPUTE else 0.0
-            use = link_use(sum(work.link_s.values(), IDLE_LINKS), alone_s, blocking)
+            if (work, alone_s) not in costs.uses:
+                blocking = mean_s(work.exposed_s) / mean_s(work.transfer_s) if stream == COMPUTE else 0.0
+                costs.uses[work, alone_s] = link_use(sum(work.link_s.values(), IDLE_LINKS), alone_s, blocking)
+            use = costs.uses[work, alone_s]
         if stream == FSDP_STREAM:
             return Launch(work.name, stream, item.chain, seconds, 0.0, (), item[:3], traffic, use)
         if stream == ALL_TO_ALL_STREAM:
@@ -226,14 +238,15 @@ class Chunks:
         self, priced: list[Priced], losses: list[float], costs: BlockCosts, streams: Streams
     ) -> dict[str, float]:
         parts_s = defaultdict(float, {part: mean_s(idle_s) for part, idle_s in streams.idle_s.items()})
-        for (_, _, stream, work, samples, _), loss in zip(priced, losses, strict=True):
+        for (_, stream, work, samples, _), loss in zip(priced, losses, strict=True):
             if stream == COMPUTE:
                 for part, seconds in (*costs.parts(work).items(), ("sm_contention", work.tensor_core_s * loss)):
                     parts_s[part] += mean_s(seconds if self.job.layers_share_samples else sampled(seconds, samples))
         return parts_s
 
 
-def _weight_traffic(item: Item, block: Block, price: Price) -> Work:
+def _weight_traffic(item: Item, block: Block, weights: RankWeights) -> Work:
+    price = (weights.gather if item.what == "gather" else weights.scatter)(weights.of_block(block))
     name, seconds = f"{item.what} {block.name}", price.seconds
     return Work(name, item.phase, [], True, seconds, link_s={price.part: price.link_s}, sms=price.sms)
 
@@ -242,8 +255,8 @@ def _link_totals(priced: list[Priced]) -> tuple[dict[str, LinkSeconds], bool]:
     """By kind of traffic; and whether two streams use one kind of link."""
     by_traffic: dict[str, LinkSeconds] = {}
     by_stream: dict[str, LinkSeconds] = {}
-    for each in priced:
-        for traffic, link_s in each.work.link_s.items():
-            by_traffic[traffic] = by_traffic.get(traffic, IDLE_LINKS) + link_s
-            by_stream[each.stream] = by_stream.get(each.stream, IDLE_LINKS) + link_s
+    for (stream, work), runs in Counter((each.stream, each.work) for each in priced if each.work.link_s).items():
+        for traffic, link_s in work.link_s.items():
+            by_traffic[traffic] = by_traffic.get(traffic, IDLE_LINKS) + runs * link_s
+            by_stream[stream] = by_stream.get(stream, IDLE_LINKS) + link_s
     return by_traffic, len(by_stream) > 1 and (np.count_nonzero(list(by_stream.values()), 0) > 1).any()
