@@ -74,7 +74,8 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         rows.insert(1, ("", ", ".join(times)))
     traffic, skew = result.all_to_all, result.imbalance
     if link := traffic.bottleneck_link:
-        sent = f"NVLink {units.size(traffic.nvlink_bytes)}, NIC {units.size(traffic.nic_bytes)}"
+        inside = "NVLink" if result.scenario.topology.has_nvlink else "PCIe"
+        sent = f"{inside} {units.size(traffic.nvlink_bytes)}, NIC {units.size(traffic.nic_bytes)}"
         hidden = f"{traffic.hidden_s / result.all_to_all_s:.0%} hidden"
         rows.append(("All-to-all", f"{units.seconds(result.all_to_all_s)} per GPU, {hidden}; {sent}"))
         rows.append(("", f"its busiest link, {link.name}: {link.gb_per_s:.0f} of {link.limit_gb_per_s:.0f} GB/s"))
@@ -149,7 +150,7 @@ def show_layer(result: "LayerResult") -> None:
     console.print(f"{which}, forward: {units.seconds(result.total_s)}\n{phases}", style="bold")
     console.print(
         f"The most loaded rank has {result.rank_imbalance:.2f}x the mean load. A dispatch moves "
-        f"{units.size(result.nvlink_bytes)} over NVLink and {units.size(result.nic_bytes)} over NICs."
+        f"{units.size(result.nvlink_bytes)} over scale-up links and {units.size(result.nic_bytes)} over NICs."
     )
     rows = table("EP rank", "rows", "experts", "waiting", "sent", "received", left=0)
     for rank in sorted(result.ranks, key=lambda rank: -rank["experts_s"])[:RANKS_SHOWN]:

@@ -77,8 +77,10 @@ class Wiring(NamedTuple):
         """The share of its pod's nodes that send. Around a job that is not packed, other jobs fill every pod."""
         if self.node_pods:
             return 1.0 + 0 * rank
-        pod_gpus = self.gpus_per_node * self.nodes_per_leaf
-        return np.minimum(self.gpus / pod_gpus - self.pod(rank), 1)
+        nodes = self.gpus / self.gpus_per_node
+        if self.rails:  # a last, partial node is on some rails only
+            nodes = np.ceil(nodes - rank % self.gpus_per_node / self.gpus_per_node)
+        return np.minimum(nodes / self.nodes_per_leaf - self.pod(rank), 1)
 
     def collisions(self, connections_per_gpu: float) -> float:
         """The load of the job's busiest uplink over the average's, when each GPU has so many connections over them."""
@@ -138,7 +140,10 @@ def _node_pods(topology: Topology, gpus: int, gpus_per_domain: int) -> list[int]
         return []
     first_ranks = range(0, gpus, topology.gpus_per_node)
     if topology.allocation == "scattered":
-        return [rank // gpus_per_domain for rank in first_ranks]
+        pod_gpus = topology.nodes_per_leaf * topology.gpus_per_node  # a rack may be under several leaves
+        return np.unique([rank - rank % gpus_per_domain % pod_gpus for rank in first_ranks], return_inverse=True)[
+            1
+        ].tolist()
     leaves = leaf_of_each_host(topology.allocation, topology.leaf_hosts)
     if len(leaves) < len(first_ranks):
         raise InputError(
@@ -177,9 +182,10 @@ def build_graph(wiring: Wiring, ranks: Iterable[int]) -> "nx.DiGraph":
     nearby = [rank for start in starts for rank in range(start, min(start + node_gpus, wiring.gpus))]
     on_nic, all_on_nic = (Counter(map(wiring.nic, group)) for group in (members, nearby))
     on_leaf = Counter(map(wiring.leaf, members))
-    domains_in_pod = Counter(dict(zip(map(wiring.domain, members), map(wiring.pod, members), strict=True)).values())
-    remote_domains = max(domains_in_pod.total() - max(domains_in_pod.values()), 1)
-    gpu_uplink_lanes = wiring.nics_per_node / node_gpus / wiring.oversubscription / wiring.collisions(remote_domains)
+    # One connection to each domain under another leaf.
+    domains_in = Counter(pod for _, pod in {(wiring.domain(rank), wiring.pod(rank)) for rank in members})
+    collisions = {pod: wiring.collisions(max(domains_in.total() - own, 1)) for pod, own in domains_in.items()}
+    gpu_uplink_lanes = wiring.nics_per_node / node_gpus / wiring.oversubscription
 
     def join(one: str, other: str, kind: str, lanes: float) -> None:
         graph.add_edges_from([(one, other), (other, one)], kind=kind, lanes=float(lanes))
@@ -195,6 +201,6 @@ def build_graph(wiring: Wiring, ranks: Iterable[int]) -> "nx.DiGraph":
         join(gpu, f"nic {nic}", "pcie", float("inf"))
         port_lanes = wiring.nics_per_node / wiring.ports_per_node * on_nic[nic] / all_on_nic[nic]
         join(f"nic {nic}", f"leaf {leaf}", "nic", port_lanes * wiring.speed("nic", rank))
-        uplink_lanes = on_leaf[leaf] * gpu_uplink_lanes / wiring.pod_fill(rank)
+        uplink_lanes = on_leaf[leaf] * gpu_uplink_lanes / wiring.pod_fill(rank) / collisions[wiring.pod(rank)]
         join(f"leaf {leaf}", spine_above(wiring, rank), "uplink", uplink_lanes * wiring.speed("uplink", rank))
     return graph

@@ -117,7 +117,7 @@ def ring_of(wiring: Wiring, groups: NDArray[np.int64]) -> Ring:
     local = size / domains
     nvlink = float(wiring.speed("nvlink", groups).min())
     if wiring.mesh_peers:
-        nvlink *= min(max(local - 1, 1) / wiring.mesh_peers, 1)
+        nvlink *= min((local - 1 or 1) / wiring.mesh_peers, 1)
     if domains == 1:
         return Ring(size, 1, nvlink)
     members = local * wiring.nics_per_node / wiring.gpus_per_node
@@ -128,11 +128,14 @@ def ring_of(wiring: Wiring, groups: NDArray[np.int64]) -> Ring:
     if pods == 1:
         return ring
     uplink = members * float(wiring.speed("uplink", groups).min()) / wiring.oversubscription
-    # A ring enters and leaves a leaf once, however many of its domains are under it.
+    # A ring enters and leaves a leaf once, however many of its domains are under it. Where other jobs take their share
+    # of the uplinks, the leaf with the fewest sets the pace.
+    in_pod = domains / pods
+    if wiring.node_pods:
+        begins_pod = np.diff(wiring.pod(groups), prepend=-1) != 0
+        in_pod = min(in_pod, max(float(np.diff(np.flatnonzero(np.append(begins_pod, True))).min()) / local, 1))
+    remote = domains - in_pod
     return ring._replace(
-        uplink_lanes=uplink * domains / pods / wiring.collisions(pods / domains),
-        all_to_all_uplink_lanes=uplink
-        * (1 - 1 / domains)
-        / (1 - 1 / pods)
-        / wiring.collisions(domains - domains / pods),
+        uplink_lanes=uplink * in_pod / wiring.collisions(1 / in_pod),
+        all_to_all_uplink_lanes=uplink * (domains - 1) / remote / wiring.collisions(remote),
     )

@@ -24,6 +24,11 @@ class Switches(NamedTuple):
     are_blocks: bool
     upper_switches: int
 
+    @property
+    def usual_nodes(self) -> int:
+        """Under a leaf."""
+        return max(Counter(map(count_hosts, self.leaves)).items(), key=lambda each: each[::-1])[0]
+
 
 def _spans(brackets: str) -> list[tuple[range, int]]:
     """`01-04,07` as numbers, each with the width that it is padded to."""
@@ -96,11 +101,11 @@ def parse_slurm(text: str) -> Switches | None:
     return Switches(leaves, kinds == {"block"}, upper_switches)
 
 
-def read_leaves(path: Path) -> list[str]:
+def read_switches(path: Path) -> Switches:
     text = read_text(path)
     try:
         if switches := parse_slurm(text):
-            return switches.leaves
+            return switches
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     raise InputError(f"{path} has no SwitchName or BlockName line. Give Slurm's topology.conf.")

@@ -14,7 +14,7 @@ from moesim.base.errors import InputError, suggest_multiple, suggest_name
 from moesim.base.files import locate, shipped
 from moesim.base.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric, Positive, Record, parse, tidy_keys
 from moesim.hardware.constants import Constants, check_constant, resolve_constants
-from moesim.hardware.slurm import expand_hosts, leaf_of_each_host, read_leaves
+from moesim.hardware.slurm import expand_hosts, leaf_of_each_host, read_switches
 from moesim.software.frameworks import BARE_KERNELS, Software
 
 MAX_GPUS = 262_144
@@ -150,7 +150,7 @@ class Topology(Record):
         if split := [at for at, leaf in enumerate(leaves) if leaf != leaves[at - at % size]]:
             raise InputError(
                 f"allocation: {expand_hosts(self.allocation)[split[0]]} begins another rack inside an NVLink domain of "
-                f"{size} nodes. Set nodes_per_domain to the nodes that the job has in each rack."
+                f"{size} nodes. List equally many nodes of each rack, and set nodes_per_domain to that number."
             )
 
     @property
@@ -189,7 +189,8 @@ def load_topology(source: TopologySource, folder: Path = Path(), _depth: int = 0
     if isinstance(source, Mapping):
         changes = tidy_keys(source)
         if conf := changes.pop("topology_conf", None):
-            changes["leaf_hosts"] = read_leaves(locate(str(conf), folder))
+            switches = read_switches(locate(str(conf), folder))
+            changes = {"nodes_per_leaf": switches.usual_nodes} | changes | {"leaf_hosts": switches.leaves}
         if "base" not in changes:
             return parse(Topology, changes, "topology")
         base = load_topology(changes.pop("base"), folder, _depth + 1)

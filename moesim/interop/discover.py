@@ -1,7 +1,6 @@
 """Drafts a topology file from `nvidia-smi topo -m` and Slurm's topology.conf."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import isclose
@@ -171,7 +170,7 @@ def _node_fields(node: Node, preset: Topology, notes: list[str]) -> dict[str, An
 
 def _group_fields(groups: Switches, preset: Topology, notes: list[str]) -> dict[str, Any]:
     sizes = [count_hosts(hosts) for hosts in groups.leaves]
-    usual = max(Counter(sizes).items(), key=lambda each: (each[1], each[0]))[0]
+    usual = groups.usual_nodes
     if min(sizes) != max(sizes):
         notes.append(f"groups hold {min(sizes)} to {max(sizes)} nodes; a packed job takes all to hold {usual}")
     if groups.upper_switches > 1:

@@ -1,6 +1,7 @@
 """Plain words about a simulated step: what was assumed, and what limits it."""
 
 from moesim.base.units import setting
+from moesim.hardware.topology import Topology
 from moesim.model.layout import AUTO, format_layout
 from moesim.results.result import PARTS, TRAFFIC, AllToAll, Bottleneck, Imbalance
 from moesim.software.frameworks import FRAMEWORKS
@@ -15,7 +16,7 @@ _REMEDIES = {
     "sm_contention": "Give the dispatcher fewer SMs, or keep EP inside one NVLink domain.",
     "tp": "Lower tp, keep it inside one NVLink domain, or set tp_overlap.",
     "cp": "Lower cp, or keep it inside one NVLink domain.",
-    "dp": "A larger batch, BF16 gradients or dp_overlap would shrink it.",
+    "dp": "BF16 gradients, or more tokens for each exchange of weights, would shrink it.",
     "pp": "Fewer stages would send less.",
     "waiting": "Better balance, or a placement from `moesim place`, would shrink it.",
     "host": "CUDA graphs, a larger micro_batch or fewer experts on each GPU would shrink it.",
@@ -57,6 +58,8 @@ def ignored_choices(job: Job) -> list[str]:
     ]
     absent = {"mlp": len(model.moe_layer_ids) == model.layers, "shared_experts": not model.shared_experts}
     notes += [f"recomputing {name} has no effect, as the model has none" for name in plan.recompute if absent.get(name)]
+    if job.topology.qps_per_connection > 1 and job.topology.load_balancing != "ecmp":
+        notes.append("topology.qps_per_connection has no effect without ECMP")
     if job.routing.seed and job.routing.policy == "balanced":
         notes.append("routing.seed has no effect on balanced routing")
     return notes
@@ -126,6 +129,8 @@ def limit_of(
         and imbalance.cost_s / step.seconds < share[worst]
     ):
         remedy = _remedy(step, next(iter(link.traffic_s)), 0, all_to_all)
+        if link.kind == "uplink" and (changes := list(better_fabrics(step.job.topology))):
+            remedy = f"`moesim what-if` prices {', '.join(changes)}. {remedy}"
         sentences.append(f"{_LINK_NAMES[link.kind]} this plan: {describe_link(link)}. {remedy}")
     elif imbalance.cost_s / step.seconds > share[worst]:
         sentences.append(
@@ -152,6 +157,16 @@ def limit_of(
     return " ".join(sentence.strip() for sentence in sentences)
 
 
+def better_fabrics(topology: Topology) -> dict[str, dict[str, object]]:
+    """Changes that would relieve the uplinks, by name."""
+    changes: dict[str, dict[str, object]] = {
+        "packed nodes": {"allocation": "packed"},
+        "adaptive routing": {"load_balancing": "adaptive"},
+        "no oversubscription": {"oversubscription": 1},
+    }
+    return {name: each for name, each in changes.items() if topology.model_copy(update=each) != topology}
+
+
 def describe_link(link: Bottleneck) -> str:
     shares = {TRAFFIC[traffic]: seconds / link.busy_s for traffic, seconds in link.traffic_s.items()}
     kinds = [f"{name} ({share:.0%})" if share < 0.995 else name for name, share in shares.items() if share >= 0.005]
@@ -164,6 +179,10 @@ def _remedy(step: Step, part: str, seconds: float, all_to_all: AllToAll) -> str:
     plan = step.job.plan
     if part == "pp" and plan.vp > 1 and plan.pipeline_schedule.vp is None:
         return "Every stage adds sends, so lower vp."
+    if part == "sm_contention" and plan.ep == 1:
+        return "FSDP's transfers hold them; a larger micro_batch would make those fewer."
+    if part == "dp" and not plan.dp_overlap:
+        return "dp_overlap would hide some of it."
     if part == "bubble":
         return _bubble_remedy(step, seconds)
     return _REMEDIES.get(part) or _all_to_all_remedy(step, all_to_all)

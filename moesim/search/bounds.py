@@ -18,6 +18,7 @@ from moesim.search.schedule_paths import Paths, outline, paths, short_run
 from moesim.search.space import Group, Space, Staging
 from moesim.train.block_costs import rank_jitter
 from moesim.train.job import Job
+from moesim.train.rank_groups import RankGroup
 from moesim.train.schedules import SCHEDULES
 from moesim.train.shared import Shared
 from moesim.train.weights import Parameters, RankWeights
@@ -148,12 +149,22 @@ class Bounds:
 
     def _layers(self, group: Group, routed: bool) -> Layers:
         alike = (group.shape, *group.sharding.values(), self._pp_is_last or group.pp)
-        return self._once(("layers", alike, routed), self._price_layers, group, routed)
+        return self._once(("layers", alike, routed), self._least_layers, group, routed)
 
-    def _price_layers(self, group: Group, routed: bool) -> Layers:
+    def _least_layers(self, group: Group, routed: bool) -> Layers:
+        """Of the best-placed rank group. That is the first, unless groups straddle NVLink domains in several ways."""
+        job = self._variant(group)
+        span, domain = job.grid.group_span, job.wiring.gpus_per_domain
+        if span <= domain or (self._pp_is_last and span % domain == 0):
+            return self._layers_at(group, job, job.first_group, routed)
+        places = dict.fromkeys(place for pipeline in job.pipelines for place in pipeline.groups)
+        found = [self._layers_at(group, job, place, routed) for place in places]
+        return found[0]._replace(times_s=np.min([each.times_s for each in found], 0))
+
+    def _layers_at(self, group: Group, job: Job, place: RankGroup, routed: bool) -> Layers:
         """Attention does not depend on the expert degrees, nor experts on attention's, so each is priced once."""
-        space, (tp, cp, ep, etp, size), job = self.space, group.shape, self._variant(group)
-        place, scatters = job.first_group, job.plan.scatters_every_micro_batch
+        space, (tp, cp, ep, etp, size) = self.space, group.shape
+        scatters = job.plan.scatters_every_micro_batch
         attention = (tp, cp, size, place.tp, place.cp, scatters)
         tokens = (job.batch, etp, place.etp, place.ep_groups, job.wiring, job.grid.group_size) if routed else ep > 1
         if (key := ("totals", attention, tokens)) in self._known:
@@ -162,7 +173,7 @@ class Bounds:
         def priced(segments: Sequence[str], key: object, dispatcher: str, a2a: bool = False) -> PricedPart:
             def price() -> PricedPart:
                 return priced_part(
-                    self._variant(group, dispatcher=dispatcher, a2a_overlap=a2a), segments, space.recomputes
+                    self._variant(group, dispatcher=dispatcher, a2a_overlap=a2a), place, segments, space.recomputes
                 )
 
             return self._once((segments, key), price)

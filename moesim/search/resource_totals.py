@@ -14,6 +14,7 @@ from moesim.train.block_costs import PHASES, Work, lightest_s
 from moesim.train.chunks import overlap_share
 from moesim.train.job import Job
 from moesim.train.order import OverlapOptions, issue_order
+from moesim.train.rank_groups import RankGroup
 from moesim.train.recompute import recomputation
 
 Floats = NDArray[np.float64]
@@ -29,7 +30,7 @@ MOST_LOADED, AVERAGE, TENSOR_CORES, HOST, HOST_SYNC = TIMES = range(5)
 
 
 class PricedPart(NamedTuple):
-    """Some segments of every block, on a job's first rank group."""
+    """Some segments of every block, on one rank group."""
 
     times_s: Floats
     """[recompute, block, segment, phase, time]; zero for the other segments."""
@@ -38,9 +39,9 @@ class PricedPart(NamedTuple):
     sm_loss: float
 
 
-def priced_part(job: Job, segments: Sequence[str], recomputes: Recomputes) -> PricedPart:
+def priced_part(job: Job, place: RankGroup, segments: Sequence[str], recomputes: Recomputes) -> PricedPart:
     routed, blocks = segments != DENSE_SEGMENTS, list(dict.fromkeys(job.blocks))
-    costs, rows = job.costs(job.first_group, routed), np.atleast_2d(job.expert_rows.rows if routed else 0)
+    costs, rows = job.costs(place, routed), np.atleast_2d(job.expert_rows.rows if routed else 0)
     most_loaded = np.arange(len(rows)), rows.argmax(1)  # one rank in each sample, so that its phases lie on one path
     numbers, times_s = dict[Work | None, int]({None: 0}), [(0.0,) * len(TIMES)]
 
@@ -79,8 +80,8 @@ class ResourceTotals:
         # Compute; what of it overlaps with an all-to-all; all-to-alls; and those with which compute overlaps.
         counts = np.zeros((len(overlaps), 1, len(recomputes), len(SEGMENTS), len(PHASES), 4, len(ALONE)))
         for overlap, recompute, name in np.ndindex(len(overlaps), len(recomputes), len(ALONE)):
-            options = OverlapOptions(*overlaps[overlap], recomputes[recompute], False, False, False, False)
-            options = options._replace(stops_early=sample.software.recompute_stops_early)
+            stops_early = sample.software.recompute_stops_early
+            options = OverlapOptions(*overlaps[overlap], recomputes[recompute], stops_early=stops_early)
             own, in_flight = counts[overlap, 0, recompute, ..., name], None
             for item in issue_order(*((layer, None) if ALONE[name] == "F" else (None, layer)), ALONE[name], options):
                 at = (SEGMENTS.index(item.what), PHASES.index(item.phase))

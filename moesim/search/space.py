@@ -272,12 +272,12 @@ class Space:
         self, shape: Shape, sharding: Fields, pp: int, stagings: tuple[Staging, ...]
     ) -> tuple[Mask, Counter[str]]:
         degrees, distinct = self._degrees(shape, sharding, pp), self._distinct(shape.ep > 1)
-        legal, refused = np.zeros((len(stagings), *distinct.shape), bool), Counter[str]()
+        legal, broken = np.zeros((len(stagings), *distinct.shape), bool), Counter[str]()
         for at, staging in enumerate(stagings):
             fields = degrees | staging._asdict()
             batch_key = ("batch", pp, shape.tp * shape.cp, shape.micro_batch, staging)
             if rule := self._broken_rule(batch_key, fields | _PLAIN_OPTIONS, _OPTION_FIELDS):
-                refused[rule] += int(distinct.sum())
+                broken[rule] += int(distinct.sum())
                 continue
             key = ("options", pp > 1, staging.schedule, shape.ep > 1, shape.etp > 1)
             if key not in self._verdicts:
@@ -286,8 +286,8 @@ class Space:
                     reasons[index] = self._broken_rule((key, index), fields | self._options(*index))
                 self._verdicts[key] = distinct & (reasons == ""), Counter(reasons[reasons != ""].tolist())
             legal[at] = self._verdicts[key][0]
-            refused.update(self._verdicts[key][1])
-        return legal, refused
+            broken.update(self._verdicts[key][1])
+        return legal, broken
 
 
 _DEFAULTS = {name: field.default for name, field in Plan.model_fields.items() if not field.is_required()}

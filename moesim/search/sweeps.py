@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
@@ -64,6 +65,10 @@ class SweepInterrupted(KeyboardInterrupt):
         self.finished = finished
 
 
+# YAML would take the brackets of Slurm's node[1-4,7] for a list.
+_QUOTED_OR_HOSTS = re.compile(r"""'[^']*'|"[^"]*"|([\w.-]{1,100}(?:\[[0-9,-]+\][\w.-]*)+)""")
+
+
 def parse_axes(assignments: Iterable[str]) -> Axes:
     """`plan.ep=8,16,32`, each as a field and its values."""
     axes: Axes = {}
@@ -73,6 +78,7 @@ def parse_axes(assignments: Iterable[str]) -> Axes:
             raise InputError(f"--vary {assignment!r} needs a field and values, as in --vary plan.ep=8,16,32.")
         if name in axes:
             raise InputError(f"{name} is varied twice. List its values once, with commas between them.")
+        values = _QUOTED_OR_HOSTS.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], values)
         parsed = parse_yaml(f"[{values}]", f"--vary {name}")
         wrapped = len(parsed) == 1 and isinstance(parsed[0], list)
         axes[name] = parsed[0] if wrapped else parsed

@@ -8,6 +8,7 @@ from moesim.base import units
 from moesim.base.errors import InputError
 from moesim.model.layout import is_layout_string
 from moesim.results.accounting import imbalance_of
+from moesim.results.explain import better_fabrics
 from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, as_scenario, summarise
 from moesim.routing.spec import Routing
@@ -128,6 +129,8 @@ def _usual_jobs(job: Job) -> Iterator[tuple[str, Job]]:
     for name, fields in _RATES.items():
         doubled = {field: 2 * getattr(topology, field) for field in fields}
         yield name, _varied(job, topology=topology.model_copy(update=doubled))
+    for name, changes in better_fabrics(topology).items():
+        yield name, _varied(job, topology=topology.model_copy(update=changes))
     if job.model.experts:
         yield "perfect balance", job.balanced()
     # No real host is this fast, so the constants' plausible ranges are passed over. The profile's scope wins over all.

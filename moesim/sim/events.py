@@ -73,7 +73,7 @@ class Outcome(NamedTuple):
     """What the backlog adds to the work."""
     more_s: float
     """What the activity's own sends add."""
-    earlier_s: tuple[float, ...]
+    earlier_s: Sequence[float]
     """When the backlog's flows land, from the step's start; inf while in flight."""
     own_s: tuple[float, ...]
     """The same for the activity's sends, from the step's end."""
@@ -89,6 +89,19 @@ class Backlog:
     """When each lands if the worker does nothing else."""
     longest_s: float
     outcomes: dict[Activity, Outcome] = field(default_factory=dict)
+
+    def after_waiting(self, outcome: Outcome, idle_s: float) -> tuple[float, Sequence[float]]:
+        """Its delay, and the landings from the wait's start, as only what is left after the wait is shared.
+
+        That is exact for one flow, and interpolated for several.
+        """
+        if idle_s >= self.longest_s:
+            return 0.0, self.drained_s
+        landings_s = [
+            alone_s + (1 - idle_s / alone_s) * (shared_s - alone_s) if alone_s > idle_s else alone_s
+            for alone_s, shared_s in zip(self.drained_s, outcome.earlier_s, strict=True)
+        ]
+        return outcome.delay_s * (1 - idle_s / self.longest_s), landings_s
 
 
 class Simulation:
@@ -122,7 +135,7 @@ class Simulation:
             activity, start_s = activities[number], end_s
             lengths_s = activity.seconds
             work_s = lengths_s[(sample + first_sample) % len(lengths_s)]
-            if (outcome := backlog.outcomes.get(activity)) is None or work_s < outcome[0]:
+            if (outcome := backlog.outcomes.get(activity)) is None or work_s < outcome.least_s:
                 outcome = self._outcome(backlog, activity, work_s)
             least_s, delay_s, more_s, earlier_s, own_s, left = outcome
             if flying and earlier_s == backlog.drained_s:  # they land then, whenever this step starts
@@ -136,23 +149,14 @@ class Simulation:
             if flying and len(flying) > most_flying:
                 start_s = max(start_s, end_s + sorted(backlog.drained_s)[-most_flying - 1])
 
-            if not earlier_s:
-                pass
-            elif start_s == end_s:
-                flying = self._land(flying, earlier_s, start_s)
-            elif least_s == inf:
+            if earlier_s and least_s == inf and start_s > end_s:
                 waited = self._outcome(backlog, WAITING, start_s - end_s)
                 _, delay_s, more_s, earlier_s, own_s, left = self._outcome(waited.backlog, activity, work_s)
                 flying = self._land(self._land(flying, waited.earlier_s, end_s), earlier_s, start_s)
-            else:  # only what is left after the wait is shared: exact for one flow, and interpolated for several
-                idle_s = start_s - end_s
-                delay_s = delay_s * (1 - idle_s / backlog.longest_s) if backlog.longest_s > idle_s else 0.0
-                for message, alone_s, shared_s in zip(flying, backlog.drained_s, earlier_s):  # noqa: B905
-                    later_s = (1 - idle_s / alone_s) * (shared_s - alone_s) if alone_s > idle_s else 0.0
-                    arrivals_s[message] = end_s + alone_s + later_s
-                    if message in awaited:
-                        awaited.pop(message).succeed()
-                flying = []
+            elif earlier_s:
+                if start_s > end_s:
+                    delay_s, earlier_s = backlog.after_waiting(outcome, start_s - end_s)
+                flying = self._land(flying, earlier_s, end_s)
             end_s, backlog = start_s + work_s + delay_s + more_s, left
             for message, landing_s in zip(gives, own_s):  # noqa: B905 - as `_land`, but a call or strict costs a tenth
                 if landing_s == inf:

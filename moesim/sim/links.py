@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from math import inf
+from math import inf, isclose
 from typing import NamedTuple
 
 
@@ -17,6 +17,7 @@ class LinkUse(NamedTuple):
 
 
 NO_LINKS = LinkUse()
+MAX_ROUNDS = 100
 
 
 class Flow(NamedTuple):
@@ -40,22 +41,31 @@ def fair_rates(uses: Sequence[LinkUse]) -> list[float]:
         1 / (1 + use.blocking * max((share * (demand[link] - share) for link, share in own.items()), default=0))
         for use, own in zip(uses, shares, strict=True)
     ]
-    spare, rates = dict.fromkeys(demand, 1.0), dict[int, float]()
-    while rising := [flow for flow in range(len(uses)) if flow not in rates]:
-        users = {link: on_it for link in spare if (on_it := [flow for flow in rising if link in shares[flow]])}
-        offers = {
-            flow: min([most[flow], *(spare[link] / len(users[link]) / share for link, share in shares[flow].items())])
-            for flow in rising
-        }
-        fixed = [flow for flow in rising if offers[flow] == most[flow]]
-        if not fixed:  # the flows of the most loaded link can get no more
-            full = max(users, key=lambda link: sum(offers[f] * shares[f][link] for f in users[link]) / spare[link])
-            fixed = users[full]
-        for flow in fixed:
-            rates[flow] = offers[flow]
-            for link, share in shares[flow].items():
-                spare[link] -= offers[flow] * share
-    return [rates[flow] for flow in range(len(uses))]
+    limits = dict.fromkeys(demand, inf)  # the most of its time that each link gives to one flow
+
+    def rate(flow: int, without: int | None = None) -> float:
+        return min([most[flow], *(limits[link] / share for link, share in shares[flow].items() if link != without)])
+
+    # Each link in turn sets its limit, from what its flows could use under the other links' limits.
+    for _ in range(MAX_ROUNDS):
+        before = dict(limits)
+        for link in limits:
+            limits[link] = _fair_share([own[link] * rate(flow, link) for flow, own in enumerate(shares) if link in own])
+        if all(isclose(limits[link], before[link], rel_tol=1e-12) for link in limits):
+            break
+    rates = [rate(flow) for flow in range(len(uses))]
+    busiest = max([1, *(sum(own.get(link, 0) * r for own, r in zip(shares, rates, strict=True)) for link in limits)])
+    return [each / busiest for each in rates]  # in case the rounds ran out
+
+
+def _fair_share(demands: list[float]) -> float:
+    """Of one link: what the flows get that could use more. inf if it has room for all."""
+    spare = 1.0
+    for served, wanted in enumerate(sorted(demands)):
+        if wanted > (share := spare / (len(demands) - served)):
+            return share
+        spare -= wanted
+    return inf
 
 
 @dataclass(eq=False, slots=True)

@@ -45,7 +45,7 @@ class Launch(NamedTuple):
     detail: Any = None
 
 
-class Span(NamedTuple):
+class TimedLaunch(NamedTuple):
     launch: Launch
     ready_s: Seconds
     start_s: Seconds
@@ -55,7 +55,7 @@ class Span(NamedTuple):
 class Flight(NamedTuple):
     """A transfer as it would run with the links to itself, and as it does run on them."""
 
-    span: Span
+    span: TimedLaunch
     stream_free_s: Seconds
     progress: Progress | None
 
@@ -79,7 +79,7 @@ class Streams:
         self.host_s: Seconds = -host_lead_s
         self.idle_s: dict[str, Seconds] = defaultdict(float)
         """With `explain`: why the compute stream stood still."""
-        self.spans: list[Span] = []
+        self.spans: list[TimedLaunch] = []
         """With `explain`; the launches of one stream are in order."""
         self._produced_s: dict[int, Seconds] = defaultdict(float)
         self._free_s: dict[str, Seconds] = defaultdict(float)
@@ -103,7 +103,7 @@ class Streams:
             self.idle_s["host"] = self.idle_s["host"] + (end_s - self.compute_s - seconds)
             if delay_s:
                 self.idle_s[launch.traffic] = self.idle_s[launch.traffic] + delay_s
-            self.spans.append(Span(launch, start_s, start_s, end_s))
+            self.spans.append(TimedLaunch(launch, start_s, start_s, end_s))
         self.compute_s = self._produced_s[launch.chain] = end_s
 
     def _transfer(self, launch: Launch) -> None:
@@ -115,7 +115,7 @@ class Streams:
         start_s = self.latest(slowest(ready_s), slowest(self.host_s))
         self._free_s[launch.stream] = end_s = start_s + launch.seconds
         progress = self._share(launch, start_s) if self.links else None
-        self._flights[launch.key] = Flight(Span(launch, ready_s, start_s, end_s), free_s, progress)
+        self._flights[launch.key] = Flight(TimedLaunch(launch, ready_s, start_s, end_s), free_s, progress)
 
     def _share(self, launch: Launch, start_s: Seconds) -> Progress:
         assert self.links

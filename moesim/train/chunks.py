@@ -12,7 +12,7 @@ from moesim.cost.price import IDLE_LINKS, LinkSeconds
 from moesim.model.blocks import Block
 from moesim.model.operators import ALL_TO_ALLS
 from moesim.sim.links import NO_LINKS, Links, LinkUse
-from moesim.sim.streams import COMPUTE, Launch, Span, Streams, mean_s
+from moesim.sim.streams import COMPUTE, Launch, Streams, TimedLaunch, mean_s
 from moesim.train.block_costs import BlockCosts, Work
 from moesim.train.job import Job
 from moesim.train.order import BACKWARD, FORWARD, WEIGHT_TRAFFIC, Item, OverlapOptions, issue_order
@@ -36,7 +36,7 @@ class ChunkTime:
     """Hidden or not."""
     parts_s: dict[str, float]
     """If it was explained: means over samples and ranks, which sum to the mean of `seconds`."""
-    spans: list[Span] | None
+    spans: list[TimedLaunch] | None
 
 
 class Priced(NamedTuple):

@@ -241,6 +241,7 @@ class Job:
         if (group, routed) not in self._costs:
             host = host_of(self.plan, self.constants, self.routing.capacity_factor is not None, bool(self.padded_rows))
             tokens = (self._routed, self.plan.dispatcher, self.dispatcher_sms) if routed else None
+            # Equal shards give the same block objects, so the last block stands for them all.
             key = ("costs", self.gpu, self.wiring, self.blocks[-1], group, self.grid.group_size, host, tokens)
             self._costs[group, routed] = self.shared.get(
                 key, lambda: BlockCosts(self._pricer(group, routed), host, self.grid.group_size, group.slowdown)

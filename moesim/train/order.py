@@ -28,10 +28,10 @@ class OverlapOptions(NamedTuple):
     a2a_overlap: bool
     shared_overlap: bool
     recompute: tuple[str, ...]
-    gathers: bool
-    scatters: bool
-    prefetches: bool
-    stops_early: bool
+    gathers: bool = False
+    scatters: bool = False
+    prefetches: bool = False
+    stops_early: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> "OverlapOptions":

@@ -36,6 +36,9 @@ def random_job(seed):
         topology = {"base": "h100", "gpus_per_node": NODE, "nodes_per_leaf": POD // NODE, "fabric": "fat-tree"}
         topology |= {"nics_per_node": chance.choice([1, 4]), "nic_gbps": chance.choice([10, 100])}
         topology |= {"nvlink_gb_per_s": chance.choice([2, 50]), "oversubscription": chance.choice([1, 4])}
+        if chance.random() < 0.4:  # any eight of the hosts of six leaves
+            hosts = sorted(chance.sample([f"n{leaf:02}-{node}" for leaf in range(6) for node in range(2)], 8))
+            topology |= {"allocation": hosts, "leaf_hosts": [f"n{leaf:02}-[0-1]" for leaf in range(6)]}
         try:
             return moesim.simulate(
                 {"model": MODEL, "topology": topology, "gpus": 32, "plan": plan, "routing": "balanced"}
@@ -80,15 +83,20 @@ def sent_bytes(result):
 def busiest_link_s(result):
     topology, sent, rank = result.scenario.topology, sent_bytes(result), np.arange(result.gpus)
     node_rate = topology.nics_per_node * topology.nic_gbps * 1e9 / 8
-    in_node, in_pod = (rank[:, None] // size == rank // size for size in (NODE, POD))
-    links = (
-        (in_node, 1, topology.nvlink_gb_per_s * 1e9),
-        (~in_node, NODE, node_rate),
-        (~in_pod, POD, node_rate * POD / NODE / topology.oversubscription),
+    node = rank // NODE
+    pod = (
+        np.array([int(host[1:3]) for host in topology.allocation.split(",")])[node]
+        if topology.leaf_hosts
+        else rank // POD
+    )
+    links = (  # what crosses it, the link of each GPU, and the rate that each GPU adds to that link
+        (node[:, None] == node, rank, topology.nvlink_gb_per_s * 1e9),
+        (node[:, None] != node, node, node_rate / NODE),
+        (pod[:, None] != pod, pod, node_rate / NODE / topology.oversubscription),
     )
     return max(
-        (sent * crosses).sum(direction).reshape(-1, gpus).sum(1).max() / rate
-        for (crosses, gpus, rate), direction in product(links, (0, 1))
+        (np.bincount(link, (sent * crosses).sum(direction))[link] / np.bincount(link)[link]).max() / rate
+        for (crosses, link, rate), direction in product(links, (0, 1))
     )
 
 
@@ -167,3 +175,15 @@ def test_exposed_tp_traffic_in_the_timeline_is_that_of_the_breakdown():
     exposed_s = sum(exposed_spans(result.tasks(0, action))["duration_s"].sum() for action in (0, 1))
     assert exposed_s == pytest.approx(result.breakdown_s["tp"], rel=0.01)
     assert exposed_s > 0.05 * result.step_time_s
+
+
+def test_no_link_is_left_idle_or_overfilled():
+    assert fair_rates([LinkUse((1, 0.01)), LinkUse((0.01, 1))]) == pytest.approx([1 / 1.01] * 2)
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        shares = rng.random((rng.integers(1, 6), 3)) * (rng.random(3) < 0.8)
+        rates = np.array(fair_rates([LinkUse(tuple(row)) for row in shares]))
+        busy = rates @ shares
+        assert busy.max() <= 1 + 1e-9
+        used = rates[:, None] * shares  # a flow that is slowed has the most of some full link
+        assert ((rates > 1 - 1e-6) | ((used > used.max(0) - 1e-6) & (busy > 1 - 1e-6)).any(1)).all()

@@ -10,6 +10,7 @@ from moesim.hardware.ecmp import collision_factor
 from moesim.hardware.fabric import wire
 from moesim.hardware.routes import compile_routes
 from moesim.hardware.slurm import expand_hosts
+from moesim.search.sweeps import parse_axes
 from moesim.train.plan.fields import Plan
 from moesim.train.rank_groups import pipelines, replicas
 
@@ -160,3 +161,43 @@ def test_experts_outside_dp_cross_nodes_and_their_replicas_do_not():
     assert outside.all_to_all.nic_bytes == pytest.approx(usual.all_to_all.nvlink_bytes)
     assert outside.step.job.replicas(0)[1].shards.domains == 1
     assert any("cannot run" in caveat for caveat in outside.caveats)
+
+
+def test_the_leaf_with_the_fewest_hosts_paces_a_ring():
+    def step_time_s(hosts):
+        plan = {"global_batch": 8, "tp": 8, "cp": 8, "seq_len": 2**17}
+        topology = {"base": "h100", "oversubscription": 8, "allocation": hosts, "leaf_hosts": ["a[1-8]", "b[1-8]"]}
+        return moesim.simulate({"model": "llama3-8b", "topology": topology, "gpus": 64, "plan": plan}).step_time_s
+
+    assert step_time_s("a[1-7],b1") == pytest.approx(step_time_s("scattered"))
+    assert step_time_s("a[1-7],b1") > 1.3 * step_time_s("a[1-4],b[1-4]")
+
+
+@pytest.mark.parametrize(
+    "topology",
+    [
+        {"base": "h100", "load_balancing": "ecmp", "oversubscription": 4, "nodes_per_leaf": 7},
+        {"base": "gb200-nvl72", "oversubscription": 4, "nodes_per_leaf": 8},
+    ],
+)
+def test_scattered_nodes_are_no_faster_than_packed_ones(topology):
+    cases_s = simulate(topology=topology, gpus=128, plan__ep=64, plan__zero=3).step_time_by_network_s
+    assert cases_s["scattered"] >= cases_s["packed"]
+
+
+def test_topology_conf_sets_the_size_of_a_leaf(tmp_path):
+    (tmp_path / "topology.conf").write_text(CONF)
+    assert moesim.load_topology({"base": "h100", "topology_conf": "topology.conf"}, tmp_path).nodes_per_leaf == 4
+
+
+def test_what_if_prices_a_better_fabric():
+    scenario = simulate(topology__oversubscription=4, topology__allocation="scattered").scenario
+    step_s = {change.name: change.step_time_s for change in moesim.what_if(scenario).changes}
+    assert step_s["packed nodes"] == simulate(topology__oversubscription=4).step_time_s
+    assert "adaptive routing" not in step_s
+
+
+def test_a_sweep_takes_host_lists():
+    assert parse_axes(["topology.allocation=packed,r[1-2]-[01,03],'a[1-2],b1'"]) == {
+        "topology.allocation": ["packed", "r[1-2]-[01,03]", "a[1-2],b1"]
+    }

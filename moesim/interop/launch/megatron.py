@@ -37,6 +37,8 @@ def megatron_environment(scenario: Scenario) -> dict[str, str]:
         environment["NCCL_GRAPH_REGISTER"] = "0"
     if not topology.pxn:
         environment["NCCL_PXN_DISABLE"] = "1"
+    if topology.qps_per_connection > 1:
+        environment["NCCL_IB_QPS_PER_CONNECTION"] = str(topology.qps_per_connection)
     return environment
 
 
