@@ -102,8 +102,8 @@ def scenario_of(model: str, gpus: int, **plan: object) -> dict[str, object]:
 MANY_CHUNKS = scenario_of("qwen3-235b-a22b", 256, global_batch=8192, tp=2, pp=8, vp=12, ep=32, a2a_overlap=True)
 CASES = {
     "DeepSeek-V3, balanced": (0.29, simulation(EXAMPLE, routing="balanced")),
-    "DeepSeek-V3, natural": (3, simulation(EXAMPLE)),
-    "DeepSeek-V3, per-token trace": (40, replay),
+    "DeepSeek-V3, natural": (1.5, simulation(EXAMPLE)),
+    "DeepSeek-V3, per-token trace": (20, replay),
     "DeepSeek-V3, kernel timeline": (25, timeline),
     "16,384 GPUs, balanced": (2.9, simulation(EXAMPLE, routing="balanced", gpus=16384, plan__global_batch=122880)),
     "16,384 GPUs, natural": (30, simulation(EXAMPLE, gpus=16384, plan__global_batch=122880)),

@@ -23,7 +23,7 @@ from moesim.train.schedules import SCHEDULES
 from moesim.train.shared import Shared
 from moesim.train.weights import Parameters, RankWeights
 
-ROUNDING = 1 - 1e-6  # routing is sampled in single precision
+ROUNDING = 1 - 1e-5  # routing is sampled in single precision
 T = TypeVar("T")
 
 
@@ -97,7 +97,8 @@ class Bounds:
     def __init__(self, space: Space) -> None:
         self.space, self.shared, scenario = space, Shared(costs=64, gpu=8), space.scenario
         self.samples_vary = bool(space.model.experts) and scenario.routing.policy != "balanced"
-        self._pp_is_last = scenario.plan.rank_order.endswith("pp")
+        # Only then is a rank group the same at every depth of the pipeline.
+        self._groups_come_first = scenario.plan.rank_order.endswith("dp-pp")
         self._healthy = replace(scenario, topology=_at_its_best(scenario.topology, space.gpus))
         self._known: dict[object, Any] = {}
 
@@ -131,7 +132,7 @@ class Bounds:
 
     def _weights(self, group: Group, schedule: str = "1f1b") -> Weights:
         shape, mirrored = group.shape, SCHEDULES[schedule].mirrored and group.pp % 2 == 0
-        degrees = (shape.tp, shape.ep, shape.etp) if self._pp_is_last else shape[:4]
+        degrees = (shape.tp, shape.ep, shape.etp) if self._groups_come_first else shape[:4]
         key = ("weights", degrees, group.pp, mirrored, *group.sharding.values())
         if key not in self._known:
             job = self._variant(group, schedule=schedule if mirrored else "1f1b", vp=1, layout=COUNT_ENDS)
@@ -148,14 +149,14 @@ class Bounds:
         return self._micro_batches(group) * self._weights(group).traffic_s * ROUNDING
 
     def _layers(self, group: Group, routed: bool) -> Layers:
-        alike = (group.shape, *group.sharding.values(), self._pp_is_last or group.pp)
+        alike = (group.shape, *group.sharding.values(), self._groups_come_first or group.pp)
         return self._once(("layers", alike, routed), self._least_layers, group, routed)
 
     def _least_layers(self, group: Group, routed: bool) -> Layers:
         """Of the best-placed rank group. That is the first, unless groups straddle NVLink domains in several ways."""
         job = self._variant(group)
         span, domain = job.grid.group_span, job.wiring.gpus_per_domain
-        if span <= domain or (self._pp_is_last and span % domain == 0):
+        if span <= domain or (self._groups_come_first and span % domain == 0):
             return self._layers_at(group, job, job.first_group, routed)
         places = dict.fromkeys(place for pipeline in job.pipelines for place in pipeline.groups)
         found = [self._layers_at(group, job, place, routed) for place in places]

@@ -173,6 +173,7 @@ class Explorer:
                     }
                 report(max(len(self.fitting) / budget, 0 if full_front else (least_s / last_listed_s()) ** 16))
         del self.ranked[top:]
+        self._heap.clear()  # its generators refer to the explorer, and would keep its routing samples alive
 
     def _rank(self, found: Simulated) -> None:
         """Plans of exactly equal time and memory differ in name only, so the first stands for all."""

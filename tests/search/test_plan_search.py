@@ -69,6 +69,8 @@ SETTINGS = {
     "a part of a pod": {"gpus": 32, "topology__oversubscription": 8, "topology__nodes_per_leaf": 3},
     "PCIe, pp inside dp": {"topology__nvlink_kind": "pcie", "plan__rank_order": "tp-cp-ep-pp-dp"},
     "straddling groups": {"gpus": 12, "plan__global_batch": 48, "plan__rank_order": "tp-pp-cp-ep-dp", "plan__pp": 3},
+    "experts outside dp, in threes": {"gpus": 12, "plan__global_batch": 12, "plan__rank_order": "tp-cp-dp-ep-pp",
+                                      "topology__gpus_per_node": 4, "plan__tp": 1, "plan__cp": 1, "plan__ep": 4},
     "experts outside dp": {"plan__rank_order": "tp-dp-cp-ep-pp", "routing": "natural"},
     "dense": {"model": {"base": "llama3-8b", "layers": 10, "tied_embeddings": True}, "topology": "mi300x"},
 }  # fmt: skip

@@ -1,6 +1,7 @@
 """Tables of whole training steps."""
 
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +31,18 @@ def _scenario(scenario: Scenario, topology: Topology, folder: Path) -> Predictor
     return _predictor(prepare(replace(scenario, topology=topology)).job, scenario.model.name, [])
 
 
-def _predictor(job: Job, model: str, notes: list[str]) -> Predictor:
-    def step_on(hardware: Topology) -> Step:
-        return Step(Job(replace(job.setup, topology=hardware), job.plan, job.shared))
+@lru_cache(maxsize=1)  # a row's details follow its values
+def _step_on(job: Job, hardware: Topology) -> Step:
+    return Step(Job(replace(job.setup, topology=hardware), job.plan, job.shared))
 
+
+def _predictor(job: Job, model: str, notes: list[str]) -> Predictor:
     def values(hardware: Topology) -> dict[str, float]:
-        step = step_on(hardware)
+        step = _step_on(job, hardware)
         return {"step_time_s": step.seconds, "peak_allocated_gib": step.peak_memory_gib}
 
     def details(hardware: Topology) -> dict[str, Any]:
-        result = summarise(step_on(hardware))
+        result = summarise(_step_on(job, hardware))
         shown = (
             "step_time_interval_s",
             "fits",
