@@ -74,7 +74,7 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         rows.insert(1, ("", ", ".join(times)))
     traffic, skew = result.all_to_all, result.imbalance
     if link := traffic.bottleneck_link:
-        inside = "NVLink" if result.scenario.topology.has_nvlink else "PCIe"
+        inside = result.scenario.topology.scale_up_name
         sent = f"{inside} {units.size(traffic.nvlink_bytes)}, NIC {units.size(traffic.nic_bytes)}"
         hidden = f"{traffic.hidden_s / result.all_to_all_s:.0%} hidden"
         rows.append(("All-to-all", f"{units.seconds(result.all_to_all_s)} per GPU, {hidden}; {sent}"))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.cost.collectives import Network, Transfer, ramped
-from moesim.cost.kernels import US, soft_max
+from moesim.cost.kernels import US, Gpu, soft_max
 from moesim.hardware.fabric import LINKS, Wiring
 from moesim.hardware.routes import Routes, compile_routes
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES
@@ -142,6 +142,13 @@ class Dispatcher(NamedTuple):
         if self.hops is _one_per_assignment:
             return 1
         return ep / top_k * (1 if self.hops is _everything_everywhere else 1 - (1 - 1 / ep) ** top_k)
+
+    def usual_sms(self, gpu: Gpu, overlaps: bool = True) -> int:
+        """That it holds unless a plan says otherwise: at most half of the GPU."""
+        sms = gpu.constants.nccl_sms if self.sms is None else self.sms
+        if self.sms_alone and not overlaps:
+            sms = self.sms_alone
+        return min(round(sms), (gpu.sms + 1) // 2)
 
     def transfer(self, network: Network, load: Load, token_bytes: float, width: int = 0, sms: int = 0) -> Transfer:
         c = network.constants

@@ -17,7 +17,7 @@ from moesim.model.tasks import Collective, Kernel, Task, TokenExchange
 LinkSeconds = NDArray[np.float64]
 """For each of `LINKS`: how long its busiest link is kept busy, on average over the routing samples."""
 IDLE_LINKS: LinkSeconds = np.zeros(len(LINKS))
-TRAFFIC = {"tp": "tp", "etp": "tp", "cp": "cp", "pp": "pp"}
+_TRAFFIC_OF_GROUP = {"tp": "tp", "etp": "tp", "cp": "cp", "pp": "pp"}
 """The kind of traffic of each group. Every other group moves weights or gradients: `dp`."""
 TRANSFERS = ("all_to_all", "tp", "cp", "dp", "pp")
 
@@ -68,7 +68,9 @@ class Pricer:
             size = task.bytes + task.row_bytes * self.experts.rows if task.row_bytes else task.bytes
             transfer = self.network.collective(task.op, self.groups[task.group], size)
             host_s, sms = GEMM_LAUNCHES * c.launch_us * host_s_per_us, min(c.ring_sms, self.gpu.sms / 2)
-            return Price(_plain(transfer.seconds), host_s, TRAFFIC.get(task.group, "dp"), _link_s(transfer), sms)
+            return Price(
+                _plain(transfer.seconds), host_s, _TRAFFIC_OF_GROUP.get(task.group, "dp"), _link_s(transfer), sms
+            )
         if isinstance(task, TokenExchange):
             assert self.dispatch
             (dispatcher, sms, loads), size = self.dispatch, token_bytes(task.width, task.fp8)

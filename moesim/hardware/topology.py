@@ -158,6 +158,11 @@ class Topology(Record):
         return self.nvlink_kind != "pcie"
 
     @property
+    def scale_up_name(self) -> str:
+        """What joins the GPUs of a domain, as reports call it."""
+        return "NVLink" if self.has_nvlink else "PCIe"
+
+    @property
     def gpus_per_domain(self) -> int:
         return self.gpus_per_node * self.nodes_per_domain
 

@@ -59,8 +59,8 @@ class Workload:
 
     def layer_times(self, slots: Slots) -> LayerTimes:
         job = self._job(slots)
-        traffic, layer = job.traffic(), next(block for block in job.blocks if block.moe)
-        works = job.costs(job.first_group).works(layer, job.plan.recompute)
+        traffic = job.traffic()
+        works = job.costs(job.first_group).works(job.moe_block, job.plan.recompute)
         all_to_all_s = sum(
             work.seconds for (name, phase), work in works.items() if name in ALL_TO_ALLS and phase != "R"
         )
@@ -107,7 +107,7 @@ def moving_cost(step: Step, slots: Slots, origin: Origin) -> tuple[float, float]
     """Bytes of weights and optimizer state over the whole job, and the seconds in which the busiest GPU receives."""
     job = step.job
     arrivals = origin.is_move(slots).reshape(len(slots), job.plan.ep, -1).sum(-1)
-    parameters = next(block for block in job.blocks if block.moe).expert_parameters
+    parameters = job.moe_block.expert_parameters
     total_bytes = busiest_bytes = 0.0
     for weights in step.weights:
         state_bytes = (FP32_BYTES + weights.moment_bytes) / weights.replicas[1].shards.size

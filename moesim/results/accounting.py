@@ -44,7 +44,7 @@ def account(step: Step) -> Time:
         program.kinds, program.counts, chunks, run.activities, alone_s.tolist(), spent_s.tolist(), strict=False
     ):
         times = alone / (means_s[number[chunk]] or 1)  # parts are means over the pool, not over these samples
-        held_s = count * sum(send.flow.seconds for send in activity.sends if send.blocks)
+        held_s = count * activity.held_s
         shared_s = spent - alone - held_s
         traffic = _slowed_traffic(chunk, activity, run.link_s[kind.rank]) if shared_s > 1e-12 else "pp"
         runs[chunk] += times

@@ -210,5 +210,5 @@ def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:
         options.append("deepep or hybridep")
     if on_nics:
         options.append("a faster network")
-    inside = "NVLink" if step.job.topology.has_nvlink else "PCIe"
+    inside = step.job.topology.scale_up_name
     return f"The all-to-all is bound by {'the network' if on_nics else inside}; try {', '.join(options)}."

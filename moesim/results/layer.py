@@ -71,7 +71,7 @@ def _in_group(job: Job, group: RankGroup, layer: int | None) -> LayerResult:
     samples = traffic.sample_of if layer is None else traffic.sample_of[job.model.moe_layer_ids.index(layer)]
     weights = np.bincount(samples.ravel(), minlength=len(traffic.slot_rows)) / samples.size
     rows = traffic.slot_rows.sum(-1, dtype=float)
-    works = job.costs(group).works(next(block for block in job.blocks if block.moe))
+    works = job.costs(group).works(job.moe_block)
     experts_s = np.broadcast_to(works["experts", "F"].seconds, rows.shape)
     dispatch_s, combine_s = (
         float(weights @ np.broadcast_to(works[name, "F"].seconds, (len(rows), 1))[:, 0]) if job.plan.ep > 1 else 0.0

@@ -110,9 +110,9 @@ def _flows(step: Step, rank: int) -> Iterator[Span]:
     for message, flow in worker.opening:
         yield from span("gather weights", flow, 0.0, events.arrivals_s[message])
     for (number, _, _, gives), end_s in zip(worker.steps, events.ends_s[rank], strict=True):
-        sends = worker.activities[number].sends
-        held_from_s = worked_s = end_s - sum(send.flow.seconds for send in sends if send.blocks)
-        for (flow, lead_s, blocks), message in zip(sends, gives, strict=True):
+        activity = worker.activities[number]
+        held_from_s = worked_s = end_s - activity.held_s
+        for (flow, lead_s, blocks), message in zip(activity.sends, gives, strict=True):
             name = "reduce gradients" if flow.stream == DP_STREAM else "send"
             if blocks:
                 yield from span(name, flow, held_from_s, held_from_s := held_from_s + flow.seconds)

@@ -30,6 +30,11 @@ class Activity:
     use: LinkUse = NO_LINKS
     sends: tuple[Send, ...] = ()
 
+    @property
+    def held_s(self) -> float:
+        """For how long its blocking sends hold the worker, with the links to themselves."""
+        return sum(send.flow.seconds for send in self.sends if send.blocks)
+
 
 WAITING = Activity(())
 

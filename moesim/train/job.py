@@ -82,10 +82,7 @@ class Job:
         self.grad_bytes = FP32_BYTES if plan.grad_precision == "fp32" else BF16_BYTES
 
         self.dispatcher = dispatcher = DISPATCHERS[plan.dispatcher]
-        usual_sms = self.constants.nccl_sms if dispatcher.sms is None else dispatcher.sms
-        if dispatcher.sms_alone and not plan.a2a_overlap:
-            usual_sms = dispatcher.sms_alone
-        self.dispatcher_sms = plan.dispatcher_sms or min(round(usual_sms), (self.topology.sms + 1) // 2)
+        self.dispatcher_sms = plan.dispatcher_sms or dispatcher.usual_sms(self.gpu, plan.a2a_overlap)
         self.fp8_dispatch = plan.precision != "bf16" and self.software.fp8_dispatch and dispatcher.can_send_fp8
         self._costs: dict[tuple[RankGroup, bool], BlockCosts] = {}
 
@@ -124,6 +121,11 @@ class Job:
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
         return model_blocks(self.model, self.shard)
+
+    @property
+    def moe_block(self) -> Block:
+        """The first layer with experts."""
+        return next(block for block in self.blocks if block.moe)
 
     @cached_property
     def layout(self) -> Layout:
@@ -217,7 +219,7 @@ class Job:
         return *self._routed, self.dispatcher.hops, self.dispatcher.uses_pxn, self.plan.etp, self.wiring, ep_group
 
     def token_bytes(self, returns: bool) -> int:
-        exchange = next(block for block in self.blocks if block.moe).segments.get("combine" if returns else "dispatch")
+        exchange = self.moe_block.segments.get("combine" if returns else "dispatch")
         task: Any = exchange[0].forward[0] if exchange else TokenExchange(self.model.hidden)
         return token_bytes(task.width, task.fp8)
 

@@ -97,7 +97,7 @@ class Run:
         def reduce(at: int, price: Price, stage: int | None) -> None:
             step, activity = steps[at], self.activities[steps[at].activity]
             seconds = activity.seconds[(step.sample + first_sample) % len(activity.seconds)]
-            held_s = sum(send.flow.seconds for send in activity.sends if send.blocks)
+            held_s = activity.held_s
             lead_s = 0.0 if stage is None else max(hidden_s(stage, price, seconds + held_s) - held_s, 0.0)
             self._reductions[rank].append(message := next(self._messages))
             steps[at] = step._replace(activity=len(self.activities), gives=(*step.gives, message))

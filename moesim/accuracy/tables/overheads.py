@@ -11,6 +11,7 @@ from moesim.accuracy.tables.kernels import gpu_of, pricer_of
 from moesim.accuracy.tables.kind import Predictor, TableKind, direct
 from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, CountOrZero, Record
+from moesim.cost.dispatch import DISPATCHERS
 from moesim.cost.kernels import US, expert_rows
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import MAX_EXPERTS
@@ -66,7 +67,7 @@ def _contention(row: ContentionRow, topology: Topology, folder: Path) -> Predict
 
     def values(hardware: Topology) -> dict[str, float]:
         gpu = gpu_of(hardware)
-        held = min(round(gpu.constants.nccl_sms), (gpu.sms + 1) // 2) if row.sms_held == "nccl" else row.sms_held
+        held = DISPATCHERS["alltoall"].usual_sms(gpu) if row.sms_held == "nccl" else row.sms_held
         loss = 0 if isinstance(kernel, Memory) else gpu.sm_loss(held)
         return {"time_us": float(gpu.price(kernel, load).seconds) * (1 + loss) / US}
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from moesim.accuracy.tables.kernels import LayerRow, RowCounts, pricer_of
+from moesim.accuracy.tables.kernels import LayerRow, RowCounts, gpu_of, pricer_of
 from moesim.accuracy.tables.kind import Predictor, TableKind, direct
 from moesim.accuracy.tables.network import network_of, wiring_of
 from moesim.base.errors import InputError
@@ -66,7 +66,7 @@ def _parallel_layer(row: ParallelLayerRow, topology: Topology) -> dict[str, floa
     by_rank, c = counts.reshape(1, row.ep, -1), constants_for(topology)
     sent = np.tile(by_rank.sum(-1).astype(np.float32), (1, row.ep, 1))
     loads = [each.load() for each in exchanges(NCCL, sent, wire(topology, row.ep, row.ep), range(row.ep))]
-    dispatch = Dispatch(NCCL, min(round(c.nccl_sms), (topology.sms + 1) // 2), loads)
+    dispatch = Dispatch(NCCL, NCCL.usual_sms(gpu_of(topology)), loads)
     pricer = pricer_of(topology, experts=expert_rows(by_rank * row.ep, exact=True), dispatch=dispatch)
     host = Host(sync_s=c.sync_us * c.host_slowdown * US, serial_share=c.host_serial_share)
     costs, layer = BlockCosts(pricer, host, row.ep), Block("MoE", tuple(operators))
