@@ -77,12 +77,12 @@ def topology(graph: nx.DiGraph, links: list[dict[str, Any]]) -> go.Figure:
     return drawn.update_yaxes(showgrid=False, zeroline=False)
 
 
-def nvlink_against_nic(traffic: AllToAll) -> go.Figure:
+def nvlink_against_nic(traffic: AllToAll, scale_up_name: str) -> go.Figure:
     drawn = figure("Time in a step at the busiest link's full rate (s)", "", 150, showlegend=False)
     times_s, sent = (traffic.nvlink_s, traffic.nic_s), (traffic.nvlink_bytes, traffic.nic_bytes)
     drawn.add_bar(
         x=times_s,
-        y=["NVLink", "NIC"],
+        y=[scale_up_name, "NIC"],
         orientation="h",
         marker_color=[COLOURS["NVLink"], COLOURS["NIC"]],
         text=[f"{units.seconds(s)} for {units.size(size)} a GPU" for s, size in zip(times_s, sent, strict=True)],

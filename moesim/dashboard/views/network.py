@@ -49,11 +49,11 @@ def show(visit: Visit, result: Result) -> None:
             "traffic",
         )
     heading(
-        f"NVLink against NIC: {units.seconds(result.all_to_all_s)} of all-to-all, "
+        f"{job.topology.scale_up_name} against NIC: {units.seconds(result.all_to_all_s)} of all-to-all, "
         f"{units.seconds(traffic.exposed_s)} exposed",
         "On the pipeline rank that has the most. Both kinds of link work at once, so the longer bar sets the pace.",
     )
-    chart(network.nvlink_against_nic(traffic), "links")
+    chart(network.nvlink_against_nic(traffic, job.topology.scale_up_name), "links")
     with right:
         _scaling(visit, result)
 
