@@ -7,6 +7,7 @@ fp8_tflops: 0             # no FP8
 sms: 108
 memory_gib: 79.1          # usable, a little under the data sheet's figure
 hbm_tb_per_s: 2.039
+rated_power_w: 400
 
 gpus_per_node: 8
 nodes_per_domain: 1       # nodes joined by the scale-up links

@@ -7,6 +7,7 @@ fp8_tflops: 4500          # data sheet, dense
 sms: 148
 memory_gib: 178.3         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 7.7
+rated_power_w: 1000
 
 gpus_per_node: 8
 nodes_per_domain: 1       # nodes joined by the scale-up links

@@ -7,6 +7,7 @@ fp8_tflops: 5000          # data sheet, dense
 sms: 152
 memory_gib: 185.0         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 8.0
+rated_power_w: 1200
 host: grace
 
 gpus_per_node: 4

@@ -7,6 +7,7 @@ fp8_tflops: 1979          # data sheet, dense
 sms: 132
 memory_gib: 79.1          # usable, a little under the data sheet's figure
 hbm_tb_per_s: 3.35
+rated_power_w: 700
 
 gpus_per_node: 8
 nodes_per_domain: 1       # nodes joined by the scale-up links

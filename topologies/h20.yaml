@@ -7,6 +7,7 @@ fp8_tflops: 296           # data sheet, dense
 sms: 78
 memory_gib: 95.0          # usable, a little under the data sheet's figure
 hbm_tb_per_s: 4.0
+rated_power_w: 500
 
 gpus_per_node: 8
 nodes_per_domain: 1       # nodes joined by the scale-up links

@@ -8,6 +8,7 @@ fp8_tflops: 2610          # data sheet, dense
 sms: 304
 memory_gib: 191.5         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 5.3
+rated_power_w: 750
 
 gpus_per_node: 8
 nodes_per_domain: 1       # nodes joined by the scale-up links

@@ -16,7 +16,8 @@ from moesim.software.frameworks import SOFTWARE_SCOPES
 
 FOLDER = Path(__file__).with_name("values")
 FITTED_FILE = FOLDER / "fitted.yaml"
-SCOPES = ("ampere", "hopper", "blackwell", "cdna3", "cpu", "b200", "gb300-nvl72", "x86", "grace", *SOFTWARE_SCOPES)
+GENERATIONS = ("ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu")
+SCOPES = (*GENERATIONS, "b200", "gb300-nvl72", "x86", "grace", *SOFTWARE_SCOPES)
 
 
 class Constant(NamedTuple):

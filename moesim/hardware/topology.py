@@ -20,8 +20,9 @@ from moesim.software.frameworks import BARE_KERNELS, Software
 MAX_GPUS = 262_144
 MAX_BASE_DEPTH = 8
 MAX_PCIE_GB_PER_S = 128  # Gen6 x16
+POWER_LIMIT_RANGE = (0.35, 1.5)  # of the rated power
 NAMED_ALLOCATIONS = ("packed", "scattered")
-Generation = Literal["ampere", "hopper", "blackwell", "cdna3", "cpu"]
+Generation = Literal["ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu"]
 
 
 class Slowdown(Record):
@@ -44,6 +45,12 @@ class Topology(Record):
     memory_gib: Positive = Field(description="Memory that the device reports.")
     hbm_tb_per_s: Positive = Field(description="Data-sheet memory bandwidth.")
     exp_per_sm_clock: Count = Field(16, description="Exponentials an SM computes in a clock; they pace softmax.")
+    rated_power_w: NonNegative = Field(
+        0, description="Power of one GPU at which the data-sheet rates hold; 0 if unknown."
+    )
+    power_limit_w: NonNegative = Field(
+        0, description="The power that one GPU may draw, as `nvidia-smi` shows it; 0 for the rated power."
+    )
     host: Annotated[Literal["x86", "grace"], AnyCase] = Field("x86", description="The CPU that launches kernels.")
 
     gpus_per_node: Count = Field(8, le=1024, description="GPUs that share a host and its NICs.")
@@ -57,6 +64,9 @@ class Topology(Record):
 
     nics_per_node: Count = Field(8, le=1024, description="NICs that carry training traffic.")
     nic_gbps: Positive = Field(description="Line rate of one NIC, in gigabits a second.")
+    transport: Annotated[Literal["infiniband", "roce", "efa", "slingshot"], AnyCase] = Field(
+        "infiniband", description="The kind of network between nodes."
+    )
     fabric: Annotated[Literal["rail", "rail-only", "fat-tree"], AnyCase] = Field(
         "rail",
         description="`rail` gives each NIC position its own leaves; `rail-only` has no switch between rails; "
@@ -138,7 +148,19 @@ class Topology(Record):
             raise InputError("fabric: rail-only can change rail only inside a node. Leave pxn on.")
         if self.allocation not in NAMED_ALLOCATIONS:
             self._check_hosts()
+        if self.power_limit_w:
+            self._check_power()
         return self
+
+    def _check_power(self) -> None:
+        if not self.rated_power_w:
+            raise InputError("power_limit_w needs rated_power_w. Give the power on the GPU's data sheet.")
+        low, high = (share * self.rated_power_w for share in POWER_LIMIT_RANGE)
+        if not low <= self.power_limit_w <= high:
+            raise InputError(
+                f"power_limit_w = {self.power_limit_w:g} on a GPU rated at {self.rated_power_w:g} W. Give the watts of "
+                f"one GPU, from {low:g} to {high:g}."
+            )
 
     def _check_hosts(self) -> None:
         if not self.leaf_hosts:

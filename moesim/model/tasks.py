@@ -56,6 +56,7 @@ class Attention(NamedTuple):
     chunked: bool = False
     ring: int = 1
     """Context-parallel ranks that share the sequence; this kernel is one rank's whole share."""
+    kernel: str = "cudnn"
 
     @property
     def visible_keys(self) -> int:

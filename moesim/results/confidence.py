@@ -62,9 +62,5 @@ def interval_of(job: Job, step_time_s: float) -> tuple[tuple[float, float], list
     unmeasured = {name: width for name, width in traits_of(job).items() if name not in known["measured"]}
     reasons = [f"no published run covers {', '.join(unmeasured)}"] if unmeasured else []
     widths = list(unmeasured.values())
-    own = {name for name, _ in job.topology.constants}
-    if job.topology.preset == "b200" and job.plan.precision == "bf16" and "gemm_bf16_sustained" not in own:
-        reasons.append("the B200's BF16 rate comes from one machine, and yours may be faster")
-        widths.append(UNMEASURED_HARDWARE)
     spread = exp(hypot(known["half_width"], *widths))
     return (step_time_s / spread, step_time_s * spread), reasons

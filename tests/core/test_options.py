@@ -64,6 +64,8 @@ CASES = {
     "topology.pxn": (False, {}), "topology.usd_per_gpu_hour": (9, {}), "topology.slow": (SLOW["topology.slow"], {}),
     "topology.allocation": ("scattered", THIN), "topology.load_balancing": ("ecmp", {"plan.ep": 32}),
     "topology.qps_per_connection": (8, {"topology.load_balancing": "ecmp", "plan.ep": 32}),
+    "topology.power_limit_w": (500, {}), "topology.rated_power_w": (600, {"topology.power_limit_w": 500}),
+    "topology.transport": ("efa", {"plan.ep": 32, "plan.dispatcher": "deepep"}),
     "topology.leaf_hosts": (["n[1-4]"], THIN | HOSTS),
     "topology.constants": ({"nic_efficiency": 0.5}, {}), "topology.slow.part": ("gpu", SLOW),
     "topology.slow.rank": (5, SLOW), "topology.slow.speed": (0.25, SLOW),

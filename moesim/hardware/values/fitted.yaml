@@ -88,7 +88,6 @@ blockwise_wgrad_speed: 0.7372
 deepseek.attention_speed: 1.211
 deepseek.overlapped_transfer_slowdown: 1.298
 blackwell.gemm_bf16_sustained: 0.8082
-b200.gemm_bf16_sustained: 0.4537
 blackwell.gemm_fp8_sustained: 0.8427
 blackwell.attention_efficiency: 0.7724
 megatron.launch_us: 55.93

@@ -14,6 +14,11 @@ adam_efficiency: {unit: share of HBM rate, range: [0.02, 1], prior: 0.78, fit: {
 l2_resident_mb: {unit: MB, range: [0.1, 500], prior: 45, fit: {memory_ops: [all]},
   about: Traffic at which half of a memory-bound kernel's loss against the HBM rate appears}
 
+static_power_share: {unit: share of rated power, range: [0.01, 0.3], prior: 0.2,
+  about: What a busy GPU draws whatever its clock}
+power_exponent: {unit: exponent, range: [1, 4], prior: 2.5,
+  about: The rest of the power grows as this power of the clock since voltage rises with it}
+
 gemm_floor_us: {unit: us, range: [0.1, 200], prior: 2, fit: {gemm: [all]},
   about: Start and drain of a GEMM}
 gemm_fp8_floor_us: {unit: us, range: [0.01, 200], prior: 0.7, fit: {gemm: [all]},
@@ -25,11 +30,11 @@ gemm_fp8_burst: {unit: share of BF16's burst, range: [0.05, 1], prior: 1, by_sco
 gemm_burst: {unit: share of peak, range: [0.05, 1], prior: 0.98, fit: {gemm: [all]},
   about: Rate of one SM's main loop before the power limit bites}
 gemm_bf16_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.76,
-  by_scope: {ampere: 1.05, blackwell: 0.75, b200: 0.5, cdna3: 0.52}, fit: {gemm: [hopper], runs: [blackwell, b200]},
+  by_scope: {ampere: 1.05, ada: 0.7, blackwell: 0.75, cdna3: 0.52, cdna4: 0.6}, fit: {gemm: [hopper], runs: [blackwell]},
   spread: 0.1,
   about: BF16 rate that the power limit alone would allow}
 gemm_fp8_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.66,
-  by_scope: {blackwell: 0.78, cdna3: 0.48}, spread: 0.1, fit: {gemm: [hopper], runs: [blackwell]},
+  by_scope: {blackwell: 0.78, cdna3: 0.48, cdna4: 0.58}, spread: 0.1, fit: {gemm: [hopper], runs: [blackwell]},
   about: FP8 rate that the power limit alone would allow}
 gemm_tile_traffic: {unit: ratio, range: [0.01, 3], prior: 0.95, by_scope: {ampere: 0.5}, fit: {gemm: [all]},
   about: Time to load the operands of a 128 x 128 tile over that of multiplying them}
@@ -62,7 +67,7 @@ grouped_overlap: {unit: exponent, range: [1, 20], prior: 2.3, fit: {grouped_gemm
   about: As gemm_overlap for the grouped kernel}
 
 attention_efficiency: {unit: share of peak, range: [0.02, 1], prior: 0.83,
-  by_scope: {ampere: 0.78, blackwell: 0.78, cdna3: 0.4}, fit: {attention: [hopper], runs: [blackwell]},
+  by_scope: {ampere: 0.78, blackwell: 0.78, cdna3: 0.4, cdna4: 0.45}, fit: {attention: [hopper], runs: [blackwell]},
   about: Rate of the matrix products in fused attention}
 attention_softmax_ps: {unit: ps a score on one SM, range: [0.1, 2000], prior: 34, fit: {attention: [all]},
   about: Softmax that the products do not hide at 16 exponentials a clock}
@@ -82,3 +87,13 @@ attention_backward_passes: {unit: passes, range: [0.1, 20], prior: 5, fit: {atte
   about: Traffic over queries and outputs in backward with its FP32 accumulator}
 attention_wide_head_slowdown: {unit: ratio, range: [1, 2], prior: 1.17, fit: {attention: [all]},
   about: Backward's smaller tiles for heads over 128 wide}
+flash2_speed: {unit: ratio, range: [0.05, 1.5], prior: 0.95, by_scope: {hopper: 0.58, blackwell: 0.3},
+  about: FlashAttention-2 against cuDNN's attention}
+flash3_speed: {unit: ratio, range: [0.05, 1.5], prior: 1,
+  about: FlashAttention-3 against cuDNN's attention}
+flash4_speed: {unit: ratio, range: [0.05, 1.5], prior: 1,
+  about: FlashAttention-4 against cuDNN's attention}
+flex_speed: {unit: ratio, range: [0.05, 1.5], prior: 0.82, by_scope: {hopper: 0.7, blackwell: 0.4},
+  about: FlexAttention against cuDNN's attention}
+efficient_speed: {unit: ratio, range: [0.05, 1.5], prior: 0.5, by_scope: {hopper: 0.27, blackwell: 0.14},
+  about: PyTorch's memory-efficient kernel against cuDNN's attention}
