@@ -60,6 +60,8 @@ def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
     }
     if cells.get("set", "").lower() == "cluster" and cells.get("framework", "").lower() != "deepseek":
         document.setdefault("routing", "balanced")  # as benchmarks force it
+        if document["routing"].lower().startswith("capacity-"):
+            document["routing"] = f"balanced-{document['routing']}"
     scenario = from_document(document, folder)
     if "mtp_layers" not in cells and is_layout_string(scenario.plan.layout):
         document["model"]["mtp_layers"] = "".join(parse_layout(scenario.plan.layout)).count("m")

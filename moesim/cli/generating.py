@@ -16,8 +16,8 @@ def generate(
     policy: Annotated[
         str | None,
         typer.Option(
-            help="natural (the default), balanced, softmax, sigmoid, noisy, sampled, switch, gshard, deepseek-v2, "
-            "deepseek-v3, sinkhorn, base, expert-choice, hash, random, zipf or collapsed."
+            help="natural (the default), young, balanced, softmax, sigmoid, noisy, sampled, switch, gshard, "
+            "deepseek-v2, deepseek-v3, sinkhorn, base, expert-choice, hash, random, zipf or collapsed."
         ),
     ] = None,
     tokens: Annotated[int, typer.Option(help="Tokens in the trace.")] = 32768,

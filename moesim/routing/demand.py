@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil, tanh
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,10 @@ POOL_SAMPLES = (16, 512)
 # profile (256 experts), and falls away for few, coarse experts, as Mixtral's small skew (8) shows.
 SEQUENCE_SKEW = 1.05
 COARSE_EXPERTS = 80
+# The same for the favourites that all sequences of a young router share. Routers trained from random weights show it
+# at step 100: 1.0 with 64 experts, and 0.45 with 8 (examples/young_router.py).
+YOUNG_SKEW = 1.0
+YOUNG_COARSE_EXPERTS = 16
 
 
 class Batch(NamedTuple):
@@ -79,6 +84,30 @@ def natural_demand(
     )
     counts = lognormal_rates(random, (int(sample_of.max()) + 1, distinct), spread, model) * np.float32(batch.tokens)
     return Demand(sample_of, np.repeat(counts, batch.sources_per_sequence, axis=1)[:, : batch.sources])
+
+
+def young_demand(model: Model, routing: Routing, batch: Batch) -> Demand:
+    """The same experts are hot in every sequence, so each layer has one routing sample, with hot experts of its own."""
+    layers, rates = len(model.moe_layer_ids), young_rates(model, routing)
+    by_layer = np.random.default_rng(routing.seed).permuted(np.tile(rates, (layers, 1)), axis=1)
+    counts = np.repeat(by_layer[:, None] * np.float32(batch.tokens), batch.sources, axis=1)
+    note = (
+        f"routing is the young policy (seed {routing.seed}): the same experts are hot in every sequence, and the "
+        f"busiest gets {rates.max() / rates.mean():.1f} times the mean load"
+    )
+    return Demand(np.arange(layers)[:, None], counts, notes=(note,))
+
+
+def young_rates(model: Model, routing: Routing) -> NDArray[np.float32]:
+    """In rising order."""
+    spread = routing.option("lasting_skew") * YOUNG_SKEW * tanh(model.experts / YOUNG_COARSE_EXPERTS)
+    logits = normal_quantiles(model.experts) * np.float32(spread)
+    return routing_rates(np.exp(logits - logits.max()) + np.float32(1e-12), model)
+
+
+def normal_quantiles(count: int) -> NDArray[np.float32]:
+    """They take the place of a random sample where one profile stands for every layer."""
+    return np.array([NormalDist().inv_cdf((at + 0.5) / count) for at in range(count)], np.float32)
 
 
 def spread_samples(random: np.random.Generator, layers: int, samples: int, by_layer: bool) -> NDArray[np.int64]:

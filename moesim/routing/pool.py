@@ -6,7 +6,7 @@ from pathlib import Path
 from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.capacity import limit_demand
-from moesim.routing.demand import Batch, Demand, balanced_demand, natural_demand
+from moesim.routing.demand import Batch, Demand, balanced_demand, natural_demand, young_demand
 from moesim.routing.spec import Routing
 from moesim.routing.trace import Trace
 
@@ -24,6 +24,8 @@ def sample_demand(routing: Routing, model: Model, batch: Batch, by_layer: bool =
         demand = balanced_demand(model, batch)
     elif routing.policy == "natural":
         demand = natural_demand(model, routing, batch, by_layer)
+    elif routing.policy == "young":
+        demand = young_demand(model, routing, batch)
     else:
         from moesim.routing.policies.pooling import policy_demand
 

@@ -14,8 +14,8 @@ from moesim.model.architecture import Model
 from moesim.routing.trace import Trace
 
 Policy = Literal[
-    "natural", "balanced", "softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", "deepseek-v2", "deepseek-v3",
-    "sinkhorn", "base", "expert-choice", "hash", "random", "zipf", "collapsed",
+    "natural", "young", "balanced", "softmax", "sigmoid", "noisy", "sampled", "switch", "gshard", "deepseek-v2",
+    "deepseek-v3", "sinkhorn", "base", "expert-choice", "hash", "random", "zipf", "collapsed",
 ]  # fmt: skip
 POLICIES: tuple[str, ...] = get_args(Policy)
 FIXED_TOP_K = {"switch": 1, "gshard": 2}
@@ -27,7 +27,7 @@ APPLIES_TO = {
     "adapt": ("a trace",),
     "drop_repeats": ("a trace",),
     "skew": ("natural", *SCORED),
-    "lasting_skew": SCORED,
+    "lasting_skew": ("young", *SCORED),
     "noise": ("noisy",),
     "temperature": ("sampled",),
     "groups": _GROUPED,
@@ -73,7 +73,8 @@ class Routing(Record):
         1, description="Scales how strongly each sequence favours some experts; 1 is a trained router."
     )
     lasting_skew: Strength | None = Field(
-        None, description="How strongly all sequences favour the same experts, on the scale of `skew`; 0.5 by default."
+        None,
+        description="How strongly all sequences favour the same experts; by default 1 for `young`, and otherwise 0.5.",
     )
     noise: Strength | None = Field(None, description="`noisy`: noise over the spread of the logits; 1 by default.")
     temperature: Strength | None = Field(None, description="`sampled`: divides the logits; 1 by default.")
@@ -114,7 +115,9 @@ class Routing(Record):
     def option(self, name: str) -> float:
         """One of `DEFAULTS`, as given or by default."""
         value = getattr(self, name)
-        return DEFAULTS[name] if value is None else value
+        if value is None:
+            return 1.0 if (self.policy, name) == ("young", "lasting_skew") else DEFAULTS[name]
+        return value
 
 
 def routed_model(routing: Routing, model: Model) -> Model:
@@ -127,17 +130,16 @@ def routed_model(routing: Routing, model: Model) -> Model:
 
 
 def routing_fields(source: Any) -> Any:
-    """The long form of a policy name, `capacity-1.0`, `capacity-1.0-padded` or a trace's path."""
+    """The long form of a policy name, `capacity-1.0`, `young-capacity-1.0-padded` or a trace's path."""
     if isinstance(source, Trace):
         return {"trace": source}
     if not isinstance(source, str | Path):
         return source
-    word = str(source).strip().lower()
-    if (policy := _policy_name(word)) in POLICIES:
+    if (policy := _policy_name(str(source))) in POLICIES:
         return {"policy": policy}
-    if capacity := re.fullmatch(r"capacity-([0-9.]+)(-padded)?", word):
-        # Published runs with a capacity take as long as balanced ones, so they drop few routed tokens.
-        return {"policy": "balanced", "capacity_factor": capacity[1], "pad_to_capacity": bool(capacity[2])}
+    if capacity := re.fullmatch(r"(?:([a-z0-9-]+)-)?capacity-([0-9.]+)(-padded)?", policy):
+        policy, factor, padded = capacity.groups()
+        return {"policy": policy or "natural", "capacity_factor": factor, "pad_to_capacity": bool(padded)}
     return {"trace": str(source).strip()}
 
 

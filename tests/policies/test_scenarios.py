@@ -38,7 +38,7 @@ def test_a_policys_pool_is_as_skewed_as_fresh_samples(small, policy):
     assert np.std(pooled) == pytest.approx(np.std(fresh), rel=0.12)
 
 
-@pytest.mark.parametrize("policy", POLICIES[2:])
+@pytest.mark.parametrize("policy", [name for name in POLICIES if name not in ("natural", "balanced")])
 def test_a_bare_word_simulates_and_is_named_in_the_assumptions(small, policy):
     result = moesim.simulate(small(routing=policy.upper(), model__top_k=FIXED_TOP_K.get(policy, 6), **TINY))
     assert any(f"the {policy} policy" in note for note in result.assumptions)

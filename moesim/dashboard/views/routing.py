@@ -43,7 +43,10 @@ def _controls(visit: Visit) -> None:
     trace = named_files(visit.scenario).get("routing")
     current = f"trace {trace.name}" if trace else routing.policy
     picked = bound("routing", current, lambda policy: visit.change("routing", {"routing": policy}))
-    about = "How tokens choose experts. `natural` is a trained router, and `balanced` is perfectly even."
+    about = (
+        "How tokens choose experts. `natural` is a trained router, `young` one in its first hundreds of steps or on "
+        "one narrow data set, and `balanced` is perfectly even."
+    )
     st.selectbox("Routing", [current, *POLICIES] if trace else POLICIES, help=about, **picked)
     messages(visit, "routing")
     about = f"A recording of real routing: {', '.join(SUFFIXES)}. Choose the files of all ranks together."
@@ -56,7 +59,7 @@ def _controls(visit: Visit) -> None:
 
 
 def _use_trace(visit: Visit, name: str) -> None:
-    """A trace that cannot be replayed is refused here, so that the routing in use stays."""
+    """A trace that cannot be replayed is an error here, so that the routing in use stays."""
     routing = {"trace": name, "adapt": bool(st.session_state.get("adapt"))}
     document = apply_changes(visit.scenario.document, {"routing": routing})
     scenario = from_document(document, visit.folder)

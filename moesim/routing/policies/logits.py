@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 from moesim.model.architecture import Model
-from moesim.routing.demand import lognormal_rates, sequence_spread
+from moesim.routing.demand import lognormal_rates, normal_quantiles, sequence_spread
 from moesim.routing.policies.select import Scores
 
 NATURAL_CELLS = 2**17
@@ -18,9 +18,7 @@ class Logits:
     def __init__(self, model: Model, skew: float, lasting_skew: float, random: np.random.Generator) -> None:
         lasting = _shared_variance(model, lasting_skew)
         shared = _shared_variance(model, hypot(skew, lasting_skew))
-        # Quantiles in place of a sample, since one profile stands for every layer.
-        quantiles = [NormalDist().inv_cdf((at + 0.5) / model.experts) for at in range(model.experts)]
-        self.lasting = sqrt(lasting) * random.permutation(quantiles).astype(np.float32)
+        self.lasting = sqrt(lasting) * random.permutation(normal_quantiles(model.experts))
         self.sequence_std, self.token_std = sqrt(max(shared - lasting, 0)), sqrt(1 - shared)
 
     def of_sequence(self, random: np.random.Generator) -> Scores:

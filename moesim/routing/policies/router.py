@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 from moesim.routing.capacity import NO_EXPERT, Ids, drop_overflow, spill_overflow
-from moesim.routing.demand import capacity_rows, lognormal_rates, sequence_spread
+from moesim.routing.demand import capacity_rows, lognormal_rates, sequence_spread, young_rates
 from moesim.routing.policies import balance, loads
 from moesim.routing.policies.logits import Logits
 from moesim.routing.policies.select import Scores, best, second_by_chance, selection_scores
@@ -53,6 +53,8 @@ class Router:
     @cached_property
     def fixed_rates(self) -> loads.Rates | None:
         """The share of tokens routed to each expert, where all tokens are alike."""
+        if self.policy == "young":
+            return self.random().permutation(young_rates(self.model, self.routing))
         if self.policy == "zipf":
             return loads.zipf_rates(self.routing, self.model, self.random())
         return loads.collapsed_rates(self.routing, self.model) if self.policy == "collapsed" else None
@@ -146,7 +148,7 @@ class Router:
 
 def _with_group_limit(routing: Routing, model: Model) -> Model:
     """The model with the policy's group limit: a policy that is a router replaces the model's, a load keeps it."""
-    if routing.policy in ("natural", "balanced", "zipf", "collapsed"):
+    if routing.policy in ("natural", "young", "balanced", "zipf", "collapsed"):
         return model
     groups, top_groups = PAPER_GROUPS.get(routing.policy, (1, 1))
     if routing.policy in PAPER_GROUPS and model.top_groups < model.groups:
