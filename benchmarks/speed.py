@@ -103,6 +103,7 @@ MANY_CHUNKS = scenario_of("qwen3-235b-a22b", 256, global_batch=8192, tp=2, pp=8,
 CASES = {
     "DeepSeek-V3, balanced": (0.29, simulation(EXAMPLE, routing="balanced")),
     "DeepSeek-V3, natural": (1.5, simulation(EXAMPLE)),
+    "DeepSeek-V3, young": (None, simulation(EXAMPLE, routing="young")),
     "DeepSeek-V3, per-token trace": (20, replay),
     "DeepSeek-V3, kernel timeline": (25, timeline),
     "16,384 GPUs, balanced": (2.9, simulation(EXAMPLE, routing="balanced", gpus=16384, plan__global_batch=122880)),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from moesim.base import units
 from moesim.cli.common import console, show_caveats, show_footnotes, table
 from moesim.cli.reports import plan_summary
-from moesim.search.wording import footnotes
+from moesim.search.wording import describe_skew_limit, footnotes
 
 if TYPE_CHECKING:
     from moesim.search.ranking import RankedPlan, Search
@@ -145,11 +145,5 @@ def show_what_if(found: "WhatIf") -> None:
     console.print(rows)
     show_footnotes(caveats)
     console.print("The plan and the price of a GPU-hour stay the same; `sweep --open all` plans anew.", style="dim")
-    if limit := found.skew_limit:
-        load = f"where the most loaded rank gets {limit.rank_imbalance:.2f} times the mean load"
-        words = {
-            "limited": f"The plan stops fitting above routing.skew = {limit.skew:g}, {load}. A trained router has 1.",
-            "always fits": f"The plan still fits at routing.skew = {limit.skew:g}, {load}.",
-            "never fits": f"The plan does not fit even without skew: it needs {limit.peak_memory_gib:,.1f} GiB.",
-        }
-        console.print(words[limit.verdict])
+    if found.skew_limit:
+        console.print(describe_skew_limit(found.skew_limit))

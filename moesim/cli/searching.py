@@ -152,7 +152,7 @@ def what_if(
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Rank what would help a plan most, and find the skew at which it stops fitting."""
+    """Rank what would help a plan most, and find the rank load at which it stops fitting."""
     from moesim.scenario.overrides import parse_assignments
 
     asked = [parse_assignments([change], "--try") for change in changes or ()]

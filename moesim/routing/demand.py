@@ -19,7 +19,7 @@ POOL_SAMPLES = (16, 512)
 SEQUENCE_SKEW = 1.05
 COARSE_EXPERTS = 80
 # The same for the favourites that all sequences of a young router share. Routers trained from random weights show it
-# at step 100: 1.0 with 64 experts, and 0.45 with 8 (examples/young_router.py).
+# at step 100 (examples/young_router.py): about 1, and 0.45 with 8 experts and the stronger balancing loss usual there.
 YOUNG_SKEW = 1.0
 YOUNG_COARSE_EXPERTS = 16
 

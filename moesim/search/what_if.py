@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from moesim.base import units
 from moesim.base.errors import InputError
 from moesim.model.layout import is_layout_string
-from moesim.results.accounting import imbalance_of
 from moesim.results.explain import better_fabrics
 from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, as_scenario, summarise
-from moesim.routing.spec import Routing
 from moesim.scenario.scenario import Scenario
+from moesim.search.skew_limit import SkewLimit, skew_limit
 from moesim.search.sweeps import Progress
 from moesim.train.job import Job
 from moesim.train.step import Step, prepare
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_CHANGES = 100
-MAX_SKEW = 10.0
-SKEW_STEP = 0.05
 _RATES = {
     "2x NIC rate": ("nic_gbps",),
     "2x NVLink rate": ("nvlink_gb_per_s",),
@@ -48,18 +45,6 @@ class Change:
     peak_memory_gib: float
     fits: bool
     caveats: list[str]
-
-
-@dataclass(frozen=True)
-class SkewLimit:
-    """Under natural routing, whose `skew` is 1 for a trained router."""
-
-    verdict: Literal["limited", "always fits", "never fits"]
-    skew: float
-    """The most that fits if limited, and otherwise the end of the range."""
-    rank_imbalance: float
-    """There: the most loaded rank's rows over the mean, averaged over layers and micro-batches."""
-    peak_memory_gib: float
 
 
 @dataclass(frozen=True)
@@ -139,28 +124,6 @@ def _usual_jobs(job: Job) -> Iterator[tuple[str, Job]]:
     yield "no host overhead", _varied(job, topology=topology.model_copy(update={"constants": constants}))
     if topology.slow:
         yield "no slow parts", _varied(job, topology=topology.model_copy(update={"slow": ()}))
-
-
-def skew_limit(job: Job) -> SkewLimit:
-    """By bisection. The scenario's seed and capacity are kept."""
-    kept = {name: getattr(job.routing, name) for name in ("seed", "capacity_factor", "pad_to_capacity")}
-
-    def at(notch: int) -> Step:
-        return Step(Job(replace(job.setup, routing=Routing(skew=round(notch * SKEW_STEP, 2), **kept)), job.plan))
-
-    low, high = 0, round(MAX_SKEW / SKEW_STEP)
-    verdict: Any = "limited"
-    if not (step := at(low)).fits:
-        verdict = "never fits"
-    elif (most := at(high)).fits:
-        verdict, step = "always fits", most
-    while verdict == "limited" and high - low > 1:
-        middle = (low + high) // 2
-        if (trial := at(middle)).fits:
-            low, step = middle, trial
-        else:
-            high = middle
-    return SkewLimit(verdict, step.job.routing.skew, imbalance_of(step).rank_imbalance, step.peak_memory_gib)
 
 
 def _change(name: str, asked: bool, result: Result, base: Result) -> Change:

@@ -1,11 +1,14 @@
-"""Plans in a few words, and the footnotes of a table of them."""
+"""Plans and their skew limits in a few words, and the footnotes of a table of them."""
 
 from collections.abc import Iterable, Mapping
 from itertools import count, product
 from string import ascii_lowercase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moesim.base import units
+
+if TYPE_CHECKING:
+    from moesim.search.skew_limit import SkewLimit
 
 _DEGREES = ("tp", "cp", "pp", "ep", "etp", "fsdp")
 
@@ -32,6 +35,17 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         f"recompute {units.setting(plan['recompute'])}": plan["recompute"],
     }
     return ", ".join(word for word, applies in words.items() if applies)
+
+
+def describe_skew_limit(limit: "SkewLimit") -> str:
+    load = f"one rank gets {limit.rank_imbalance:.2f} times the mean load in every layer and micro-batch"
+    words = {
+        "limited": f"The plan fits until {load}.",
+        "always fits": f"The plan fits even if {load}, the most that routing can send it.",
+        "never fits": f"The plan does not fit even without skew: it needs {limit.peak_memory_gib:,.1f} GiB.",
+    }
+    fits = "fits" if limit.fits_young else "does not fit"
+    return f"{words[limit.verdict]} With a young router it {fits}, at {limit.young_peak_memory_gib:,.1f} GiB."
 
 
 def footnotes(caveats_by_row: Iterable[list[str]]) -> tuple[list[str], list[str]]:

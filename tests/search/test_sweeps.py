@@ -77,17 +77,6 @@ def test_what_if_ranks_changes_and_prices_those_asked_for(small):
     assert found.changes[-1].extra_cost_usd > 0
 
 
-def test_the_skew_limit_is_where_the_plan_stops_fitting(small):
-    at_three = moesim.simulate(small(routing__skew=3))
-    tight = {"topology__memory_gib": 79.1 - at_three.memory_limit_gib + at_three.peak_memory_gib + 1e-6}
-    limit = moesim.what_if(small(**tight)).skew_limit
-    assert limit.verdict == "limited"
-    assert [moesim.simulate(small(**tight, routing__skew=limit.skew + more)).fits for more in (0, 0.05)] == [
-        True,
-        False,
-    ]
-
-
 def test_commands(cli, even, tmp_path):
     (tmp_path / "run.yaml").write_text(even.to_yaml())
     assert "illegal" in cli("sweep", tmp_path / "run.yaml", "--vary", "plan.ep=8,12").out

@@ -14,7 +14,7 @@ from moesim.results.result import Result
 from moesim.routing.spec import Routing
 from moesim.search.sweeps import Sweep, parse_axes, sweep
 from moesim.search.what_if import what_if
-from moesim.search.wording import footnotes
+from moesim.search.wording import describe_skew_limit, footnotes
 from moesim.train.plan.fields import Plan
 
 _SECTIONS: dict[str, type[Record]] = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
@@ -118,5 +118,5 @@ def what_would_help(visit: Visit, result: Result) -> None:
     )
     table(("The same plan with", "Step", "Throughput", "Days", "Cost"), [*rows, now], bold=now[:1])
     caveats(lines)
-    if (limit := found.skew_limit) and limit.verdict == "limited":
-        st.caption(plain(f"It fits in memory until routing is {limit.skew:g} times as skewed as a trained router's."))
+    if found.skew_limit:
+        st.caption(plain(describe_skew_limit(found.skew_limit)))

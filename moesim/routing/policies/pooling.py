@@ -72,9 +72,9 @@ def _scaled_up(partial: Demand, tokens: int, batch: Batch, model: Model) -> Dema
     note = (
         f"routing is scaled up from {tokens:,} of each rank's {batch.tokens:,} tokens, which slightly overstates skew "
         "and drops; token copies are expected values"
-        + " under the model's group limit"
-        * (model.top_groups < model.groups)
     )
+    if model.top_groups < model.groups:
+        note += " under the model's group limit"
     return replace(partial, ids=None, counts=counts * np.float32(batch.tokens / tokens), notes=(*partial.notes, note))
 
 
