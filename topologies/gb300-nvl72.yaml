@@ -7,7 +7,8 @@ fp8_tflops: 5000          # data sheet, dense
 sms: 152
 memory_gib: 277.5         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 8.0
-rated_power_w: 1200
+rated_power_w: 1200       # at which a GB200 has the same data-sheet rates
+power_limit_w: 1400
 exp_per_sm_clock: 32      # twice that of earlier GPUs
 host: grace
 

@@ -1,4 +1,4 @@
-# NVIDIA HGX H20, from secondary sources. No measurement covers it. Many have four NICs.
+# NVIDIA HGX H20, from secondary sources. Its constants are set by hand from a few kernels. Many have four NICs.
 version: 1
 
 generation: hopper        # selects the kernel and link constants
@@ -28,4 +28,6 @@ constants:                # with so few tensor cores, neither power nor loads li
   gemm_fp8_sustained: 1.2
   gemm_fp8_burst: 1
   gemm_tile_traffic: 0.25
-  attention_efficiency: 0.9
+  attention_efficiency: 0.95
+  attention_overlap: 3
+  mma_sync_share: 1

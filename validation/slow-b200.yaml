@@ -1,6 +1,8 @@
-# The machine of runs.csv's one-node rows. Its BF16 GEMMs are far slower than those of other B200s.
+# The machine of runs.csv's one-node rows. Its products are far slower than those of other B200s.
+# Both constants are fitted to its Llama rows with TP under 8, so those rows do not test them.
 version: 1
 base: b200
 
 constants:
-  gemm_bf16_sustained: 0.4537
+  gemm_bf16_sustained: 0.455
+  attention_efficiency: 0.544

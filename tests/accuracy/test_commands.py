@@ -26,7 +26,20 @@ def predictions(path, **options):
 
 
 @pytest.mark.parametrize(
-    "table", ["gemm", "grouped_gemm", "attention", "memory_ops", "moe_layer", "collectives", "dispatch", "runs"]
+    "table",
+    [
+        "gemm",
+        "grouped_gemm",
+        "attention",
+        "memory_ops",
+        "moe_layer",
+        "gemm_by_gpu",
+        "prefill_attention",
+        "fp8_casts",
+        "collectives",
+        "dispatch",
+        "runs",
+    ],
 )
 def test_a_prediction_sees_neither_the_id_nor_the_measurement(table, tmp_path):
     rows = rows_of(table)[-3:]

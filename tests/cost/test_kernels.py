@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moesim.base.errors import InputError
 from moesim.cost.kernels import US, Gpu, expert_rows
+from moesim.cost.limits import power_speed
 from moesim.hardware.constants import Constants, declared
 from moesim.hardware.topology import constants_for, load_topology
 from moesim.model.tasks import Attention, Gemm, GroupedGemm, Memory, Sequences
@@ -20,10 +22,13 @@ kernels = st.one_of(
     st.builds(Gemm, sizes, sizes, sizes, dtypes, st.sampled_from(["nt", "tn"]), written),
     st.builds(GroupedGemm, sizes, sizes, st.sampled_from(["fwd", "dgrad", "wgrad"]), dtypes, written),
     st.builds(
-        lambda batch, length, back: Attention(Sequences(batch, length, length), 16, 2, 128, 128, back),
+        lambda batch, length, back, name: Attention(
+            Sequences(batch, length, length), 16, 2, 128, 128, back, kernel=name
+        ),
         sizes,
         sizes,
         st.booleans(),
+        st.sampled_from(["cudnn", "flash2", "flash3", "flash4", "flex", "efficient"]),
     ),
     st.builds(lambda *given: Memory(*given), st.floats(0, 1e10), sizes, st.sampled_from(["stream", "norm", "gather"])),
 )
@@ -82,6 +87,7 @@ def test_attention_worked_example():
         attention_tail=0.25,
         attention_passes=0.5,
         attention_floor_us=5,
+        attention_tile_us=0,
     )
     assert gpu.attention_s(Attention(Sequences(1, 4096, 4096), 32, 32, 128, 128)) / US == pytest.approx(283.1, abs=0.2)
 
@@ -134,10 +140,89 @@ def test_empty_kernels_take_their_floor():
     assert gpu.gemms_s([Gemm(0, 0, 4096)])[0] == pytest.approx(gpu.constants.gemm_floor_us * US)
 
 
-@pytest.mark.parametrize(("name", "measured_tflops"), [("a100", 271.2), ("mi300x", 668.4)])
-def test_large_gemms_reach_the_published_rate(name, measured_tflops):
+@pytest.mark.parametrize(("name", "measured_tflops"), [("a100", 271.2), ("mi300x", 668.4), ("b200", 1582)])
+def test_large_gemms_come_near_the_best_published_rate(name, measured_tflops):
     seconds = shipped_gpu(load_topology(name)).gemms_s([Gemm(16384, 16384, 16384)])[0]
-    assert 2 * 16384**3 / seconds / 1e12 == pytest.approx(measured_tflops, rel=0.04)
+    assert 2 * 16384**3 / seconds / 1e12 == pytest.approx(measured_tflops, rel=0.05)
+
+
+def slowdown(kernel, topology, against):
+    load = expert_rows(np.full(8, 4096.0), exact=True)
+    slow, fast = (shipped_gpu(load_topology(each)).price(kernel, load).seconds for each in (topology, against))
+    return slow / fast
+
+
+def test_a_b200_is_a_little_slower_than_a_gb200():
+    assert 1.08 < slowdown(Gemm(8192, 8192, 8192), "b200", "gb200-nvl72") < 1.2
+
+
+def test_power_worked_example():
+    constants = Constants({"static_power_share": 0.2, "power_exponent": 2})
+    assert power_speed(load_topology({"base": "h100", "power_limit_w": 500}), constants) == pytest.approx(
+        0.802, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(("watts", "data_sheet_tflops"), [(700, 1750), (1200, 2500)], ids=["B100", "GB200"])
+def test_the_power_rule_gives_the_data_sheets_of_one_chip_at_other_powers(watts, data_sheet_tflops):
+    b200 = load_topology({"base": "b200", "power_limit_w": watts})
+    assert b200.bf16_tflops * power_speed(b200, constants_for(b200)) == pytest.approx(data_sheet_tflops, rel=0.03)
+
+
+def test_a_power_cap_slows_products_and_spares_memory_traffic():
+    capped = {"base": "h100", "power_limit_w": 500}
+    attention = Attention(Sequences(1, 8192, 8192), 32, 8, 128, 128)
+    for kernel in (Gemm(8192, 8192, 8192), GroupedGemm(4096, 4096, "fwd"), attention):
+        assert 1.1 < slowdown(kernel, capped, "h100") < 1.25
+    for kernel in (Memory(1e9), Gemm(16, 8192, 8192)):
+        assert slowdown(kernel, capped, "h100") < 1.02
+
+
+@given(kernels, st.floats(250, 1000), st.floats(0, 50))
+def test_more_power_is_never_slower(kernel, watts, more):
+    less, greater = ({"base": "h100", "power_limit_w": each} for each in (watts, watts + more))
+    assert slowdown(kernel, greater, less) <= ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"power_limit_w": 0.5}, "from 245 to 1050"),
+        ({"power_limit_w": 5600}, "watts of one GPU"),
+        ({"power_limit_w": 500, "rated_power_w": 0}, "needs rated_power_w"),
+    ],
+)
+def test_an_implausible_power_limit_is_an_error(fields, message):
+    with pytest.raises(InputError, match=message):
+        load_topology({"base": "h100", **fields})
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_older_attention_kernels_fall_further_behind_on_each_newer_gpu(backward):
+    cudnn = Attention(Sequences(1, 16384, 16384), 16, 16, 128, 128, backward)
+    gpus = [shipped_gpu(load_topology(name)) for name in ("a100", "h100", "b200")]
+    lag = {
+        name: [gpu.attention_s(cudnn._replace(kernel=name)) / gpu.attention_s(cudnn) for gpu in gpus]
+        for name in ("flash2", "flash3", "flex", "efficient")
+    }
+    assert 1 < lag["flash2"][0] < 1.2
+    assert 1.5 < lag["flash2"][1] / lag["flash3"][1] < 2  # the FlashAttention-3 paper's range
+    assert lag["flash2"][2] > lag["flex"][2] > 1.5
+    assert all(slower > faster for slower, faster in zip(lag["efficient"], lag["flash2"], strict=True))
+
+
+def test_flash2_pads_narrow_values():
+    gpu, latent = shipped_gpu(H100), Attention(Sequences(1, 4096, 4096), 128, 128, 192, 128)
+    for name, pads in (("flash2", True), ("flash3", False)):
+        kernel = latent._replace(kernel=name)
+        assert (gpu.attention_s(kernel) == gpu.attention_s(kernel._replace(v_dim=192))) == pads
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_ring_over_a_long_sequence_loses_little(backward):
+    gpu = shipped_gpu(load_topology("gb200-nvl72"))
+    whole = Attention(Sequences(1, 2**17, 2**17), 64, 4, 128, 128, backward)
+    assert 1 < 8 * gpu.attention_s(whole._replace(ring=8)) / gpu.attention_s(whole) < 1.1
 
 
 @given(st.integers(1, 300), st.integers(0, 300), st.sampled_from([0, 32, 100]), st.booleans())

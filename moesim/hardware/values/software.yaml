@@ -36,10 +36,6 @@ loss_passes: {unit: ratio, range: [0.3, 12], prior: 1, by_scope: {megatron: 1.5}
 expert_kernel_us: {unit: us, range: [0.01, 50], prior: 0.01, by_scope: {megatron: 3, megatron-fused: 0.01},
   fit: {runs: [megatron]}, about: GPU time lost for each expert where each has its own GEMM and cast kernels}
 
-memory_kernel_speed: {unit: ratio, range: [0.3, 1.2], prior: 1, by_scope: {blackwell: 0.8}, fit: {runs: [blackwell]},
-  spread: 0.25, about: The share of HBM's rate that memory-bound kernels reach against the H100's share}
-power_headroom: {unit: ratio, range: [0.5, 1.5], prior: 1, by_scope: {gb300-nvl72: 1.08}, fit: {runs: [gb300-nvl72]},
-  spread: 0.08, about: The sustained GEMM rates of this GPU against its generation's at another power limit}
 blockwise_gemm_speed: {unit: ratio, range: [0.4, 1.2], prior: 0.9, fit: {dualpipe_profile: [all]},
   about: A GEMM with DeepSeek's tile scales against one with a scale a tensor}
 blockwise_wgrad_speed: {unit: ratio, range: [0.3, 1.2], prior: 0.75, fit: {dualpipe_profile: [all]},
