@@ -1,0 +1,44 @@
+"""Counts of transformers' own decoder layers and loss."""
+
+import importlib
+
+import torch
+import transformers
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from .cuda_kernels import as_on_cuda
+from .harness import Count, count
+from .sizes import Sizes, activations, initialized
+
+CLASS_PREFIXES = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral", "gpt_oss": "GptOss"}
+
+
+def block(family: str, sizes: Sizes, experts: str = "grouped_mm", attention: str = "sdpa") -> Count:
+    """One decoder layer. `experts` is `eager`, the Python loop, or `grouped_mm`."""
+    prefix = CLASS_PREFIXES[family]
+    code = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    config = getattr(transformers, f"{prefix}Config")(
+        num_hidden_layers=1,
+        hidden_size=sizes.hidden,
+        num_attention_heads=sizes.heads,
+        num_key_value_heads=sizes.kv_heads,
+        head_dim=sizes.head_dim,
+        intermediate_size=sizes.dense_width if family == "qwen3" else sizes.expert_width,
+        moe_intermediate_size=sizes.expert_width,
+        num_local_experts=sizes.experts,
+        num_experts_per_tok=sizes.top_k,
+        norm_topk_prob=True,
+        attn_implementation=attention,
+        experts_implementation=experts,
+    )
+    layer = initialized(getattr(code, f"{prefix}DecoderLayer")(config, 0))
+    hidden = activations(1, sizes.tokens, sizes.hidden)
+    angles = getattr(code, f"{prefix}RotaryEmbedding")(config)(hidden, torch.arange(sizes.tokens)[None])
+    with as_on_cuda():
+        return count(lambda x: layer(x, position_embeddings=angles), hidden)
+
+
+def loss(sizes: Sizes) -> Count:
+    """The output head and its loss."""
+    head, labels = initialized(torch.nn.Linear(sizes.hidden, sizes.vocab, bias=False)), sizes.labels()[None]
+    return count(lambda x: ForCausalLMLoss(head(x), labels, sizes.vocab), activations(1, sizes.tokens, sizes.hidden))
