@@ -67,7 +67,7 @@ def test_every_view_draws(tmp_path, monkeypatch, name):
     assert not page.exception
     assert len(page.get("plotly_chart")) == {"dense": 5, "one GPU": 7}.get(name, 10)
     assert all(error.value.startswith("Memory limits") for error in page.error)
-    assert any("tokens are dropped" in caption.value for caption in page.caption) == (name == "slow NIC")
+    assert any("tokens are dropped" in caption.value for caption in page.caption) == (name in ("rack", "slow NIC"))
 
 
 def sweep_view():
