@@ -42,7 +42,7 @@ def predictions(path, **options):
     ],
 )
 def test_a_prediction_sees_neither_the_id_nor_the_measurement(table, tmp_path):
-    rows = rows_of(table)[-3:]
+    rows = [row for row in rows_of(table) if row.get("set") != "one-node"][-3:]  # those name a file beside the table
     known = predictions(write(tmp_path / "a.csv", rows))
     blind = [row | {"id": "x"} | dict.fromkeys(known[0], "") for row in rows]
     assert all(known)
