@@ -54,6 +54,8 @@ def preset_of_gpu(name: str, sms: int | None = None, memory_gib: float | None = 
     if memory_gib:
         sizes = [round(memory_gib)]
     for preset in map(load_topology, family):
+        if 0 < preset.power_limit_w < preset.rated_power_w:  # a name does not tell a site's power cap
+            continue
         if sms in (None, preset.sms) and all(isclose(size, preset.memory_gib, rel_tol=0.1) for size in sizes):
             return preset.preset
     return None
