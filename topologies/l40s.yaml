@@ -13,6 +13,7 @@ gpus_per_node: 8
 nodes_per_domain: 1       # nodes joined by the scale-up links
 nvlink_gb_per_s: 32       # one GPU, each direction
 nvlink_kind: pcie
+pcie_host_gb_per_s: 22    # from all-to-alls on one server: 4.5 GB/s a GPU on four, 2.0 on eight
 
 nics_per_node: 2
 nic_gbps: 200             # each NIC

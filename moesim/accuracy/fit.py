@@ -38,7 +38,7 @@ def fitted_columns(row: Row) -> list[str]:
 def scopes_of(row: Row) -> tuple[str, ...]:
     """The scopes whose constants can move this row's prediction, general first."""
     software = row.predictor.software_scopes or BARE_KERNELS.scopes
-    return ("", row.topology.generation, row.topology.preset, row.topology.host, *software)
+    return ("", row.topology.generation, row.topology.preset, row.topology.host, row.topology.transport, *software)
 
 
 def with_constants(topology: Topology, values: Mapping[str, float]) -> Topology:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moesim.cost import dispatch_buffers as buffers
 from moesim.cost.collectives import Network, Transfer, ramped
 from moesim.cost.kernels import US, Gpu, soft_max
 from moesim.hardware.fabric import LINKS, Wiring
@@ -18,6 +19,10 @@ from moesim.routing.traffic import Copies, Counts
 Floats = NDArray[np.float64]
 FP8_SCALE_BLOCK = 128
 HYBRIDEP_SMS = 16
+WARP_THREADS = 32
+NODE_PEERS = 8  # that DeepEP was written for
+DEEPEP_COMBINE_WARPS = 24
+PROXY_TRIPS = 4  # a barrier, the token counts, another barrier, and the tokens
 
 
 class Load(NamedTuple):
@@ -76,7 +81,7 @@ def _one_per_domain(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -
 
 def _alltoall_s(network: Network, call: Call) -> Floats:
     load, wire_s = call.load, np.maximum(call.nvlink_s, call.nic_s)
-    return network.direct_s(wire_s, load.rank_copies * call.token_bytes, load.ranks, load.domains > 1)
+    return network.direct_s(wire_s, load.rank_copies * call.token_bytes, load.ranks, load.domains)
 
 
 def _allgather_s(network: Network, call: Call) -> Floats:
@@ -90,7 +95,9 @@ def _deepep_s(network: Network, call: Call) -> Floats:
     local, crosses = load.ranks / load.domains, load.domains > 1
     latency_us = c.deepep_latency_us + (c.deepep_nic_latency_us if crosses else 0)
     if load.returns:
-        rate = c.deepep_combine_gb_per_sm_s / (1 + c.deepep_peer_slowdown * max(local - 8, 0))
+        # A block's warps are divided among the peers, until each has only one.
+        extra_peers = max(min(local, DEEPEP_COMBINE_WARPS) - NODE_PEERS, 0)
+        rate = c.deepep_combine_gb_per_sm_s / (1 + c.deepep_peer_slowdown * extra_peers)
         rate /= c.deepep_combine_forwarding if crosses else 1
         latency_us, ramp_us = latency_us * c.deepep_combine_latency, c.deepep_combine_ramp_us
     else:
@@ -111,16 +118,18 @@ def _hybridep_s(network: Network, call: Call) -> Floats:
     c, load = network.constants, call.load
     copy_bytes = call.token_bytes + c.hybridep_value_bytes * call.width
     sm_s = load.rank_copies * (copy_bytes / (call.sms * c.hybridep_gb_per_sm_s * 1e9))
+    peers = min(load.ranks, WARP_THREADS)  # a warp looks up that many destinations at once
+    sm_s += load.rank_copies * (c.hybridep_peer_fs * 1e-15 * call.width * peers * HYBRIDEP_SMS / call.sms)
     wire_s = soft_max(c.hybridep_overlap, call.nvlink_s, call.nic_s)
-    values = load.ranks * load.rank_copies * call.width
-    peers_s = c.hybridep_peer_fs * 1e-15 * values * (HYBRIDEP_SMS / call.sms) ** 0.5
-    return c.hybridep_latency_us * US + peers_s + soft_max(c.deepep_overlap, wire_s, sm_s)
+    return c.hybridep_latency_us * US + soft_max(c.deepep_overlap, wire_s, sm_s)
 
 
 class Dispatcher(NamedTuple):
     hops: Callable[[Copies, NDArray[np.int64], int], Counts]
     """[routing samples, from, to]: token copies of a dispatch, hop by hop. Combine sends them back."""
     seconds: Callable[[Network, Call], Floats]
+    own_buffer_bytes: Callable[[buffers.Group], int]
+    """Outside PyTorch's allocator, so in neither its allocated nor its reserved memory."""
     launches: int
     sms: int | None = None
     """Held while it overlaps with compute, unless the plan says otherwise; None for NCCL's."""
@@ -128,14 +137,24 @@ class Dispatcher(NamedTuple):
     """Where no compute needs them, if that differs."""
     speeds: str = ""
     """The prefix of its constants `_nvlink_speed` and `_nic_speed`, if its payload rates differ from NCCL's."""
+    proxy_trips: int = 0
+    """Where GPUs cannot post to the NIC: passes through a host thread in one call. NCCL has a proxy everywhere."""
     uses_pxn: bool = False
     needs_nvlink: bool = False
+    crosses_by_proxy: bool = True
+    """It, or a port of it, runs between domains on such NICs."""
     sender_permutes: bool = False
     receiver_permutes: bool = True
     host_reads_counts: bool = True
     can_send_fp8: bool = True
-    buffer_copies: Callable[[int], int] = lambda local_experts: 0
-    """Of every token of the group, for which it keeps room."""
+    stages_tokens: bool = False
+    """Tokens arrive in its own buffer. A bare call copies them out, which in training is the receiver's permute."""
+    gathered_copies: Callable[[int], int] = lambda local_experts: 0
+    """Of every token of the group, that it holds in PyTorch's tensors: as the experts' input and as their output."""
+
+    @property
+    def gpu_posts_rdma(self) -> bool:
+        return self.proxy_trips > 0
 
     def arrivals_per_row(self, ep: int, top_k: int) -> float:
         """Copies that reach a rank for each row of its experts, under even routing."""
@@ -157,30 +176,71 @@ class Dispatcher(NamedTuple):
         nvlink_rate = network.nvlink_bytes_per_s * min(c.nvlink_efficiency * nvlink, 1)
         nic_rate = network.nic_bytes_per_s * min(c.nic_efficiency * nic, 1)
         link_s = load.link_copies * (token_bytes / np.array([[nvlink_rate], [nic_rate], [nic_rate]]))
-        call = Call(load, link_s[0], link_s[1:].max(0), token_bytes, width, sms)
-        return Transfer(self.seconds(network, call), tuple(link_s))
+        nic_s, proxy_s = link_s[1:].max(0), 0.0
+        if self.gpu_posts_rdma and load.domains > 1:
+            if network.needs_proxy:  # a host thread posts each copy as a message of its own
+                messages = load.link_copies[1] * network.nics_per_gpu
+                nic_s = np.maximum(nic_s, messages * (c.proxy_message_us * US))
+                proxy_s = self.proxy_trips * c.proxy_trip_us * US
+            elif network.pins_roce_paths:
+                speed = c.pinned_roce_combine_speed if load.returns else c.pinned_roce_dispatch_speed
+                nic_s = np.maximum(nic_s, link_s[1] / speed)
+        call = Call(load, link_s[0], nic_s, token_bytes, width, sms)
+        return Transfer(proxy_s + self.seconds(network, call), tuple(link_s))
 
 
 DISPATCHERS = {
     "alltoall": Dispatcher(
-        _one_per_assignment, _alltoall_s, 6, uses_pxn=True, sender_permutes=True, can_send_fp8=False
+        _one_per_assignment,
+        _alltoall_s,
+        buffers.alltoall_bytes,
+        launches=6,
+        uses_pxn=True,
+        sender_permutes=True,
+        can_send_fp8=False,
     ),
     "allgather": Dispatcher(
-        _everything_everywhere, _allgather_s, 6, can_send_fp8=False, buffer_copies=lambda local_experts: 2
+        _everything_everywhere,
+        _allgather_s,
+        buffers.allgather_bytes,
+        launches=6,
+        can_send_fp8=False,
+        gathered_copies=lambda local_experts: 2,
     ),
-    "deepep": Dispatcher(_one_per_domain, _deepep_s, 6, sms=20, speeds="deepep", needs_nvlink=True),
+    "deepep": Dispatcher(
+        _one_per_domain,
+        _deepep_s,
+        buffers.deepep_bytes,
+        launches=6,
+        sms=20,
+        speeds="deepep",
+        proxy_trips=PROXY_TRIPS,
+        needs_nvlink=True,
+    ),
     "deepep-low-latency": Dispatcher(
         _one_per_assignment,
         _low_latency_s,
-        2,
+        buffers.low_latency_bytes,
+        launches=2,
         sms=0,
         speeds="low_latency",
+        proxy_trips=1,
         receiver_permutes=False,
         host_reads_counts=False,
-        buffer_copies=lambda local_experts: 2 * local_experts,
+        gathered_copies=lambda local_experts: 2 * local_experts,
     ),
     "hybridep": Dispatcher(
-        _one_per_domain, _hybridep_s, 4, HYBRIDEP_SMS, 2 * HYBRIDEP_SMS, speeds="hybridep", needs_nvlink=True
+        _one_per_domain,
+        _hybridep_s,
+        buffers.hybridep_bytes,
+        launches=4,
+        sms=HYBRIDEP_SMS,
+        sms_alone=2 * HYBRIDEP_SMS,
+        speeds="hybridep",
+        proxy_trips=PROXY_TRIPS,
+        needs_nvlink=True,
+        crosses_by_proxy=False,
+        stages_tokens=True,
     ),
 }
 

@@ -1,7 +1,8 @@
 """Named constants, and which value of each applies to a job.
 
 `values/*.yaml` declares them, each with a unit, a plausible range and prior values. A key is `name`, or `scope.name`
-for a GPU generation, a host or a software profile. Fitted values replace priors, and a topology's own replace both.
+for a GPU generation, a host, a transport or a software profile.
+Fitted values replace priors, and a topology's own replace both.
 """
 
 from collections.abc import Mapping
@@ -17,7 +18,8 @@ from moesim.software.frameworks import SOFTWARE_SCOPES
 FOLDER = Path(__file__).with_name("values")
 FITTED_FILE = FOLDER / "fitted.yaml"
 GENERATIONS = ("ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu")
-SCOPES = (*GENERATIONS, "b200", "gb300-nvl72", "x86", "grace", *SOFTWARE_SCOPES)
+TRANSPORTS = ("infiniband", "roce", "efa", "slingshot")
+SCOPES = (*GENERATIONS, "b200", "gb300-nvl72", "x86", "grace", *TRANSPORTS, *SOFTWARE_SCOPES)
 
 
 class Constant(NamedTuple):

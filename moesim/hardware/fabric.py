@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 SPINE = "spines"
+PCIE_NEIGHBOURS = 2
 LINKS = ("nvlink", "nic", "uplink")
 """The kinds of link that traffic shares. `nvlink` is whatever joins the GPUs of a domain."""
 
@@ -34,6 +35,8 @@ class Wiring(NamedTuple):
     mesh_peers: int
     """Direct links of a GPU, or 0 behind a switch."""
     pcie: bool
+    host_lanes: float
+    """A GPU's share of a PCIe host, up to its own port's rate."""
     nics_per_node: int
     rails: bool
     rail_only: bool
@@ -92,6 +95,11 @@ class Wiring(NamedTuple):
         leaves = rails * len(np.unique(self.pod(np.arange(0, self.gpus, self.gpus_per_node))))
         return collision_factor(max(round(flows), 1), max(round(uplinks), 1), leaves, self.bad_hashes)
 
+    def scale_up_lanes(self, groups: Any) -> float:
+        """Of each member of `groups`, whose last axis holds ranks in rising order. PCIe neighbours skip the host."""
+        leaves_pair = (np.diff(groups // PCIE_NEIGHBOURS) != 0) & (np.diff(self.domain(groups)) == 0)
+        return self.host_lanes if leaves_pair.any() else 1
+
     def speed(self, part: str, rank: Any) -> Any:
         """Share of normal speed of the `gpu`, `nvlink`, `nic` or `uplink` that serves `rank`."""
         owners = {"nic": self.nic, "uplink": self.leaf, "node": self.node}
@@ -122,6 +130,7 @@ def wire(topology: Topology, gpus: int, together: int = 1, bad_hashes: bool = Fa
         gpus_per_domain=domain,
         mesh_peers=max(topology.gpus_per_domain - 1, 1) if topology.nvlink_kind == "mesh" else 0,
         pcie=pcie,
+        host_lanes=min(topology.pcie_host_gb_per_s / min(gpus, domain) / topology.nvlink_gb_per_s, 1) or 1,
         nics_per_node=topology.nics_per_node,
         rails=topology.fabric != "fat-tree",
         rail_only=topology.fabric == "rail-only",
@@ -186,6 +195,7 @@ def build_graph(wiring: Wiring, ranks: Iterable[int]) -> "nx.DiGraph":
     domains_in = Counter(pod for _, pod in {(wiring.domain(rank), wiring.pod(rank)) for rank in members})
     collisions = {pod: wiring.collisions(max(domains_in.total() - own, 1)) for pod, own in domains_in.items()}
     gpu_uplink_lanes = wiring.nics_per_node / node_gpus / wiring.oversubscription
+    scale_up_lanes = wiring.scale_up_lanes(np.array(members))
 
     def join(one: str, other: str, kind: str, lanes: float) -> None:
         graph.add_edges_from([(one, other), (other, one)], kind=kind, lanes=float(lanes))
@@ -197,7 +207,7 @@ def build_graph(wiring: Wiring, ranks: Iterable[int]) -> "nx.DiGraph":
                 slower = min(wiring.speed("nvlink", rank), wiring.speed("nvlink", peer))
                 join(gpu, f"gpu {peer}", "nvlink", slower / wiring.mesh_peers)
         else:
-            join(gpu, scale_up_switch(wiring, rank), "nvlink", wiring.speed("nvlink", rank))
+            join(gpu, scale_up_switch(wiring, rank), "nvlink", scale_up_lanes * wiring.speed("nvlink", rank))
         join(gpu, f"nic {nic}", "pcie", float("inf"))
         port_lanes = wiring.nics_per_node / wiring.ports_per_node * on_nic[nic] / all_on_nic[nic]
         join(f"nic {nic}", f"leaf {leaf}", "nic", port_lanes * wiring.speed("nic", rank))

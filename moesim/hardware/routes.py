@@ -115,7 +115,7 @@ def ring_of(wiring: Wiring, groups: NDArray[np.int64]) -> Ring:
     domains = int((np.diff(wiring.domain(groups)) != 0).sum(1).max()) + 1
     pods = int((np.diff(wiring.pod(groups)) != 0).sum(1).max()) + 1
     local = size / domains
-    nvlink = float(wiring.speed("nvlink", groups).min())
+    nvlink = wiring.scale_up_lanes(groups) * float(wiring.speed("nvlink", groups).min())
     if wiring.mesh_peers:
         nvlink *= min((local - 1 or 1) / wiring.mesh_peers, 1)
     if domains == 1:

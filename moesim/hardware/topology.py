@@ -61,11 +61,17 @@ class Topology(Record):
         description="`mesh` divides that bandwidth among direct links to each peer. With `pcie` it is that of a GPU's "
         "PCIe port, which also carries its NIC traffic.",
     )
+    pcie_host_gb_per_s: NonNegative = Field(
+        0,
+        description="With `pcie`, the bandwidth that a node's GPUs share for traffic that leaves a pair of neighbours; "
+        "0 if only their ports limit it.",
+    )
 
     nics_per_node: Count = Field(8, le=1024, description="NICs that carry training traffic.")
     nic_gbps: Positive = Field(description="Line rate of one NIC, in gigabits a second.")
     transport: Annotated[Literal["infiniband", "roce", "efa", "slingshot"], AnyCase] = Field(
-        "infiniband", description="The kind of network between nodes."
+        "infiniband",
+        description="The kind of network between nodes. It sets latencies, and what DeepEP and HybridEP can do.",
     )
     fabric: Annotated[Literal["rail", "rail-only", "fat-tree"], AnyCase] = Field(
         "rail",
@@ -144,6 +150,8 @@ class Topology(Record):
                 "nvlink_kind: pcie needs nodes_per_domain: 1, and the rate of a PCIe port as nvlink_gb_per_s: 32 for "
                 "Gen4 x16, or 64 for Gen5."
             )
+        if self.pcie_host_gb_per_s and self.has_nvlink:
+            raise InputError("pcie_host_gb_per_s applies only with nvlink_kind: pcie. Set it to 0.")
         if self.fabric == "rail-only" and not self.pxn:
             raise InputError("fabric: rail-only can change rail only inside a node. Leave pxn on.")
         if self.allocation not in NAMED_ALLOCATIONS:
@@ -180,6 +188,11 @@ class Topology(Record):
         return self.nvlink_kind != "pcie"
 
     @property
+    def needs_proxy(self) -> bool:
+        """A GPU cannot post to these NICs itself, so a host thread must."""
+        return self.transport in ("efa", "slingshot")
+
+    @property
     def scale_up_name(self) -> str:
         """What joins the GPUs of a domain, as reports call it."""
         return "NVLink" if self.has_nvlink else "PCIe"
@@ -190,7 +203,7 @@ class Topology(Record):
 
 
 def constants_for(topology: Topology, software: Software = BARE_KERNELS) -> Constants:
-    scopes = (topology.generation, topology.preset, topology.host, *software.scopes)
+    scopes = (topology.generation, topology.preset, topology.host, topology.transport, *software.scopes)
     return resolve_constants(scopes, topology.constants)
 
 

@@ -206,7 +206,8 @@ def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:
     options = ["a smaller ep"]
     if not plan.a2a_overlap:
         options.append("a2a_overlap")
-    if step.job.topology.has_nvlink and not step.job.dispatcher.needs_nvlink:
+    proxied = step.job.network.needs_proxy and all_to_all.nic_s > 0
+    if step.job.topology.has_nvlink and not step.job.dispatcher.needs_nvlink and not proxied:
         options.append("deepep or hybridep")
     if on_nics:
         options.append("a faster network")

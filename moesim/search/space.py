@@ -244,7 +244,7 @@ class Space:
             if rule := self._degree_broken_rule(shape, sharding, pp, number):
                 self.rejected[rule] += len(stagings[pp]) * int(self._distinct(shape.ep > 1).sum())
                 continue
-            key = (pp, shape.tp * shape.cp, shape.micro_batch, shape.ep > 1, shape.etp > 1)
+            key = (pp, shape.tp * shape.cp, shape.micro_batch, *self._expert_spread(shape))
             if key not in masks:
                 masks[key] = self._legal(shape, sharding, pp, stagings[pp])
             uses[key] += 1
@@ -252,6 +252,10 @@ class Space:
                 yield Group(shape, sharding, pp, stagings[pp], masks[key][0])
         for each, times in uses.items():
             self.rejected.update({reason: count * times for reason, count in masks[each][1].items()})
+
+    def _expert_spread(self, shape: Shape) -> tuple[bool, ...]:
+        """All that the rules for options ask of the experts' degrees."""
+        return shape.ep > 1, shape.etp > 1, shape.ep * shape.etp > self.scenario.topology.gpus_per_domain
 
     def _degree_broken_rule(self, shape: Shape, sharding: Fields, pp: int, number: int) -> str:
         """Asked of a plan whose batch, schedule and options cannot be at fault."""
@@ -279,7 +283,7 @@ class Space:
             if rule := self._broken_rule(batch_key, fields | _PLAIN_OPTIONS, _OPTION_FIELDS):
                 broken[rule] += int(distinct.sum())
                 continue
-            key = ("options", pp > 1, staging.schedule, shape.ep > 1, shape.etp > 1)
+            key = ("options", pp > 1, staging.schedule, *self._expert_spread(shape))
             if key not in self._verdicts:
                 reasons = np.full(distinct.shape, "", object)
                 for index in zip(*np.nonzero(distinct), strict=True):

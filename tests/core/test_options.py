@@ -66,6 +66,7 @@ CASES = {
     "topology.qps_per_connection": (8, {"topology.load_balancing": "ecmp", "plan.ep": 32}),
     "topology.power_limit_w": (500, {}), "topology.rated_power_w": (600, {"topology.power_limit_w": 500}),
     "topology.transport": ("efa", {"plan.ep": 32, "plan.dispatcher": "deepep"}),
+    "topology.pcie_host_gb_per_s": (20, {"topology.nvlink_kind": "pcie"}),
     "topology.leaf_hosts": (["n[1-4]"], THIN | HOSTS),
     "topology.constants": ({"nic_efficiency": 0.5}, {}), "topology.slow.part": ("gpu", SLOW),
     "topology.slow.rank": (5, SLOW), "topology.slow.speed": (0.25, SLOW),

@@ -68,6 +68,7 @@ class DispatchRow(Record):
     experts: Count
     max_nodes_per_token: CountOrZero = 0
     sms: CountOrZero = 0
+    timed: Annotated[Literal["call", "kernel"], AnyCase] = "call"
 
 
 def _dispatch(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:
@@ -85,11 +86,15 @@ def _dispatch(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:
     hops = dispatcher.hops(traffic.copies, domain_of, row.tokens_per_rank)
     load = exchanges(dispatcher, hops, wiring, ranks)[row.op == "combine"].load()
     size, sms = token_bytes(row.hidden, row.dtype == "fp8"), row.sms or dispatcher.sms or 0
-    return Predictor(
-        lambda hardware: {
-            "time_us": dispatcher.transfer(network_of(hardware), load, size, row.hidden, sms).seconds.item() / US
-        }
-    )
+    staged = dispatcher.stages_tokens and row.timed == "call"
+    copied_bytes = 2 * size * float(traffic.copies.ranks.sum(1).max()) if staged else 0
+
+    def predict(hardware: Topology) -> dict[str, float]:
+        network = network_of(hardware)
+        copy_s = copied_bytes / (hardware.hbm_tb_per_s * 1e12 * network.constants.stream_efficiency)
+        return {"time_us": (dispatcher.transfer(network, load, size, row.hidden, sms).seconds.item() + copy_s) / US}
+
+    return Predictor(predict)
 
 
 KINDS = (

@@ -210,6 +210,9 @@ def _check_options(plan: Plan, model: Model, topology: Topology) -> None:
     dispatcher = DISPATCHERS[plan.dispatcher]
     if dispatcher.needs_nvlink and not topology.has_nvlink:
         raise _broken("dispatcher", f"plan.dispatcher: {plan.dispatcher} needs NVLink", "Use alltoall.")
+    if topology.needs_proxy and not dispatcher.crosses_by_proxy and plan.ep * plan.etp > topology.gpus_per_domain:
+        rule = f"plan.dispatcher: {plan.dispatcher} needs InfiniBand or RoCE between NVLink domains"
+        raise _broken("dispatcher ep", rule, "Use alltoall, or keep ep x etp inside one domain.")
     if plan.dispatcher_sms:
         rule = "plan.dispatcher_sms applies to deepep and hybridep only"
         if not dispatcher.sms:
