@@ -19,7 +19,7 @@ from moesim.base.files import check_output, noting_reads, write_text
 from moesim.hardware.constants import declared, resolve_constants
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 from moesim.results.simulate import ScenarioSource, as_scenario
-from moesim.software.frameworks import SOFTWARE_SCOPES
+from moesim.software.frameworks import FRAMEWORKS
 
 # How far, in logarithms, a user's hardware may plausibly be from the shipped constants.
 BENCHMARK_SPREAD = 0.4
@@ -217,8 +217,6 @@ def _free(table: str, rows: Sequence[Row], base: Topology) -> list[Free]:
         for name, own_spread in spreads.items():
             constant = declared()[name]
             named = {*constant.by_scope, *(scope for each in constant.fit.values() for scope in each)}
-            software = [scope for scope in scopes if scope in SOFTWARE_SCOPES]
-            scope = next((scope for scope in reversed(software) if scope in named), software[0])
-            key = f"{scope}.{name}" if named.intersection(SOFTWARE_SCOPES) else name
+            key = f"{scopes[-1]}.{name}" if named.intersection(FRAMEWORKS) else name
             free[key] = Free(key, getattr(current, name), own_spread)
     return list(free.values())

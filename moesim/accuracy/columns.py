@@ -106,7 +106,7 @@ def _meanings(column: str) -> tuple[str, ...]:
 
 
 def _fields(kind: TableKind) -> list[str]:
-    return [*_LABELS, *kind.inputs.model_fields, *kind.measured]
+    return [*_LABELS, *kind.inputs.model_fields, *kind.measured, *kind.labels]
 
 
 def known_columns(kind: TableKind, columns: list[str]) -> dict[str, str]:

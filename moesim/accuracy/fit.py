@@ -10,7 +10,6 @@ from scipy.optimize import least_squares
 from moesim.accuracy.rows import Row
 from moesim.hardware.constants import declared
 from moesim.hardware.topology import Topology
-from moesim.software.frameworks import BARE_KERNELS
 
 Floats = NDArray[np.float64]
 PROBE = 0.03  # wide enough to see past the steps that tiles and waves make
@@ -29,7 +28,7 @@ class Free(NamedTuple):
 
 
 def fitted_columns(row: Row) -> list[str]:
-    if row.error or not row.measured:
+    if row.error or not row.measured or row.labels.get("doubt"):
         return []
     wanted = row.kind.fitted(row.inputs)
     return [column for column in row.measured if wanted is None or column in wanted]
@@ -37,8 +36,7 @@ def fitted_columns(row: Row) -> list[str]:
 
 def scopes_of(row: Row) -> tuple[str, ...]:
     """The scopes whose constants can move this row's prediction, general first."""
-    software = row.predictor.software_scopes or BARE_KERNELS.scopes
-    return ("", row.topology.generation, row.topology.preset, row.topology.host, row.topology.transport, *software)
+    return ("", *row.topology.scopes, row.predictor.framework)
 
 
 def with_constants(topology: Topology, values: Mapping[str, float]) -> Topology:

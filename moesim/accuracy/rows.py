@@ -24,7 +24,7 @@ from moesim.scenario.scenario import Scenario
 MAX_ROWS = 100_000
 MAX_RUNS = 2_000
 _NO_HARDWARE = "nothing says what hardware it ran on. Give --topology, such as --topology h100."
-_NUMBER = TypeAdapter(NonNegative)
+_NUMBER, _FLAG = TypeAdapter(NonNegative), TypeAdapter(bool)
 
 
 class LogHints(NamedTuple):
@@ -44,6 +44,7 @@ class Row:
     """As the table names it."""
     inputs: Any = None
     measured: dict[str, float] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
     topology: Any = None
     error: str = ""
     """Why it cannot be predicted."""
@@ -62,11 +63,17 @@ class Row:
 
     @property
     def section(self) -> str:
-        return self.kind.section(self.inputs) if self.inputs else ""
+        section = self.kind.section(self.inputs) if self.inputs else ""
+        return f"{section}, doubtful".lstrip(", ") if self.labels.get("doubt") else section
+
+    @property
+    def ran(self) -> bool | None:
+        """Whether the job is reported to have fitted in memory."""
+        return _FLAG.validate_python(self.labels["fits"]) if "fits" in self.labels else bool(self.measured) or None
 
 
 def shipped_tables() -> list[Path]:
-    return [path for name in KINDS if (path := shipped("validation") / f"{name}.csv").exists()]
+    return [path for name in (*KINDS, "field_runs") if (path := shipped("validation") / f"{name}.csv").exists()]
 
 
 def read_rows(
@@ -105,7 +112,7 @@ def step_row(scenario: Scenario, step_time_s: float | str, topology: Topology) -
             f"{scenario.name}: the step time is {step_time_s!r}. Give seconds, as in run.yaml=12.5."
         ) from None
     return Row(
-        scenario.name, scenario.path or scenario.folder, SCENARIO_RUN, topology.name, scenario, measured, topology
+        scenario.name, scenario.path or scenario.folder, SCENARIO_RUN, topology.name, scenario, measured, {}, topology
     )
 
 
@@ -157,6 +164,11 @@ def _row(path: Path, kind: TableKind, cells: Mapping[str, str], line: int) -> Ro
                 f"{path}, line {line}: {column} is {cells[column][:40]!r}. Give a positive number with no unit or "
                 "thousands separator, or leave it empty."
             ) from None
+    row.labels = {name: cells[name] for name in kind.labels if cells.get(name)}
+    try:
+        _FLAG.validate_python(row.labels.get("fits", True))
+    except ValidationError:
+        raise InputError(f"{path}, line {line}: fits is {cells['fits'][:40]!r}. Give true or false.") from None
     try:
         row.inputs = parse(kind.inputs, {name: cells[name] for name in kind.inputs.model_fields if cells.get(name)})
     except InputError as error:

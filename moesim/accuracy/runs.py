@@ -1,27 +1,25 @@
-"""Turns a row of a table of runs into a scenario, filling its empty cells as a tuned run would."""
+"""Turns a row of a table of runs into a scenario, with only what the row states."""
 
-from collections.abc import Iterator
-from itertools import product
-from math import inf
 from pathlib import Path
 from typing import Any
 
 from pydantic import create_model
 
-from moesim.base.errors import InputError, divisors
+from moesim.base.errors import InputError
 from moesim.base.schema import Record
 from moesim.hardware.topology import Topology
-from moesim.model.layout import COUNT_ENDS, format_layout, is_layout_string, parse_layout
+from moesim.model.layout import is_layout_string, parse_layout
 from moesim.scenario.scenario import Scenario, from_document
-from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import modules_lacking
-from moesim.train.plan.support import unsupported
-from moesim.train.shared import Shared
-from moesim.train.step import Step, prepare
 
-MODEL_COLUMNS = ("layers", "dense_layers", "kv_heads", "mtp_layers")
-_OPTIONAL = ("set", "routing", "placement", *MODEL_COLUMNS, *Plan.model_fields)
+MODEL_COLUMNS = ("layers", "dense_layers", "kv_heads", "vocab", "tied_embeddings", "mtp_layers")
+NOT_MODELLED = {
+    **dict.fromkeys(("lora_rank", "lora_targets"), "LoRA"),
+    **dict.fromkeys(("offload", "offload_share"), "offload"),
+    **dict.fromkeys(("packed", "mean_document_len"), "packed documents"),
+}
+_OPTIONAL = ("set", "routing", "placement", *MODEL_COLUMNS, *NOT_MODELLED, *Plan.model_fields)
 # Cells stay text here; the scenario checks them.
 RunRow: type[Record] = create_model(  # type: ignore[call-overload]
     "RunRow",
@@ -29,114 +27,34 @@ RunRow: type[Record] = create_model(  # type: ignore[call-overload]
     **dict.fromkeys(_OPTIONAL, (str, "")) | dict.fromkeys(("model", "gpus", "global_batch"), (str, ...)),
 )
 
-MICRO_BATCHES = (1, 2, 4, 8)
-VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
-# Ways to save memory, cheapest first.
-_STATE_SAVINGS: tuple[dict[str, str], ...] = (
-    {},
-    {"optimizer_precision": "bf16"},
-    {"optimizer_precision": "bf16", "grad_precision": "bf16"},
-)
-_RECOMPUTE = (
-    "none",
-    "mla_up_proj",
-    "layernorm+moe_act",
-    "layernorm+mla_up_proj+moe_act",
-    "layernorm+moe",
-    "mlp",
-    "selective",
-    "full",
-)
+
+def is_tuned(row: Any) -> bool:
+    """A published benchmark. In any other row, an empty cell means the default."""
+    return row.set.lower() == "cluster"
 
 
 def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
-    """Only what the row states."""
     cells = {name: cell for name, cell in row.__dict__.items() if cell}
+    for name, what in NOT_MODELLED.items():
+        if cells.get(name, "none").lower() not in ("none", "false", "0"):
+            raise InputError(f"{name} = {cells[name][:40]}, but moesim does not model {what}. Leave the row out.")
     document = {
         "model": {"base": cells["model"], **{name: cells[name] for name in MODEL_COLUMNS if name in cells}},
         "topology": topology,
         "plan": {name: cell for name, cell in cells.items() if name in Plan.model_fields},
         **{name: cells[name] for name in ("gpus", "routing", "placement") if name in cells},
     }
-    if cells.get("set", "").lower() == "cluster" and cells.get("framework", "").lower() != "deepseek":
-        document.setdefault("routing", "balanced")  # as benchmarks force it
-        if document["routing"].lower().startswith("capacity-"):
-            document["routing"] = f"balanced-{document['routing']}"
+    if is_tuned(row) and cells.get("framework", "").lower() != "deepseek":
+        # Benchmarks force balance, under a capacity too.
+        routing = cells.get("routing", "balanced")
+        document["routing"] = f"balanced-{routing}" if routing.lower().startswith("capacity") else routing
     scenario = from_document(document, folder)
     if "mtp_layers" not in cells and is_layout_string(scenario.plan.layout):
         document["model"]["mtp_layers"] = "".join(parse_layout(scenario.plan.layout)).count("m")
-    elif "mtp_layers" not in cells and not scenario.plan.software.trains_mtp:
+    elif "mtp_layers" not in cells and is_tuned(row) and not scenario.plan.software.trains_mtp:
         document["model"]["mtp_layers"] = 0
     # Launch presets often name modules that the model lacks, and frameworks pass over them.
     lacking = modules_lacking(scenario.model)
     for name in cells.keys() & {"recompute", "cuda_graphs"}:
         document["plan"][name] = [module for module in getattr(scenario.plan, name) if module not in lacking]
     return from_document(document, folder)
-
-
-def tuned_step(scenario: Scenario, shared: Shared) -> Step:
-    """The fastest way to fill the open cells that fits and that the framework can run, saving no more than it must."""
-    steps: list[tuple[int, Step]] = []
-    first_error, fewest = None, inf
-    for savings in _memory_savings(scenario.plan):
-        for choice in _speed_choices(scenario):
-            try:
-                plan = scenario.plan.replace(**savings | choice)
-                step = prepare(scenario.with_plan(plan.replace(**_split(scenario, plan))), shared)
-            except InputError as error:
-                first_error = first_error or error
-                continue
-            # The row's own cells may already be unsupported; what is filled in must add none.
-            reasons = len(unsupported(step.job.plan, scenario.model, scenario.gpus))
-            steps.append((reasons, step))
-            fewest = min(fewest, reasons)
-        if fitting := [step for reasons, step in steps if reasons == fewest and step.fits]:
-            return min(fitting, key=lambda step: step.seconds) if len(fitting) > 1 else fitting[0]
-    if not steps and first_error:
-        raise first_error
-    return min(steps, key=lambda each: (each[0], each[1].peak_memory_gib))[1]
-
-
-def _memory_savings(plan: Plan) -> Iterator[dict[str, Any]]:
-    has = {"none", *FRAMEWORKS[plan.framework].runs.recompute}
-    ladder = [modules for modules in _RECOMPUTE if has.issuperset(modules.split("+"))]
-    ways = list(product(ladder[: 1 if "recompute" in plan.model_fields_set else None], _STATE_SAVINGS))
-    if plan.framework != "megatron":  # these recompute before they give up precision
-        ways.sort(key=lambda way: len(way[1]))
-    for recompute, states in ways:
-        yield {name: v for name, v in {**states, "recompute": recompute}.items() if name not in plan.model_fields_set}
-
-
-def _speed_choices(scenario: Scenario) -> Iterator[dict[str, Any]]:
-    plan, layers = scenario.plan, scenario.model.layers
-    options: dict[str, Any] = {"micro_batch": MICRO_BATCHES}
-    if plan.fsdp and plan.framework == "megatron":  # it reduces gradients in every micro-batch
-        options["grad_precision"] = ("bf16",)
-    interleaves = plan.schedule == "interleaved" or not (
-        "schedule" in plan.model_fields_set or plan.framework == "deepseek"
-    )
-    if plan.pp > 1 and interleaves and not is_layout_string(plan.layout):
-        even = [count // plan.pp for count in (layers, layers + 2) if count % plan.pp == 0]
-        options["vp"] = sorted({vp for count in even for vp in divisors(count)}) or VIRTUAL_STAGES
-    spreads_experts = scenario.model.experts and (plan.ep > 1 or "ep" not in plan.model_fields_set)
-    if spreads_experts and "megatron-2026" in plan.software.scopes:
-        options |= {"dispatcher": ("alltoall", "deepep", "hybridep"), "a2a_overlap": (False, True)}
-    elif spreads_experts and plan.framework == "automodel":
-        options["dispatcher"] = ("deepep",)
-    options = {name: values for name, values in options.items() if name not in plan.model_fields_set}
-    for values in product(*options.values()):
-        yield dict(zip(options, values, strict=True))
-
-
-def _split(scenario: Scenario, plan: Plan) -> dict[str, str]:
-    """Frameworks give every stage the same number of layers where they can, and the last stage what is left."""
-    model, stages = scenario.model, plan.pp * plan.vp
-    if "layout" in plan.model_fields_set or stages == 1 or plan.schedule not in ("1f1b", "interleaved"):
-        return {}
-    if model.layers % stages and (model.layers + 2) % stages == 0:
-        return {"layout": COUNT_ENDS}
-    each = -(-model.layers // stages)
-    if (rest := model.layers - each * (stages - 1)) < 0:
-        return {}
-    layout = ("E" + "t" * each, *["t" * each] * (stages - 2), "t" * rest + "m" * model.mtp_layers + "L")
-    return {"layout": format_layout(layout)}

@@ -41,7 +41,7 @@ class AttentionModel:
         step_s = queries * query_s + floor_us * US
         total_s = (scores + idle_scores) * self._score_s(kernel) + kernel.ring * step_s
         keys_s = number * kernel.visible_keys * kernel.kv_heads * head_bytes / self.hbm_bytes_per_s
-        return max(total_s / c.attention_speed, scores * self._products_s(kernel), keys_s)
+        return max(total_s / c.attention_kernel_speed, scores * self._products_s(kernel), keys_s)
 
     def _products_s(self, kernel: Attention) -> float:
         """Of one score, at the data sheet's rate."""

@@ -125,5 +125,7 @@ class GemmModel:
         energy_s = useful_s + c.grouped_padding_energy * (tiles * multiply_s / self.sms - useful_s)
         power_s = energy_s / (sustained * c.grouped_sustained) + c.grouped_memory_energy * memory_s
         floor_s = (c.grouped_floor_us + c.grouped_expert_us * load.experts) * US
-        busy_s = soft_max(c.grouped_overlap, waves_s, power_s) / c.expert_gemm_speed
+        busy_s = soft_max(c.grouped_overlap, waves_s, power_s) / (
+            c.fused_expert_speed if gemm.kernel == "fused" else c.expert_gemm_speed
+        )
         return floor_s + np.maximum(busy_s, np.maximum(useful_s, memory_s))

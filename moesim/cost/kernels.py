@@ -1,6 +1,6 @@
 """The time of one kernel on an otherwise idle GPU, in seconds. Formulas and worked examples: docs/costs.md."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moesim.cost.attention import AttentionModel
 from moesim.cost.gemm import NO_EXPERTS, ExpertRows, GemmModel, expert_rows
@@ -35,34 +35,47 @@ class Gpu:
 
     def price(self, kernel: Kernel, load: ExpertRows = NO_EXPERTS) -> KernelPrice:
         c = self.constants
-        own_kernels_s = load.experts * c.expert_kernel_us * US  # where each expert has its own GEMM and cast
         match kernel:
             case Gemm():
                 return KernelPrice(self.gemms_s([kernel])[0], GEMM_LAUNCHES * c.launch_us, "dense_gemm")
+            case GroupedGemm(kernel="loop"):
+                one = ExpertRows(1, *(each / load.experts for each in load[1:]))
+                host_us = load.experts * GEMM_LAUNCHES * c.launch_us
+                return KernelPrice(load.experts * self.grouped_gemm_s(kernel, one), host_us, "expert_gemm")
             case GroupedGemm():
-                host_us = GEMM_LAUNCHES * c.launch_us + load.experts * c.expert_launch_us
-                return KernelPrice(self.grouped_gemm_s(kernel, load) + own_kernels_s, host_us, "expert_gemm")
+                separate = load.experts if kernel.kernel == "streams" else 0
+                seconds = self.grouped_gemm_s(kernel, load) + separate * c.expert_kernel_us * US
+                return KernelPrice(seconds, GEMM_LAUNCHES * c.launch_us + separate * c.expert_launch_us, "expert_gemm")
             case Attention():
                 host_us = ATTENTION_LAUNCHES * kernel.ring * c.launch_us
                 return KernelPrice(self.attention_s(kernel), host_us, "attention")
-            case Memory(purpose="expert_cast"):
-                host_us = kernel.launches * c.launch_us + load.experts * c.fp8_expert_launch_us
-                return KernelPrice(self.memory_s(kernel, load.rows) + own_kernels_s, host_us, "elementwise")
             case Memory():
-                return KernelPrice(self.memory_s(kernel, load.rows), kernel.launches * c.launch_us, "elementwise")
+                launch_us = c.operator_us if kernel.eager else c.launch_us
+                separate = load.experts * kernel.expert_launches
+                host_us = kernel.launches * launch_us + separate * (
+                    c.fp8_expert_launch_us if kernel.casts else launch_us
+                )
+                return KernelPrice(
+                    self.memory_s(kernel, load) + separate * c.expert_kernel_us * US, host_us, "elementwise"
+                )
         raise TypeError(f"{type(kernel).__name__} has no price")
 
     def sm_loss(self, sms: float) -> float:
         """How much longer tensor-core kernels take while communication holds `sms`, as a share of their time."""
         return self.constants.sm_contention * sms / max(self.sms - sms, 1)
 
-    def memory_s(self, kernel: Memory, rows: Any = 0) -> Seconds:
+    def memory_s(self, kernel: Memory, load: ExpertRows = NO_EXPERTS) -> Seconds:
         c = self.constants
-        efficiency, passes = getattr(c, f"{kernel.access}_efficiency"), getattr(c, f"{kernel.purpose}_passes")
-        moved = kernel.bytes + kernel.row_bytes * rows if kernel.row_bytes else kernel.bytes
-        size = (moved / (c.l2_resident_mb * 1e6)) ** 4
+        moved = kernel.bytes + kernel.expert_bytes * load.experts
+        if kernel.row_bytes:
+            moved = moved + kernel.row_bytes * load.rows
+        floor_s = kernel.launches * c.kernel_floor_us * US
+        if kernel.access in ("strided", "index"):  # an address is worked out for each element, so the SMs set the pace
+            rate = self.sms * getattr(c, f"{kernel.access}_gb_per_sm_s") * 1e9
+            return floor_s + moved / min(rate, self.hbm_bytes_per_s * c.stream_efficiency)
+        size = (moved / (c.l2_resident_mb * 1e6 * (max(kernel.launches, 1) if kernel.eager else 1))) ** 4
         # A kernel that fits in L2 ends before its writes reach memory. Row reductions gain nothing from that.
         spilled = 1 if kernel.access == "norm" else size / (1 + size)
-        full_rate_s = moved * ((1 if kernel.access == "adam" else passes) / self.hbm_bytes_per_s)
-        in_l2, in_hbm = 1 / min(c.memory_kernel_speed, 1), 1 / min(c.memory_kernel_speed * efficiency, 1)
-        return kernel.launches * c.kernel_floor_us * US + full_rate_s * (in_l2 + spilled * (in_hbm - in_l2))
+        speed = c.memory_kernel_speed * (1 if kernel.eager or kernel.access == "adam" else c.fused_kernel_speed)
+        in_l2, in_hbm = 1 / min(speed, 1), 1 / min(speed * getattr(c, f"{kernel.access}_efficiency"), 1)
+        return floor_s + moved / self.hbm_bytes_per_s * (in_l2 + spilled * (in_hbm - in_l2))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from moesim.cost.collectives import Network, Transfer
 from moesim.cost.dispatch import Dispatcher, Load, token_bytes
-from moesim.cost.kernels import GEMM_LAUNCHES, NO_EXPERTS, US, ExpertRows, Gpu, Seconds
+from moesim.cost.kernels import NO_EXPERTS, US, ExpertRows, Gpu, Seconds
 from moesim.hardware.fabric import LINKS
 from moesim.hardware.routes import Ring
 from moesim.model.tasks import Collective, Kernel, Task, TokenExchange
@@ -67,7 +67,7 @@ class Pricer:
         if isinstance(task, Collective):
             size = task.bytes + task.row_bytes * self.experts.rows if task.row_bytes else task.bytes
             transfer = self.network.collective(task.op, self.groups[task.group], size)
-            host_s, sms = GEMM_LAUNCHES * c.launch_us * host_s_per_us, min(c.ring_sms, self.gpu.sms / 2)
+            host_s, sms = c.collective_launch_us * host_s_per_us, min(c.ring_sms, self.gpu.sms / 2)
             return Price(
                 _plain(transfer.seconds), host_s, _TRAFFIC_OF_GROUP.get(task.group, "dp"), _link_s(transfer), sms
             )

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import yaml
 
 from moesim.base.errors import InputError, suggest_name
-from moesim.software.frameworks import SOFTWARE_SCOPES
+from moesim.software.frameworks import FRAMEWORKS
 
 FOLDER = Path(__file__).with_name("values")
 FITTED_FILE = FOLDER / "fitted.yaml"
 GENERATIONS = ("ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu")
 TRANSPORTS = ("infiniband", "roce", "efa", "slingshot")
-SCOPES = (*GENERATIONS, "b200", "gb300-nvl72", "x86", "grace", *TRANSPORTS, *SOFTWARE_SCOPES)
+SCOPES = (*GENERATIONS, "b200", "gb300-nvl72", "x86", "grace", *TRANSPORTS, *FRAMEWORKS)
 
 
 class Constant(NamedTuple):

@@ -14,6 +14,7 @@ from moesim.base.errors import InputError, suggest_multiple, suggest_name
 from moesim.base.files import locate, shipped
 from moesim.base.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric, Positive, Record, parse, tidy_keys
 from moesim.hardware.constants import Constants, check_constant, resolve_constants
+from moesim.hardware.migration import migrated
 from moesim.hardware.slurm import expand_hosts, leaf_of_each_host, read_switches
 from moesim.software.frameworks import BARE_KERNELS, Software
 
@@ -111,7 +112,7 @@ class Topology(Record):
     def _checked_constants(cls, values: Any) -> Any:
         if not isinstance(values, Mapping | tuple):
             raise InputError("should be `name: value` lines.")
-        return tuple(sorted(check_constant(name, value) for name, value in dict(values).items()))
+        return tuple(sorted(check_constant(name, value) for name, value in migrated(dict(values)).items()))
 
     @field_serializer("constants")
     def _constants_by_name(self, values: tuple[tuple[str, float], ...]) -> dict[str, float]:
@@ -184,6 +185,11 @@ class Topology(Record):
             )
 
     @property
+    def scopes(self) -> tuple[str, ...]:
+        """Of the constants that describe it, general first."""
+        return self.generation, self.preset, self.host, self.transport
+
+    @property
     def has_nvlink(self) -> bool:
         return self.nvlink_kind != "pcie"
 
@@ -203,8 +209,7 @@ class Topology(Record):
 
 
 def constants_for(topology: Topology, software: Software = BARE_KERNELS) -> Constants:
-    scopes = (topology.generation, topology.preset, topology.host, topology.transport, *software.scopes)
-    return resolve_constants(scopes, topology.constants)
+    return resolve_constants((*topology.scopes, software.name), topology.constants)
 
 
 TopologySource = Topology | str | Path | Mapping[str, Any]

@@ -1,11 +1,15 @@
 """The blocks that pipeline stages are made of: embedding, decoder layers, MTP and loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
+from moesim.model import eager
 from moesim.model.architecture import Layer, Model
-from moesim.model.operators import Operator, Shard, linear, norm
+from moesim.model.kernel_choice import Checkpointing
+from moesim.model.operators import Operator, Shard, linear, norm, unfused
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory
+
+_FP32_LOSSES = {"eager": eager.LOSS, "vocab_parallel": eager.VOCAB_PARALLEL_LOSS, "upcast": eager.UPCAST_FUSED_LOSS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +19,8 @@ class Block:
     name: str
     operators: tuple[Operator, ...]
     is_layer: bool = True
+    input_bytes: int = 0
+    checkpointing: Checkpointing = field(default_factory=Checkpointing)
 
     @cached_property
     def segments(self) -> dict[str, tuple[Operator, ...]]:
@@ -39,7 +45,7 @@ class Block:
 def model_blocks(model: Model, shard: Shard) -> tuple[Block, ...]:
     """One block for each letter of a layout, in order. `table_parameters` counts the two vocabulary tables."""
     layers = model.decoder_layers()
-    blocks = {layer: _layer(layer, shard) for layer in dict.fromkeys(layers)}
+    blocks = {layer: _layer(model, shard, layer) for layer in dict.fromkeys(layers)}
     embedding = Block("embedding", (_embedding(model, shard),), is_layer=False)
     mtp = (_mtp(model, shard, layers[-1]),) * model.mtp_layers if model.mtp_layers else ()
     return (embedding, *(blocks[layer] for layer in layers), *mtp, _loss(model, shard))
@@ -50,9 +56,11 @@ def table_parameters(model: Model, tp: int) -> int:
     return -(-model.vocab // tp) * model.hidden
 
 
-def _layer(layer: Layer, shard: Shard) -> Block:
+def _layer(model: Model, shard: Shard, layer: Layer) -> Block:
     name = " ".join(each.name for each in layer if each.name)
-    return Block(f"{name} layer", tuple(operator for each in layer for operator in each.operators(shard)))
+    operators = tuple(operator for each in layer for operator in each.operators(shard))
+    input_bytes = shard.residual_tokens * model.hidden * BF16_BYTES
+    return Block(f"{name} layer", operators, True, input_bytes, shard.kernels.checkpointing)
 
 
 def _embedding(model: Model, shard: Shard) -> Operator:
@@ -65,25 +73,40 @@ def _embedding(model: Model, shard: Shard) -> Operator:
 
 
 def _mtp(model: Model, shard: Shard, layer: Layer) -> Block:
-    norms = [norm("MTP norm", shard.residual_tokens, model.hidden) for _ in range(3)]
+    norms = [norm(shard, "MTP norm", shard.residual_tokens, model.hidden) for _ in range(3)]
     merge = linear(shard, "MTP projection", 2 * model.hidden, model.hidden, "column")
-    operators = (*norms, _embedding(model, shard), merge, *_layer(layer, shard).operators)
-    return Block("MTP layer", operators)
+    block = _layer(model, shard, layer)
+    return replace(block, name="MTP layer", operators=(*norms, _embedding(model, shard), merge, *block.operators))
 
 
 def _loss(model: Model, shard: Shard) -> Block:
-    operators = [norm("final norm", shard.residual_tokens, model.hidden)]
+    operators = [norm(shard, "final norm", shard.residual_tokens, model.hidden)]
     for _ in range(1 + model.mtp_layers):  # each MTP depth runs the same head again
         head = linear(shard, "output head", model.hidden, model.vocab, "column", precision="bf16")
-        logits = next(kernel.m * kernel.n for kernel in head.forward if isinstance(kernel, Gemm)) * BF16_BYTES
+        logits = next(kernel.m * kernel.n for kernel in head.forward if isinstance(kernel, Gemm))
         head.scratch_bytes = (head.parameters + (shard.tokens * model.hidden if shard.tp > 1 else 0)) * BF16_BYTES
+        operators += [head, _cross_entropy(shard, logits)]
+        if (chunks := shard.kernels.loss_chunks) > 1:  # each chunk adds to the head's gradient
+            added = Memory((chunks - 1) * 3 * head.parameters * BF16_BYTES, launches=12 * chunks, eager=True)
+            head.weight += (added,)
+            operators[-1].scratch_bytes += head.scratch_bytes
         head.parameters = 0
-        reduce = (Collective("all_reduce", "tp", shard.tokens * FP32_BYTES),) * 2 if shard.tp > 1 else ()
-        forward, backward = (
-            Memory(3 * logits, purpose="loss", launches=6),
-            Memory(2 * logits, purpose="loss", launches=2),
-        )
-        operators += [head, Operator("cross entropy", (forward, *reduce), (backward,), saved_bytes=logits)]
     for operator in operators:
         operator.scope = "ends"
     return Block("loss", tuple(operators), is_layer=False)
+
+
+def _cross_entropy(shard: Shard, logits: int) -> Operator:
+    kernels, size = shard.kernels, logits * BF16_BYTES
+    if kernels.loss in _FP32_LOSSES:
+        operator = unfused("cross entropy", _FP32_LOSSES[kernels.loss], logits)
+    else:  # a fused kernel writes the gradient over the logits, and a compiled one beside them
+        forward, backward = Memory(3 * size, launches=6), Memory(2 * size, launches=2)
+        scratch = size if kernels.loss == "compiled" else 0
+        operator = Operator("cross entropy", (forward,), (backward,), saved_bytes=size, scratch_bytes=scratch)
+    if shard.tp > 1:
+        operator.forward += (Collective("all_reduce", "tp", shard.tokens * FP32_BYTES),) * 2
+    if kernels.loss_chunks > 1:
+        operator.scratch_bytes = (operator.saved_bytes + operator.scratch_bytes) / kernels.loss_chunks
+        operator.saved_bytes = 0
+    return operator

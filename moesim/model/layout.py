@@ -7,6 +7,7 @@ from moesim.base.errors import InputError
 from moesim.model.architecture import Model
 
 AUTO = "auto"
+EVEN = "even"
 COUNT_ENDS = "count-embedding-and-loss"
 MAX_EXPANDED_LENGTH = 16_384
 
@@ -14,7 +15,7 @@ Layout = tuple[str, ...]
 
 
 def is_layout_string(layout: str) -> bool:
-    return layout.strip().lower() not in (AUTO, COUNT_ENDS)
+    return layout.strip().lower() not in (AUTO, EVEN, COUNT_ENDS)
 
 
 def block_letters(model: Model) -> str:
@@ -31,7 +32,7 @@ def parse_layout(text: str) -> Layout:
     if stray := re.search(r"[^EtmL|]", expanded):
         raise InputError(
             f"plan.layout: {stray[0]!r} in {text[:60]!r} is not understood. Use E, t, m, L, | between stages, x*3 and "
-            f"(...)*3 without nesting; or {AUTO}, or {COUNT_ENDS}."
+            f"(...)*3 without nesting; or {AUTO}, {EVEN} or {COUNT_ENDS}."
         )
     return tuple(expanded.split("|"))
 
@@ -58,8 +59,16 @@ def check_layout(layout: Layout, model: Model) -> None:
         raise InputError("plan.layout splits the MTP layers. Put every m in one stage.")
 
 
-def even_layout(model: Model, stages: int) -> Layout:
-    """The embedding and the loss each count as one layer; MTP stays with the loss."""
-    units = ["E", *"t" * model.layers, "m" * model.mtp_layers + "L"]
+def splits_evenly(model: Model, stages: int, layout: str) -> bool:
+    return (model.layers + (2 if layout == COUNT_ENDS else 0)) % stages == 0
+
+
+def even_layout(model: Model, stages: int, counts_ends: bool) -> Layout:
+    """Equally many layers in each stage, where the embedding and the loss may count as one. MTP stays with the loss."""
+    first, last = "E", "m" * model.mtp_layers + "L"
+    units = [first, *"t" * model.layers, last] if counts_ends else list("t" * model.layers)
+    if not counts_ends:
+        units[0] = first + units[0]
+        units[-1] += last
     size = len(units) // stages
     return tuple("".join(units[stage * size : (stage + 1) * size]) for stage in range(stages))

@@ -3,9 +3,11 @@
 This one description yields time, memory, parameters and FLOPs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
+from moesim.model import eager
+from moesim.model.kernel_choice import Kernels
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, GroupedGemm, Memory, Sequences, Task
 
 # A layer's dependencies: `main` feeds `shared` and `dispatch`, then come `experts`, `combine` and `tail` in turn.
@@ -37,6 +39,11 @@ class Shard(NamedTuple):
     fp8_saves: bool = False
     """Activation inputs and attention outputs are kept in FP8 too."""
     fp32_router_input: bool = False
+    gathers_tokens: bool = False
+    """Every rank gets all tokens of its group, and picks out its own."""
+    sums_in_fp32: bool = False
+    """Where experts' outputs are reduced over ranks."""
+    kernels: Kernels = Kernels()
 
     @property
     def tokens(self) -> int:
@@ -79,6 +86,8 @@ class Operator:
     """Recompute modules that run its forward again."""
     freed_by: tuple[str, ...] = ()
     """Recompute modules that make it save nothing."""
+    parts: tuple[int, ...] = (1,)
+    """The relative widths of the projections that its GEMM joins."""
 
     def within(self, module: str) -> "Operator":
         self.rerun_by += (module,)
@@ -101,39 +110,61 @@ def placed(operators: list[Operator], segment: Segment, scope: str) -> list[Oper
     return operators
 
 
-def norm(name: str, tokens: int, width: int, weights: int | None = None) -> Operator:
+def unfused(name: str, counts: eager.Counts, elements: float, row_elements: float = 0) -> Operator:
+    forward, backward = (chain.over(elements, row_elements) for chain in counts[:2])
+    return Operator(
+        name,
+        (forward,),
+        (backward,),
+        saved_bytes=elements * counts.saved_bytes,
+        saved_row_bytes=row_elements * counts.saved_bytes,
+        scratch_bytes=elements * counts.scratch_bytes,
+        scratch_row_bytes=row_elements * counts.scratch_bytes,
+    )
+
+
+def norm(shard: Shard, name: str, tokens: int, width: int, weights: int | None = None) -> Operator:
     size = tokens * width * BF16_BYTES
+    if "norm" in shard.kernels.unfused:
+        return replace(unfused(name, eager.NORM, tokens * width), parameters=weights or width)
     forward, backward = Memory(2 * size, access="norm"), Memory(3 * size, access="norm", launches=2)
     return Operator(name, (forward,), (backward,), parameters=weights or width, saved_bytes=size)
 
 
 def residual_add(tokens: int, width: int, inputs: int = 2) -> Operator:
-    add = Memory((inputs + 1) * tokens * width * BF16_BYTES)
+    add = Memory((inputs + 1) * tokens * width * BF16_BYTES, eager=True)
     return Operator("residual add", (add,), (add,))
 
 
 def activation(shard: Shard, gated: bool, width: int, tokens: int = 0, rows: int = 0) -> Operator:
     """Over `tokens`, or over each expert row if `rows` is 1."""
-    inputs = (2 if gated else 1) * width * BF16_BYTES
-    forward, backward = inputs + width * BF16_BYTES, 2 * inputs + width * BF16_BYTES
-    saved = inputs / BF16_BYTES * FP8_SAVED_BYTES if shard.fp8 and shard.fp8_saves else inputs
-    purpose: Literal["permute", "elementwise"] = "permute" if rows else "elementwise"
-    return Operator(
-        "activation",
-        (Memory(tokens * forward, rows * forward, purpose=purpose),),
-        (Memory(tokens * backward, rows * backward, purpose=purpose),),
-        saved_bytes=tokens * saved,
-        saved_row_bytes=rows * saved,
-        scratch_bytes=tokens * inputs,
-        scratch_row_bytes=rows * inputs,
-    )
+    inputs, output = (2 if gated else 1) * width * BF16_BYTES, width * BF16_BYTES
+    if "activation" in shard.kernels.unfused:
+        operator = unfused(
+            "activation", eager.SWIGLU if gated else eager.PLAIN_ACTIVATION, tokens * width, rows * width
+        )
+    else:
+        saved = inputs / BF16_BYTES * FP8_SAVED_BYTES if shard.fp8 and shard.fp8_saves else inputs
+        forward, backward = (Memory(tokens * size, rows * size) for size in (inputs + output, 2 * inputs + output))
+        operator = Operator(
+            "activation", (forward,), (backward,), saved_bytes=tokens * saved, saved_row_bytes=rows * saved
+        )
+    return replace(operator, scratch_bytes=tokens * inputs, scratch_row_bytes=rows * inputs)
 
 
-def _cast(precision: str, elements: int, row_elements: int = 0) -> tuple[Task, ...]:
+def _cast(shard: Shard, precision: str, elements: int, row_elements: int = 0) -> tuple[Memory, ...]:
     """Read BF16, write FP8 by rows and by columns."""
     if precision == "bf16":
         return ()
-    return (Memory(4 * elements, 4 * row_elements, purpose="expert_cast" if row_elements else "cast", launches=2),)
+    if "cast" in shard.kernels.unfused:
+        return (eager.FP8_CAST.over(elements, row_elements)._replace(casts=True),)
+    for_each_expert = bool(row_elements) and shard.kernels.experts in ("streams", "loop")
+    return (Memory(4 * elements, 4 * row_elements, launches=2, casts=True, expert_launches=for_each_expert),)
+
+
+def _weight_copy(shard: Shard, weights: int, of_each_expert: int = 0) -> tuple[Memory, ...]:
+    moved = shard.kernels.weight_copy_bytes
+    return (Memory(weights * moved, expert_bytes=of_each_expert * moved, eager=True),) if moved else ()
 
 
 def linear(
@@ -145,8 +176,16 @@ def linear(
     k = -(-inputs // shard.tp) if split == "row" else inputs
     n = -(-outputs // shard.tp) if split == "column" else outputs
     held_tokens = tokens if split == "row" else shard.residual_tokens
-    forward = (*_cast(dtype, held_tokens * k), Gemm(tokens, n, k, dtype))
-    backward = (*_cast(dtype, tokens * n), Gemm(tokens, k, n, dtype, "nn"))
+    forward: tuple[Task, ...] = (
+        *_weight_copy(shard, n * k),
+        *_cast(shard, dtype, held_tokens * k),
+        Gemm(tokens, n, k, dtype),
+    )
+    backward: tuple[Task, ...] = (
+        *_weight_copy(shard, n * k),
+        *_cast(shard, dtype, tokens * n),
+        Gemm(tokens, k, n, dtype, "nn"),
+    )
     weight: tuple[Task, ...] = (Gemm(n, k, tokens, dtype, "tn", shard.grad_bytes),)
     if split and shard.tp > 1:
         size = tokens * (inputs if split == "column" else outputs) * BF16_BYTES
@@ -165,12 +204,13 @@ def linear(
 
 
 def expert_linear(shard: Shard, name: str, inputs: int, outputs: int, cast_in: bool, cast_grad: bool) -> Operator:
-    dtype = shard.precision
+    dtype, copy = shard.precision, _weight_copy(shard, 0, inputs * outputs)
+    gemm = GroupedGemm(inputs, outputs, "fwd", dtype, kernel=shard.kernels.experts)
     return Operator(
         name,
-        (*_cast(dtype if cast_in else "bf16", 0, inputs), GroupedGemm(inputs, outputs, "fwd", dtype)),
-        (*_cast(dtype if cast_grad else "bf16", 0, outputs), GroupedGemm(inputs, outputs, "dgrad", dtype)),
-        (GroupedGemm(inputs, outputs, "wgrad", dtype, shard.grad_bytes),),
+        (*copy, *_cast(shard, dtype if cast_in else "bf16", 0, inputs), gemm),
+        (*copy, *_cast(shard, dtype if cast_grad else "bf16", 0, outputs), gemm._replace(direction="dgrad")),
+        (gemm._replace(direction="wgrad", output_bytes=shard.grad_bytes),),
         parameters=inputs * outputs,
         saved_row_bytes=inputs * (FP8_SAVED_BYTES if shard.fp8 else BF16_BYTES),
     )

@@ -9,6 +9,7 @@ deepseek-v2: {base: deepseek-v2-lite, layers: 60, hidden: 5120, heads: 128, q_lo
   experts: 160, expert_width: 1536, groups: 8, top_groups: 3}
 deepseek-v3: {base: deepseek-v2, layers: 61, hidden: 7168, vocab: 129280, dense_width: 18432, dense_layers: 3,
   experts: 256, top_k: 8, expert_width: 2048, shared_experts: 1, top_groups: 4, score: sigmoid, mtp_layers: 1}
+moonlight-16b-a3b: {base: deepseek-v2-lite, vocab: 163840, dense_width: 11264, score: sigmoid}
 kimi-k2: {base: deepseek-v3, vocab: 163840, heads: 64, dense_layers: 1, experts: 384, groups: 1, top_groups: 1,
   mtp_layers: 0}
 
@@ -41,6 +42,8 @@ qwen1.5-moe-a2.7b: {layers: 24, hidden: 2048, vocab: 151936, heads: 16, dense_wi
   experts: 60, top_k: 4, expert_width: 1408, shared_experts: 1, shared_width: 5632}
 qwen2-57b-a14b: {layers: 28, hidden: 3584, vocab: 151936, heads: 28, kv_heads: 4, dense_width: 18944,
   experts: 64, top_k: 8, expert_width: 2560, shared_experts: 1, shared_width: 20480}
+qwen3-8b: {layers: 36, hidden: 4096, vocab: 151936, heads: 32, kv_heads: 8, qk_norm: true, dense_width: 12288}
+qwen3-32b: {base: qwen3-8b, layers: 64, hidden: 5120, heads: 64, head_dim: 128, dense_width: 25600}
 qwen3-30b-a3b: {layers: 48, hidden: 2048, vocab: 151936, heads: 32, kv_heads: 4, head_dim: 128, qk_norm: true,
   dense_width: 6144, experts: 128, top_k: 8, expert_width: 768}
 qwen3-235b-a22b: {base: qwen3-30b-a3b, layers: 94, hidden: 4096, heads: 64, dense_width: 12288, expert_width: 1536}

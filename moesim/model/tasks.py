@@ -32,6 +32,8 @@ class GroupedGemm(NamedTuple):
     direction: Literal["fwd", "dgrad", "wgrad"]
     dtype: str = "bf16"
     output_bytes: int = BF16_BYTES
+    kernel: Literal["grouped", "fused", "streams", "loop"] = "grouped"
+    """One kernel, bare or with its epilogue; or one for each expert, on several streams or one after another."""
 
     def nominal_flops(self, expert_rows: int) -> float:
         return Gemm(expert_rows, self.out_features, self.in_features, self.dtype).nominal_flops(0)
@@ -87,9 +89,15 @@ class Memory(NamedTuple):
 
     bytes: float
     row_bytes: float = 0
-    access: Literal["stream", "norm", "gather", "adam"] = "stream"
-    purpose: Literal["elementwise", "permute", "cast", "expert_cast", "bias", "loss"] = "elementwise"
+    access: Literal["stream", "norm", "gather", "strided", "index", "adam"] = "stream"
     launches: int = 1
+    eager: bool = False
+    """Each is one of PyTorch's own operators, and not a fused kernel behind a framework's wrapper."""
+    casts: bool = False
+    """To FP8."""
+    expert_bytes: float = 0
+    expert_launches: int = 0
+    """More of both for each local expert."""
 
     def nominal_flops(self, expert_rows: int) -> float:
         return (self.bytes + self.row_bytes * expert_rows) * NOMINAL_FLOPS_PER_HBM_BYTE

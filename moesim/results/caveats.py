@@ -12,6 +12,8 @@ def caveats_of(step: Step) -> list[str]:
     """The gravest first. Plans that share a caveat share its wording, so that a table can state it once."""
     job = step.job
     caveats = [] if step.fits else ["does not fit in memory"]
+    if step.is_near_limit:
+        caveats.append("memory is so close to the limit that the job may slow down or fail")
     if reasons := job.setup.unsupported(job.plan):
         caveats.append(f"{job.plan.framework} cannot run this plan: {'; '.join(reasons)}")
     if job.model.experts:

@@ -40,11 +40,10 @@ def _moot_fields(job: Job) -> dict[str, str]:
         (plan.cp == 1, "with cp = 1", ("cp_comm",)),
         (plan.stages == 1, "with one stage", ("layout",)),
         (not plan.fsdp, "without FSDP", ("fsdp_reshard",)),
-        (
-            not FRAMEWORKS[plan.framework].profiles,
-            f"for {plan.framework}, which has one software profile",
-            ("release",),
-        ),
+        (not FRAMEWORKS[plan.framework].before, f"for {plan.framework}, whose releases count as one", ("release",)),
+        (not job.model.experts, "without experts", ("expert_kernel", "permute_fusion")),
+        (plan.compile, "with compile", ("unfused",)),
+        (plan.precision == "bf16", "in BF16", ("fp8_param_gather",)),
     )
     return {name: why for moot, why, names in reasons if moot for name in names}
 
@@ -97,7 +96,6 @@ def assumptions_of(step: Step, train_tokens: float) -> list[str]:
         if job.routing.policy == "natural" and not job.routing.trace:
             notes.append(f"routing is natural (seed {job.routing.seed}): even over the batch, skewed in each sequence")
         notes += job.demand.notes
-    notes.append(f"software costs are those of the {job.software.name} profile")
     notes.append("MFU counts causal attention, without MTP or recomputation, against the dense BF16 rate")
     notes.append(
         f"costs are for {train_tokens:g} tokens at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
@@ -113,7 +111,7 @@ def limit_of(
         parts = max(step.memory, key=lambda rank: rank.gib).parts_bytes
         largest = max(parts, key=parts.__getitem__)
         sentences.append(
-            f"Memory limits this plan: it needs {step.peak_memory_gib:,.1f} GiB of {step.memory_limit_gib:.1f}, most "
+            f"Memory limits this plan: it needs {step.peak_reserved_gib:,.1f} GiB of {step.memory_limit_gib:.1f}, most "
             f"of all for {largest}. " + _MEMORY_REMEDIES.get(largest, "Raise pp, ep or tp, or use more GPUs.")
         )
     share = {part: seconds / step.seconds for part, seconds in breakdown_s.items()}

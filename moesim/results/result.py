@@ -130,6 +130,8 @@ class Result:
 
     peak_memory_gib: float
     """Allocated on the most loaded GPU."""
+    peak_reserved_gib: float
+    """With the allocator's slack and the dispatcher's own buffers. It decides `fits`."""
     memory_limit_gib: float
     """The device's memory less the CUDA context and NCCL's buffers."""
     fits: bool

@@ -66,6 +66,7 @@ def summarise(step: Step) -> Result:
         days=hours / 24,
         cost_usd=hours * job.gpus * job.topology.usd_per_gpu_hour,
         peak_memory_gib=step.peak_memory_gib,
+        peak_reserved_gib=step.peak_reserved_gib,
         memory_limit_gib=step.memory_limit_gib,
         fits=step.fits,
         memory_gib={part: size / GIB for part, size in step.memory[most_loaded].parts_bytes.items()},

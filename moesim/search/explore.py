@@ -72,8 +72,8 @@ class Explorer:
             return None
         step = Step(job)
         if (group, at) not in self._gib:
-            self._gib[group, at] = step.peak_memory_gib
-            self.too_large += step.peak_memory_gib > self.cap_gib
+            self._gib[group, at] = step.least_reserved_gib
+            self.too_large += step.least_reserved_gib > self.cap_gib
         return step
 
     def _fits(self, group: Group, at: Index) -> bool:

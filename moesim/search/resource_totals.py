@@ -64,7 +64,7 @@ def priced_part(job: Job, place: RankGroup, segments: Sequence[str], recomputes:
             own = which[:, at, SEGMENTS.index(segment)]
             own[:] = [number(costs.work(block, segment, phase)) for phase in PHASES]
             own[:, PHASES.index("R")] = [number(costs.work(block, segment, "R", modules)) for modules in recomputes]
-    sizes = [] if routed else [[recomputation(block, modules)[1:] for block in blocks] for modules in recomputes]
+    sizes = [] if routed else [[recomputation(block, modules)[1:3] for block in blocks] for modules in recomputes]
     return PricedPart(np.array(times_s)[which], np.array(sizes), job.gpu.sm_loss(job.dispatcher_sms))
 
 
@@ -80,8 +80,7 @@ class ResourceTotals:
         # Compute; what of it overlaps with an all-to-all; all-to-alls; and those with which compute overlaps.
         counts = np.zeros((len(overlaps), 1, len(recomputes), len(SEGMENTS), len(PHASES), 4, len(ALONE)))
         for overlap, recompute, name in np.ndindex(len(overlaps), len(recomputes), len(ALONE)):
-            stops_early = sample.software.recompute_stops_early
-            options = OverlapOptions(*overlaps[overlap], recomputes[recompute], stops_early=stops_early)
+            options = OverlapOptions(*overlaps[overlap], recomputes[recompute])
             own, in_flight = counts[overlap, 0, recompute, ..., name], None
             for item in issue_order(*((layer, None) if ALONE[name] == "F" else (None, layer)), ALONE[name], options):
                 at = (SEGMENTS.index(item.what), PHASES.index(item.phase))

@@ -9,6 +9,13 @@ runs:
   uneven_rounds: true
 defaults:
   zero: 3
+  layout: even
+  loss_kernel: plain
+  unfused: [mla_rope, rope, router]
+  fp8_param_gather: false
+tuned:
+  dispatcher: [deepep]
 behaviour:
   trains_mtp: false
   recompute_stops_early: true
+  fsdp2: true

@@ -1,8 +1,9 @@
-"""Reads the frameworks' data files: what each can run, its defaults, and which constants describe it."""
+"""Reads the frameworks' data files: what each can run, its defaults, and how each release behaves."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
@@ -15,6 +16,8 @@ class Features(NamedTuple):
     recompute: Sequence[str]
     precisions: Sequence[str]
     zero_stages: Sequence[int]
+    switches: Mapping[str, Sequence[Any]] = {}
+    """The values that a software switch can take, where it cannot take all."""
     cuda_graphs: Sequence[str] = ()
     rank_orders: Sequence[str] = ()
     """Empty where any order can be had."""
@@ -27,60 +30,77 @@ class Features(NamedTuple):
 
 
 class Software(NamedTuple):
-    """How one release of a framework behaves."""
+    """What no switch of the plan changes in one release of a framework."""
 
-    scopes: tuple[str, ...]
-    """Of its constants, general first. The last names the profile."""
+    name: str
+    """The framework, and the scope of its constants."""
     trains_mtp: bool = True
     fp8_dispatch: bool = False
     fp8_saves: bool = False
     fp32_router_input: bool = False
     recompute_stops_early: bool = False
-    """Recomputation ends at the last tensor that backward needs, which is before the combine."""
+    selective_keeps: tuple[str, ...] = ()
+    """Both as in `Checkpointing`."""
     reserves_sms: bool = False
     """GEMMs leave the dispatcher's SMs free at all times, and not only while it runs."""
     keeps_placeholder_gradients: bool = False
     """One for each weight shape, where autograd makes one gradient at a time."""
+    fsdp2: bool = False
+    """Gathered weights are copied out of their buffer, and gradients exist only from backward to the optimizer."""
+    grouped_gemm: Literal["grouped", "streams"] = "grouped"
+    """One kernel; or a GEMM and a cast for each expert, on several streams."""
+    pads_fp8_rows: bool = False
+    """Separate copies pad each expert's rows for FP8 and take the padding off."""
+    unfused_permutes: Literal["chunks", "indexing"] = "indexing"
+    sums_in_fp32: bool = False
+    """The reduce-scatter of the experts' outputs has the precision of the router."""
+    compiles_permutes: bool = True
+    plain_loss: Literal["eager", "vocab_parallel", "compiled"] = "eager"
+    compiled_loss: Literal["eager", "compiled"] = "compiled"
+    """How a loss that is not fused runs, without `compile` and with it."""
+    sdpa_runs_cudnn_on: tuple[str, ...] = ("hopper", "blackwell")
 
-    @property
-    def name(self) -> str:
-        return self.scopes[-1]
 
-
-class Profile(NamedTuple):
-    """A further scope of constants, for the plans that meet all of its conditions."""
-
-    scope: str
-    since: str = ""
-    before: str = "never"
-    precision: str = ""
-    cuda_graphs: str = ""
-
-    def applies(self, release: str, precision: str, cuda_graphs: Sequence[str]) -> bool:
-        in_time = self.since <= release < self.before
-        return in_time and self.precision in ("", precision) and self.cuda_graphs in ("", *cuda_graphs)
+class Release(NamedTuple):
+    defaults: Mapping[str, Any]
+    """For open plan fields, where the plan allows them."""
+    tuned: Mapping[str, Sequence[Any]]
+    """The values among which published benchmarks choose, for the cells that their tables leave empty."""
+    behaviour: Software
 
 
 class Framework(NamedTuple):
+    name: str
     runs: Features
-    defaults: Mapping[str, Any]
-    """For open plan fields, where the plan allows them."""
-    behaviour: Software
-    profiles: Sequence[Profile]
-
-    def software(self, release: str, precision: str, cuda_graphs: Sequence[str]) -> Software:
-        scopes = [each.scope for each in self.profiles if each.applies(release, precision, cuda_graphs)]
-        return self.behaviour._replace(scopes=tuple(dict.fromkeys((*self.behaviour.scopes, *scopes))))
+    latest: Mapping[str, Any]
+    before: Mapping[str, Mapping[str, Any]]
+    """By date: how the releases before it differ from those since."""
 
 
 def _read(path: Path) -> Framework:
     data = yaml.load(path.read_text(encoding="utf-8"), yaml.CSafeLoader)
-    behaviour = Software((path.stem,), **data.get("behaviour", {}))
-    profiles = [Profile(**each) for each in data.get("profiles", ())]
-    return Framework(Features(**data["runs"]), data.get("defaults", {}), behaviour, profiles)
+    return Framework(path.stem, Features(**data["runs"]), data, data.get("before", {}))
 
 
 FRAMEWORKS = {path.stem: _read(path) for path in sorted(Path(__file__).parent.glob("*.yaml"))}
-BARE_KERNELS = FRAMEWORKS["pytorch"].behaviour
+
+
+def is_before(release: str, date: str) -> bool:
+    """A bare year stands for its middle."""
+    return (f"{release}-07" if release.isdigit() else release) < date
+
+
+@cache
+def release_of(framework: str, release: str) -> Release:
+    known = FRAMEWORKS[framework]
+    changes = [known.before[date] for date in sorted(known.before, reverse=True) if is_before(release, date)]
+
+    def merged(section: str) -> dict[str, Any]:
+        values = {name: value for each in (known.latest, *changes) for name, value in each.get(section, {}).items()}
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+    return Release(merged("defaults"), merged("tuned"), Software(framework, **merged("behaviour")))
+
+
+BARE_KERNELS = release_of("pytorch", "latest").behaviour
 """moesim's own measuring stack."""
-SOFTWARE_SCOPES = (*FRAMEWORKS, *dict.fromkeys(each.scope for one in FRAMEWORKS.values() for each in one.profiles))

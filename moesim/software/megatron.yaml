@@ -11,11 +11,36 @@ runs:
   shared_expert_overlap: true
   expert_tp: true
   drops_tokens: true
+  switches:
+    compile: [false]
+    attention_kernel: [cudnn, flash2, flash3, flash4]
+    loss_kernel: [plain, fused]
+    master_weights: [true]
+# Those of a Megatron-Bridge or NeMo recipe. Megatron-LM's bare flags fuse less, which `moesim import` reads.
+defaults:
+  layout: even
+  attention_kernel: cudnn
+  expert_kernel: grouped
+  loss_kernel: fused
+  permute_fusion: true
+  unfused: [mla_rope, router, upcast]
+  fp8_param_gather: true
+tuned:
+  dispatcher: [alltoall, deepep, hybridep]
+  a2a_overlap: [false, true]
+  unfused: [none]
+  cpu_binding: [true]
 behaviour:
   keeps_placeholder_gradients: true
-profiles:
-  - {scope: megatron-2025, before: "2026"}
-  - {scope: megatron-2026, since: "2026"}
-  # MXFP8 experts run as one fused kernel chain: first where whole iterations were captured, later everywhere.
-  - {scope: megatron-fused, since: "2026", precision: mxfp8, cuda_graphs: full_iteration}
-  - {scope: megatron-fused, since: "2026-06", precision: mxfp8}
+  grouped_gemm: streams
+  unfused_permutes: chunks
+  sums_in_fp32: true
+  plain_loss: vocab_parallel
+before:
+  "2026":
+    tuned: {dispatcher: [alltoall], a2a_overlap: [false]}
+    behaviour: {pads_fp8_rows: true}
+  "2025-08":
+    tuned: {unfused: [mla_rope+router+upcast]}
+  "2025-03":
+    defaults: {permute_fusion: false}

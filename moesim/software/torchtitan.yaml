@@ -8,9 +8,43 @@ runs:
   cuda_graphs: [full_iteration]
   rank_orders: [tp-cp-ep-dp-pp]
   uneven_rounds: true
+  switches:
+    expert_kernel: [grouped, loop]
+    loss_kernel: [plain, chunked]
+    permute_fusion: [false]
 defaults:
   zero: 3
+  layout: count-embedding-and-loss
+  attention_kernel: sdpa
+  loss_kernel: chunked
+  permute_fusion: false
+  unfused: [cast, router]
+  fp8_param_gather: false
+tuned:
+  compile: [true]
+  fp8_param_gather: [true]
 behaviour:
   trains_mtp: false
   fp32_router_input: true
-  recompute_stops_early: true
+  fsdp2: true
+  plain_loss: compiled
+  selective_keeps: [gemms, all_to_alls, expert_outputs]
+before:
+  "2026-11":
+    defaults: {unfused: [activation, cast, mla_rope, rope, router]}
+    behaviour: {plain_loss: eager, selective_keeps: [all_to_alls]}
+  "2026-10":
+    defaults: {attention_kernel: flex}
+  "2026-05":
+    defaults: {loss_kernel: plain}
+  "2026-03":  # only some models' policies kept the all-to-alls
+    defaults: {attention_kernel: sdpa}
+    behaviour: {selective_keeps: [], fp32_router_input: false, compiles_permutes: false}
+  "2025-10":
+    behaviour: {sdpa_runs_cudnn_on: [blackwell]}
+  "2025-08":
+    behaviour: {recompute_stops_early: true}
+  "2025-07":  # PyTorch's RMSNorm was not yet one kernel
+    defaults: {unfused: [activation, cast, mla_rope, norm, rope, router]}
+  "2025-04":
+    behaviour: {compiled_loss: eager}

@@ -22,6 +22,7 @@ from moesim.train.recompute import recomputation
 
 PHASES = ("F", "R", "B", "W")
 GRAPH_REPLAY_LAUNCHES = 3
+PROXY_TRIPS = 3  # the counts travel between two barriers
 _LAYER_SCOPES = ("attn", "mlp", "moe_router", "moe_preprocess", "moe")
 
 
@@ -35,9 +36,13 @@ class Host(NamedTuple):
     sync_s: float | None = None
     """After the token counts are ready; None if the host need not read them before it dispatches."""
     serial_share: float = 0.0
+    pace: float = 1.0
+    """Its time over that of a process that may run on any core."""
+    checkpoint_s: float = 0.0
+    """To swap the random state and enter autograd again, for each stretch that is recomputed."""
 
 
-def host_of(plan: Plan, c: Constants, has_capacity: bool, padded: bool) -> Host:
+def host_of(plan: Plan, c: Constants, has_capacity: bool, padded: bool, through_proxy: bool) -> Host:
     if "full_iteration" in plan.cuda_graphs:
         return Host(frozenset({*_LAYER_SCOPES, "ends"}), serial_share=c.host_serial_share)
     graphed: set[str] = set(plan.cuda_graphs)
@@ -51,8 +56,12 @@ def host_of(plan: Plan, c: Constants, has_capacity: bool, padded: bool) -> Host:
         graphed=frozenset(graphed),
         graph_replay_s=GRAPH_REPLAY_LAUNCHES * c.launch_us * host_us,
         scheduling_s=c.overlap_node_us * host_us if plan.a2a_overlap else 0.0,
-        sync_s=c.sync_us * host_us if reads_counts else None,
+        sync_s=c.sync_us * host_us + (PROXY_TRIPS * c.proxy_trip_us * US if through_proxy else 0)
+        if reads_counts
+        else None,
         serial_share=c.host_serial_share,
+        pace=c.bound_host_share if plan.cpu_binding else 1.0,
+        checkpoint_s=c.checkpoint_us * host_us,
     )
 
 
@@ -166,6 +175,8 @@ class BlockCosts:
             work.host_s += 0 if graphed else host.scheduling_s
         else:
             work.host_s += host.scheduling_s + (host.graph_replay_s if graphed else 0)
+            work.host_s += host.checkpoint_s if phase == "R" and not graphed else 0
+        work.host_s *= host.pace
         return work
 
     def _hidden_s(self, task: Task, beside: tuple[Task, ...]) -> Seconds:
@@ -184,7 +195,7 @@ class BlockCosts:
                     hidden_s = self._hidden_s(task, tasks)
                     yield Piece(f"{operator.name} {task.op}", part, seconds - hidden_s, hidden_s)
                     continue
-                casts = isinstance(task, Memory) and task.purpose.endswith("cast")
+                casts = isinstance(task, Memory) and task.casts
                 name, part = (
                     f"{operator.name} cast" if casts else operator.name,
                     "recompute" if work.phase == "R" else part,

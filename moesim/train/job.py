@@ -18,7 +18,7 @@ from moesim.hardware.routes import Ring, ring_of
 from moesim.hardware.topology import Topology, constants_for
 from moesim.model.architecture import Model
 from moesim.model.blocks import Block, model_blocks
-from moesim.model.layout import AUTO, Layout, even_layout, is_layout_string, parse_layout
+from moesim.model.layout import AUTO, COUNT_ENDS, Layout, even_layout, is_layout_string, parse_layout
 from moesim.model.operators import Shard, whole_sequences
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Kernel, TokenExchange
 from moesim.routing.demand import Batch, Demand, capacity_rows
@@ -27,6 +27,7 @@ from moesim.routing.pool import sample_demand
 from moesim.routing.spec import Routing
 from moesim.routing.traffic import Traffic, route
 from moesim.train.block_costs import BlockCosts, host_of
+from moesim.train.kernels import kernels_of
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.support import unsupported
 from moesim.train.rank_groups import Pipeline, RankGroup, Replicas, first_group, pipelines, replicas
@@ -101,6 +102,8 @@ class Job:
     def shard(self) -> Shard:
         plan, dispatcher, spread = self.plan, self.dispatcher, self.plan.ep > 1
         arrives_in_order = dispatcher.sender_permutes and self.local_experts == 1
+        kernels = kernels_of(plan, self.topology.generation)
+        indexes = kernels.permutes == "indexing" and kernels.experts != "loop"  # to pad each expert's rows
         return Shard(
             whole_sequences(plan.micro_batch, plan.seq_len),
             *(plan.tp, plan.cp, plan.etp, plan.sequence_parallel),
@@ -111,11 +114,14 @@ class Job:
             grad_bytes=self.grad_bytes + (BF16_BYTES if plan.scatters_every_micro_batch else self.grad_bytes),
             exchanges_tokens=spread,
             sender_permutes=dispatcher.sender_permutes or not spread,
-            receiver_permutes=dispatcher.receiver_permutes and spread and not arrives_in_order,
-            arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if plan.etp > 1 else 1,
+            receiver_permutes=(dispatcher.receiver_permutes and spread and not arrives_in_order) or indexes,
+            arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if spread else 1,
             fp8_dispatch=self.fp8_dispatch and spread,
             fp8_saves=self.software.fp8_saves,
             fp32_router_input=self.software.fp32_router_input,
+            gathers_tokens=plan.dispatcher == "allgather" and spread,
+            sums_in_fp32=self.software.sums_in_fp32,
+            kernels=kernels,
         )
 
     @cached_property
@@ -131,9 +137,9 @@ class Job:
     def layout(self) -> Layout:
         if is_layout_string(self.plan.layout):
             return parse_layout(self.plan.layout)
-        if self.plan.layout.strip().lower() == AUTO:
+        if (name := self.plan.layout.strip().lower()) == AUTO:
             return balanced_layout(self.model, self.plan)
-        return even_layout(self.model, self.plan.stages)
+        return even_layout(self.model, self.plan.stages, counts_ends=name == COUNT_ENDS)
 
     @cached_property
     def stage_positions(self) -> list[range]:
@@ -241,7 +247,8 @@ class Job:
     def costs(self, group: RankGroup, routed: bool = True) -> BlockCosts:
         """Unless `routed`, no routing is sampled, and the routed experts have no price."""
         if (group, routed) not in self._costs:
-            host = host_of(self.plan, self.constants, self.routing.capacity_factor is not None, bool(self.padded_rows))
+            drops, proxied = self.routing.capacity_factor is not None, self._dispatches_through_proxy
+            host = host_of(self.plan, self.constants, drops, bool(self.padded_rows), proxied)
             tokens = (self._routed, self.plan.dispatcher, self.dispatcher_sms) if routed else None
             # Equal shards give the same block objects, so the last block stands for them all.
             key = ("costs", self.gpu, self.wiring, self.blocks[-1], group, self.grid.group_size, host, tokens)
@@ -249,6 +256,15 @@ class Job:
                 key, lambda: BlockCosts(self._pricer(group, routed), host, self.grid.group_size, group.slowdown)
             )
         return self._costs[group, routed]
+
+    @cached_property
+    def ep_domains(self) -> int:
+        """NVLink domains that an expert-parallel group spans."""
+        return int(domains_of(self.wiring, self.first_group.ep_groups[0])[-1]) + 1
+
+    @property
+    def _dispatches_through_proxy(self) -> bool:
+        return self.network.needs_proxy and self.dispatcher.gpu_posts_rdma and self.ep_domains > 1
 
     def _pricer(self, group: RankGroup, routed: bool) -> Pricer:
         pricer = Pricer(self.gpu, self.network, {"tp": group.tp, "cp": group.cp, "etp": group.etp})

@@ -23,11 +23,16 @@ class StageMemory(NamedTuple):
     """[ranks]: the most that one block keeps."""
     scratch: Bytes
     """[ranks]: the most that one block's backward needs besides."""
+    restored: Bytes
+    """[ranks]: how much of that is there only because it was recomputed."""
+    layer_scratch: Bytes
+    """[ranks]: as `scratch`, without the loss."""
 
 
 def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
     """`rank_rows` is [routing samples, ranks]."""
-    kept, (one_layer, scratch) = np.zeros((1, rank_rows.shape[1])), np.zeros((2, rank_rows.shape[1]))
+    kept = np.zeros((1, rank_rows.shape[1]))
+    one_layer = scratch = unrecomputed = layer_scratch = kept[0]
     deferred = kept
     blocks, samples = job.stage_blocks[stage], job.stage_samples(stage)
     moe_blocks = [block for block in blocks if block.moe]
@@ -38,13 +43,14 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
         kept = kept + blocks.count(block) * plan.kept.bytes + plan.kept.row_bytes * rows.sum(0)
         waiting = held_for_weights(block)
         deferred = deferred + blocks.count(block) * waiting.bytes + waiting.row_bytes * rows.sum(0)
-        one_layer = np.maximum(one_layer, plan.kept.bytes + plan.kept.row_bytes * most_rows)
+        one_layer = np.maximum(one_layer, plan.kept.at(most_rows))
         if block is job.blocks[-1]:  # the logits are freed before any layer's backward begins
-            scratch = scratch - plan.kept.bytes
-        scratch = np.maximum(scratch, plan.scratch.bytes + plan.scratch.row_bytes * most_rows)
-    residual_bytes = job.plan.tokens_per_rank * job.model.hidden * BF16_BYTES
-    scratch += 2 * residual_bytes  # the gradients that enter and leave the block
-    return StageMemory(kept, np.maximum(deferred, kept), one_layer, scratch)
+            layer_scratch, scratch, unrecomputed = scratch, scratch - plan.kept.bytes, unrecomputed - plan.kept.bytes
+        scratch = np.maximum(scratch, plan.scratch.at(most_rows))
+        unrecomputed = np.maximum(unrecomputed, plan.scratch.at(most_rows) - plan.restored.at(most_rows))
+    passing = 2 * job.plan.tokens_per_rank * job.model.hidden * BF16_BYTES  # the gradients that enter and leave a block
+    deferred = np.maximum(deferred, kept)
+    return StageMemory(kept, deferred, one_layer, scratch + passing, scratch - unrecomputed, layer_scratch + passing)
 
 
 def buffer_bytes(job: Job, blocks: Iterable[Block]) -> float:

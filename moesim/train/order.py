@@ -31,13 +31,12 @@ class OverlapOptions(NamedTuple):
     gathers: bool = False
     scatters: bool = False
     prefetches: bool = False
-    stops_early: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> "OverlapOptions":
         sharded = (plan.gathers_every_micro_batch, plan.scatters_every_micro_batch, plan.dp_overlap)
         overlaps = (plan.a2a_overlap, plan.shared_expert_overlap)
-        return cls(*overlaps, plan.recompute, *sharded, plan.software.recompute_stops_early)
+        return cls(*overlaps, plan.recompute, *sharded)
 
 
 Steps = list[tuple[str, str, bool]]
@@ -73,7 +72,8 @@ def _forward(phase: str, options: OverlapOptions) -> Steps:
 
 
 def _backward(block: Block, weights: bool, options: OverlapOptions) -> Steps:
-    repeats = recomputation(block, options.recompute).repeats_all_to_all
+    recomputed = recomputation(block, options.recompute)
+    repeats = recomputed.repeats_all_to_all
 
     def of(segment: str, independent: bool = False) -> Steps:
         return [(segment, phase, independent) for phase in ("B" if repeats else "RB")]
@@ -88,7 +88,7 @@ def _backward(block: Block, weights: bool, options: OverlapOptions) -> Steps:
         middle = combine + of("shared", True) + of("experts") + weight("experts") + dispatch + weight("shared")
     else:
         middle = of("shared") + weight("shared") + combine + of("experts") + weight("experts") + dispatch
-    again = _forward("R", options)[: -2 if options.stops_early else None] if repeats else []
+    again = [step for step in _forward("R", options) if step[0] in recomputed.rerun] if repeats else []
     return again + of("tail") + middle + of("main") + weight("main")
 
 

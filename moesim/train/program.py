@@ -132,11 +132,15 @@ def _holdings(actions: list[Action], stages: list[int]) -> NDArray[np.int64]:
 
 
 def peak_held(
-    rank: RankProgram, holdings: list[NDArray[np.float64]], pair_extra: NDArray[np.float64]
+    rank: RankProgram,
+    holdings: list[NDArray[np.float64]],
+    pair_extra: NDArray[np.float64],
+    restored: NDArray[np.float64],
 ) -> NDArray[np.float64]:
     """The most held at once, for each column of `holdings`, which are [samples, columns].
 
     A pair frees one chunk layer by layer while it fills another, so it holds only `pair_extra` more than at its ends.
+    The caller adds what recomputation has `restored`; a chunk that holds all it needs for W has no more of that.
     """
     samples = max(len(each) for each in holdings)
     sizes = np.zeros((len(holdings) + 1, samples, holdings[0].shape[1]))
@@ -144,4 +148,7 @@ def peak_held(
         sizes[at] = each
     gained, freed = (sizes[events[:, 0], events[:, 1] % samples] for events in (rank.acquired, rank.released))
     after = np.cumsum(gained - freed, axis=0)
-    return (np.maximum(after, after - gained + freed) + rank.paired * pair_extra).max(0)
+    before = after - gained + freed
+    if restored.any() and (defers := rank.acquired[:, :1] % 2 * (rank.acquired[:, :1] > 0)).any():
+        after, before = after - defers * restored, before - (rank.released[:, :1] % 2) * restored
+    return (np.maximum(after, before) + rank.paired * pair_extra).max(0)

@@ -1,17 +1,22 @@
 """What a recompute choice runs again, and what it no longer keeps."""
 
+from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import cycle, pairwise
+from typing import Any, NamedTuple
 
 from moesim.model.blocks import Block
-from moesim.model.operators import ALL_TO_ALLS, Operator
-from moesim.model.tasks import BF16_BYTES, Attention, Gemm, GroupedGemm
+from moesim.model.operators import Operator
+from moesim.model.tasks import BF16_BYTES, Attention, Collective, Gemm, GroupedGemm, Task, TokenExchange
 
 
 class Size(NamedTuple):
     bytes: float
     row_bytes: float
     """More for each expert row."""
+
+    def at(self, rows: Any) -> Any:
+        return self.bytes + self.row_bytes * rows
 
 
 class Recomputation(NamedTuple):
@@ -21,6 +26,8 @@ class Recomputation(NamedTuple):
     """From forward until backward."""
     scratch: Size
     """On top of that, while this block's backward runs."""
+    restored: Size
+    """The part of `scratch` that recomputation brings back."""
 
     @property
     def repeats_all_to_all(self) -> bool:
@@ -35,19 +42,22 @@ def _saved(operators: list[Operator]) -> Size:
 def recomputation(block: Block, modules: tuple[str, ...]) -> Recomputation:
     operators, chosen = list(block.operators), set(modules) if block.is_layer else set()
     if "full" in chosen:
-        rerun, kept = operators, Size(operators[0].saved_bytes, 0)
+        rerun, kept = _needed_by_backward(block), Size(block.input_bytes, 0)
     elif "selective" in chosen:
-        rerun, kept = _selective(operators)
+        rerun, kept = _selective(block)
     else:
         rerun = [op for op in operators if chosen.intersection(op.rerun_by)]
         kept = _saved([op for op in operators if not chosen.intersection(op.freed_by)])
     everything = _saved(operators)
+    restored = Size(max(everything.bytes - kept.bytes, 0), max(everything.row_bytes - kept.row_bytes, 0))
     scratch = Size(
-        max(everything.bytes - kept.bytes, 0) + max(op.scratch_bytes for op in operators),
-        max(everything.row_bytes - kept.row_bytes, 0) + max(op.scratch_row_bytes for op in operators),
+        restored.bytes + max(op.scratch_bytes for op in operators),
+        restored.row_bytes + max(op.scratch_row_bytes for op in operators),
     )
-    segments = dict.fromkeys(op.segment for op in rerun)
-    return Recomputation({name: tuple(op for op in rerun if op.segment == name) for name in segments}, kept, scratch)
+    by_segment: dict[str, tuple[Operator, ...]] = {
+        name: tuple(op for op in rerun if op.segment == name) for name in dict.fromkeys(op.segment for op in rerun)
+    }
+    return Recomputation(by_segment, kept, scratch, restored)
 
 
 @lru_cache(maxsize=1024)
@@ -62,17 +72,39 @@ def held_for_weights(block: Block) -> Size:
     return Size(size, row_size)
 
 
-def _selective(operators: list[Operator]) -> tuple[list[Operator], Size]:
-    """torchtitan's policy keeps the results of attention, of every other GEMM, and of the dispatch."""
-    gemms = [(op, kernel) for op in operators for kernel in op.forward if isinstance(kernel, Gemm)][::2]
-    cores = [at for at, op in enumerate(operators) if any(isinstance(kernel, Attention) for kernel in op.forward)]
-    spared = (
-        {op for op, _ in gemms}
-        | {operators[at] for at in cores}
-        | {op for op in operators if op.segment in ALL_TO_ALLS}
-    )
-    results = sum(gemm.m * gemm.n * BF16_BYTES for _, gemm in gemms) + sum(
-        operators[at + 1].saved_bytes for at in cores
-    )
-    dispatched = next((op.saved_row_bytes for op in operators if op.saved_row_bytes), 0)
-    return [op for op in operators if op not in spared], Size(operators[0].saved_bytes + results, dispatched)
+def _needed_by_backward(block: Block) -> list[Operator]:
+    """An operator saves its inputs, so the last one that saves need not run itself."""
+    operators = list(block.operators)
+    if not block.checkpointing.stops_early:
+        return operators
+    return operators[: max(at for at, op in enumerate(operators) if op.saved_bytes or op.saved_row_bytes)]
+
+
+def _selective(block: Block) -> tuple[list[Operator], Size]:
+    """torchtitan's policies keep the results of the costly tasks, and run all others again."""
+    keeps, needed = block.checkpointing.selective_keeps, _needed_by_backward(block)
+    keeps_gemm = cycle((True,) if "gemms" in keeps else (True, False))
+    rerun, size, row_size = [], float(block.input_bytes), 0.0
+    for op, following in pairwise((*block.operators, block.operators[-1])):
+        again: list[Task] = []
+        for task in op.forward:
+            match task:
+                case Gemm() if op.name != "router" or "gemms" in keeps:
+                    kept_columns = task.n * sum(part for part in op.parts if next(keeps_gemm)) // sum(op.parts)
+                    size += task.m * kept_columns * BF16_BYTES
+                    if kept_columns < task.n:
+                        again.append(task._replace(n=task.n - kept_columns))
+                case Attention():
+                    size += following.saved_bytes
+                    break
+                case Collective(op="reduce_scatter", group="tp"):
+                    size += block.input_bytes
+                case TokenExchange() if "all_to_alls" in keeps:
+                    row_size += task.width * BF16_BYTES
+                case GroupedGemm() if op.name == "expert down" and "expert_outputs" in keeps:
+                    row_size += task.out_features * BF16_BYTES
+                case _:
+                    again.append(task)
+        if again and op in needed:
+            rerun.append(replace(op, forward=tuple(again)))
+    return rerun, Size(size, row_size)

@@ -8,15 +8,18 @@ import numpy as np
 from moesim.base.errors import InputError
 from moesim.base.units import GIB
 from moesim.routing.placement import count_slots
+from moesim.train.allocator import Unallocated, unallocated_bytes
 from moesim.train.chunks import Chunks, ChunkTime
 from moesim.train.job import Job, Setup
 from moesim.train.memory import StageMemory, buffer_bytes, stage_memory
 from moesim.train.plan.defaults import complete_plan, degree_candidates
-from moesim.train.program import compile_program, peak_held
+from moesim.train.program import RankProgram, compile_program, peak_held
 from moesim.train.rank_groups import Pipeline, RankGroup
 from moesim.train.run import Run
 from moesim.train.shared import Shared
 from moesim.train.weights import RankWeights
+
+NEAR_LIMIT = 0.03
 
 
 class RankMemory(NamedTuple):
@@ -24,6 +27,7 @@ class RankMemory(NamedTuple):
 
     parts_bytes: dict[str, float]
     ep_rank: int
+    unallocated: Unallocated
 
     @property
     def gib(self) -> float:
@@ -53,21 +57,45 @@ class Step:
                 if key not in by_content:
                     by_content[key] = stage_memory(job, stage, rows)
                 stages.append(by_content[key])
-            activations = peak_held(
-                rank,
-                [size for each in stages for size in (each.kept, each.deferred)],
-                np.max([each.one_layer for each in stages], 0),
-            )
-            scratch = np.max([each.scratch for each in stages], 0)
-            most_loaded = int((activations + scratch).argmax())
-            buffers = buffer_bytes(job, (block for stage in rank.stages for block in job.stage_blocks[stage]))
-            parts = {"activations": float(activations[most_loaded]), "workspace": float(scratch[most_loaded]) + buffers}
-            found.append(RankMemory(weights.state_bytes() | parts, most_loaded))
+            found.append(self._rank_memory(rank, weights, stages))
         return found
+
+    def _rank_memory(self, rank: RankProgram, weights: RankWeights, stages: list[StageMemory]) -> RankMemory:
+        job, state = self.job, weights.state_bytes()
+        one_layer, scratch, restored, layer_scratch = np.max([each[2:] for each in stages], 0)
+        holdings = [size for each in stages for size in (each.kept, each.deferred)]
+        activations = peak_held(rank, holdings, one_layer, restored)
+        passing = activations + scratch
+        if job.software.fsdp2 and job.plan.gathers_every_micro_batch and job.micro_batches == 1 and job.plan.pp == 1:
+            # Gradients fill up while activations drain, so the peak is at one end of backward.
+            shards = weights.shard * job.grad_bytes
+            if passing.max() > (one_layer + layer_scratch).max() + shards:
+                state["gradients"] = max(state["gradients"] - shards, 0)
+            else:
+                activations, scratch = one_layer, layer_scratch
+        at = int((activations + scratch).argmax())
+        blocks = [block for stage in rank.stages for block in job.stage_blocks[stage]]
+        parts = {"activations": float(activations[at]), "workspace": float(scratch[at]) + buffer_bytes(job, blocks)}
+        unallocated = unallocated_bytes(job, float(passing[at]), any(block.moe for block in blocks))
+        return RankMemory(state | parts, at, unallocated)
 
     @property
     def peak_memory_gib(self) -> float:
+        """Allocated."""
         return max(rank.gib for rank in self.memory)
+
+    @property
+    def least_reserved_gib(self) -> float:
+        return max(rank.gib + rank.unallocated.least / GIB for rank in self.memory)
+
+    @property
+    def wanted_gib(self) -> float:
+        """Reserved on a GPU with room to spare."""
+        return max(rank.gib + rank.unallocated.wanted / GIB for rank in self.memory)
+
+    @property
+    def peak_reserved_gib(self) -> float:
+        return max(min(self.wanted_gib, self.memory_limit_gib), self.least_reserved_gib)
 
     @property
     def memory_limit_gib(self) -> float:
@@ -75,7 +103,13 @@ class Step:
 
     @property
     def fits(self) -> bool:
-        return self.peak_memory_gib <= self.memory_limit_gib
+        return self.peak_reserved_gib <= self.memory_limit_gib
+
+    @property
+    def is_near_limit(self) -> bool:
+        """It fits only if the allocator keeps emptying its cache, or by less than the error of this prediction."""
+        room_gib = self.memory_limit_gib - self.least_reserved_gib
+        return self.fits and (self.wanted_gib > self.memory_limit_gib or room_gib < NEAR_LIMIT * self.memory_limit_gib)
 
     def chunks_of(self, pipeline: Pipeline, explain: bool = False) -> list[ChunkTime]:
         """For each kind of action in the program."""
@@ -135,4 +169,4 @@ def prepare(setup: Setup, shared: Shared | None = None, fold: bool = True) -> St
         steps.append(step)
     if not steps:
         raise errors[0]
-    return min(steps, key=lambda step: step.peak_memory_gib)
+    return min(steps, key=lambda step: step.peak_reserved_gib)

@@ -45,7 +45,7 @@ class RankWeights:
         return own if block.is_layer else Parameters(own.dense + table_parameters(self.job.model, self.job.plan.tp), 0)
 
     def gather(self, parameters: Parameters) -> Price:
-        return self._price(self._sharded("all_gather", parameters, BF16_BYTES))
+        return self._price(self._sharded("all_gather", parameters, self.gathered_bytes))
 
     def scatter(self, parameters: Parameters) -> Price:
         return self._price(self._sharded("reduce_scatter", parameters, self.job.grad_bytes))
@@ -83,24 +83,44 @@ class RankWeights:
         return job.shared.get(("weights", job.gpu, *groups.values()), lambda: Pricer(job.gpu, job.network, groups))
 
     @property
+    def gathered_bytes(self) -> int:
+        """MXFP8 has a copy in each layout, so it travels in BF16."""
+        plan = self.job.plan
+        return 1 if plan.gathers_fp8 and plan.precision != "mxfp8" else BF16_BYTES
+
+    @property
+    def updated_bytes(self) -> int:
+        """Of a weight as the optimizer sees it."""
+        return FP32_BYTES if self.job.plan.master_weights else BF16_BYTES
+
+    @property
     def moment_bytes(self) -> int:
         return 2 * (FP32_BYTES if self.job.plan.optimizer_precision == "fp32" else BF16_BYTES)
 
     def optimizer_s(self) -> float:
         """The gradient norm, Adam, the copy back to BF16, zeroing the gradients, and casting weights for FP8."""
         job = self.job
-        updated = self.shard * (2 * (FP32_BYTES + self.moment_bytes) + 2 * job.grad_bytes + FP32_BYTES + BF16_BYTES)
-        whole = sum(self.total) * (job.grad_bytes + (4 if job.plan.precision != "bf16" else 0))
+        copied = FP32_BYTES + BF16_BYTES if job.plan.master_weights else 0
+        updated = self.shard * (2 * (self.updated_bytes + self.moment_bytes) + 2 * job.grad_bytes + copied)
+        held = self.shard if job.plan.gathers_every_micro_batch else sum(self.total)
+        whole = held * (job.grad_bytes + (4 if job.plan.precision != "bf16" else 0))
         return self._pricer.price(Memory(updated + whole, access="adam", launches=ADAM_LAUNCHES)).seconds
 
+    @cached_property
+    def largest_block(self) -> int:
+        """The most parameters that FSDP gathers at once."""
+        blocks = {block for stage in self.by_stage for block in self.job.stage_blocks[stage]}
+        return max((sum(self.of_block(block)) for block in blocks), default=0)
+
     def state_bytes(self) -> dict[str, float]:
-        """FP8 recipes keep a row-wise and a column-wise copy in place of the BF16 weight, so the size is the same."""
-        job, whole = self.job, sum(self.total)
-        blocks = {block for stage in self.by_stage for block in job.stage_blocks[stage]}
-        largest = max((sum(self.of_block(block)) for block in blocks), default=0)
+        """FP8 keeps a row-wise and a column-wise copy of a weight: in place of the BF16 one, or else beside it."""
+        job, plan, whole = self.job, self.job.plan, sum(self.total)
         weights, gradients = whole * BF16_BYTES, float(whole * job.grad_bytes)
-        if job.plan.gathers_every_micro_batch:  # the block in use and the one prefetched; shards are the master weights
-            weights = min(2 * largest, whole) * BF16_BYTES
-        if job.plan.scatters_every_micro_batch:
-            gradients = min(self.shard + largest, whole) * job.grad_bytes
-        return {"weights": weights, "gradients": gradients, "optimizer": self.shard * (FP32_BYTES + self.moment_bytes)}
+        if plan.gathers_every_micro_batch:  # the block in use, the one prefetched, and FSDP2's buffer for it
+            weights = min((3 if job.software.fsdp2 else 2) * self.largest_block, whole) * BF16_BYTES
+        elif plan.precision != "bf16" and not plan.fp8_param_gather:
+            weights *= 2
+        if plan.scatters_every_micro_batch:
+            gradients = min(self.shard + self.largest_block, whole) * job.grad_bytes
+        own_copy = self.updated_bytes if plan.master_weights or plan.fsdp else 0
+        return {"weights": weights, "gradients": gradients, "optimizer": self.shard * (own_copy + self.moment_bytes)}

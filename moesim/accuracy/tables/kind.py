@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from moesim.base.schema import Record
 from moesim.hardware.topology import Topology
+from moesim.software.frameworks import BARE_KERNELS
 
 
 class Predictor(NamedTuple):
@@ -13,8 +14,8 @@ class Predictor(NamedTuple):
 
     values: Callable[[Topology], dict[str, float]]
     details: Callable[[Topology], dict[str, Any]] | None = None
-    software_scopes: tuple[str, ...] = ()
-    """Of the constants that it uses, if not those of the bare kernels."""
+    framework: str = BARE_KERNELS.name
+    """The scope of the software constants that it uses."""
 
 
 class TableKind(NamedTuple):
@@ -32,6 +33,8 @@ class TableKind(NamedTuple):
     """The measured columns of a row that calibration uses; None for all."""
     noise: float = 0.02
     """Relative scatter of one measurement, which weighs it against the constants' priors."""
+    labels: tuple[str, ...] = ()
+    """Columns that say how to fit or score a row, and that no prediction sees."""
 
 
 def direct(predict: Callable[[Any, Topology], dict[str, float]]) -> Callable[[Any, Topology, Path], Predictor]:

@@ -31,7 +31,7 @@ def _launch(row: LaunchRow, topology: Topology) -> dict[str, float]:
         return {"time_us": pricer.gpu.constants.sync_us * pricer.gpu.constants.host_slowdown}
     operators = {
         "linear": [linear(shard, "linear", 1, 1, None)],
-        "norm": [norm("norm", 1, 1)],
+        "norm": [norm(shard, "norm", 1, 1)],
         "mlp": Mlp(1, 1).projections(shard, "mlp", "mlp"),
     }[row.operator]
     kernels = [kernel for op in operators for kernel in (*op.forward, *op.backward, *op.weight)]

@@ -81,7 +81,7 @@ KINDS = (
         "dualpipe_profile",
         PhaseRow,
         ("span_us", "gemm_busy_us", "flash_us", "transfer_us"),
-        lambda row, topology, folder: Predictor(partial(_phase, row), software_scopes=("deepseek",)),
+        lambda row, topology, folder: Predictor(partial(_phase, row), framework="deepseek"),
         fitted=_fitted,
         noise=0.05,
     ),

@@ -5,8 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from moesim.accuracy.runs import MODEL_COLUMNS, RunRow, tuned_step, written_scenario
+from moesim.accuracy.runs import MODEL_COLUMNS, RunRow, is_tuned, written_scenario
 from moesim.accuracy.tables.kind import Predictor, TableKind
+from moesim.accuracy.tuned import tuned_step
 from moesim.base.units import setting
 from moesim.hardware.topology import Topology
 from moesim.results.simulate import summarise
@@ -15,16 +16,18 @@ from moesim.train.job import Job
 from moesim.train.shared import Shared
 from moesim.train.step import Step, prepare
 
+MEASURED = ("step_time_s", "peak_allocated_gib", "peak_reserved_gib")
+
 
 def _run(row: Any, topology: Topology, folder: Path) -> Predictor:
     written, shared = written_scenario(row, topology, folder), Shared()
-    tuned = tuned_step(written, shared).job
-    filled = [name for name in tuned.setup.plan.given() if name not in written.plan.model_fields_set]
-    notes = [f"plan.{name} = {setting(getattr(tuned.plan, name))}, as a tuned run would have it" for name in filled]
-    if tuned.model.experts and not row.routing and tuned.routing.policy == "balanced":
+    job = (tuned_step if is_tuned(row) else prepare)(written, shared).job
+    filled = [name for name in job.setup.plan.given() if name not in written.plan.model_fields_set]
+    notes = [f"plan.{name} = {setting(getattr(job.plan, name))}, as a tuned run would have it" for name in filled]
+    if job.model.experts and not row.routing and job.routing.policy == "balanced":
         notes.append("routing is balanced, as published benchmarks force it")
-    sizes = (f"{name}={getattr(row, name)}" for name in MODEL_COLUMNS[:3] if getattr(row, name))
-    return _predictor(tuned, " ".join([row.model, *sizes]), notes)
+    sizes = (f"{name}={getattr(row, name)}" for name in MODEL_COLUMNS[:-1] if getattr(row, name))
+    return _predictor(job, " ".join([row.model, *sizes]), notes)
 
 
 def _scenario(scenario: Scenario, topology: Topology, folder: Path) -> Predictor:
@@ -39,7 +42,7 @@ def _step_on(job: Job, hardware: Topology) -> Step:
 def _predictor(job: Job, model: str, notes: list[str]) -> Predictor:
     def values(hardware: Topology) -> dict[str, float]:
         step = _step_on(job, hardware)
-        return {"step_time_s": step.seconds, "peak_allocated_gib": step.peak_memory_gib}
+        return dict(zip(MEASURED, (step.seconds, step.peak_memory_gib, step.peak_reserved_gib), strict=True))
 
     def details(hardware: Topology) -> dict[str, Any]:
         result = summarise(_step_on(job, hardware))
@@ -58,24 +61,25 @@ def _predictor(job: Job, model: str, notes: list[str]) -> Predictor:
             "assumptions": notes + result.assumptions,
         }
 
-    return Predictor(values, details, job.software.scopes)
+    return Predictor(values, details, job.plan.framework)
 
 
 def _fitted(row: Any) -> tuple[str, ...]:
     """The steps that `moesim measure` times are composed from its kernels, so they stay tests."""
-    return () if row.framework.lower() == "pytorch" else ("step_time_s",)
+    return () if row.framework.lower() == "pytorch" else ("step_time_s", "peak_reserved_gib")
 
 
 KINDS = (
     TableKind(
         "runs",
         RunRow,
-        ("step_time_s", "peak_allocated_gib"),
+        MEASURED,
         _run,
         group=lambda row: row.model,
         section=lambda row: row.set.lower(),
         fitted=_fitted,
-        noise=0.03,
+        noise=0.05,
+        labels=("document", "doubt", "fits"),
     ),
 )
 # A step time measured for a scenario, given without a table.

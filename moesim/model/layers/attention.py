@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from moesim.model.operators import FP8_SAVED_BYTES, Operator, Shard, linear, norm, residual_add
+from moesim.model import eager
+from moesim.model.operators import FP8_SAVED_BYTES, Operator, Shard, linear, norm, residual_add, unfused
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Attention, Collective, Memory, Task
 
 
-def rotary_embedding(moved_bytes: float, launches: int) -> Operator:
+def fused_rope(moved_bytes: float, launches: int) -> Operator:
     kernel = Memory(moved_bytes, launches=launches)
     return Operator("rotary embedding", (kernel,), (kernel,))
 
@@ -27,7 +28,7 @@ class GroupedAttention:
         return "windowed" if self.window else ""
 
     def operators(self, shard: Shard) -> list[Operator]:
-        first = norm("attention norm", shard.residual_tokens, self.hidden)
+        first = norm(shard, "attention norm", shard.residual_tokens, self.hidden)
         first.rerun_by = ("layernorm",)
         projections = self._projections(shard)
         projections[0].freed_by += ("layernorm",)
@@ -44,10 +45,14 @@ class GroupedAttention:
         rotated = (heads + kv_heads) * self.qk_dim
         outputs = (rotated + kv_heads * self.v_dim) * shard.tp
         operators = [linear(shard, "qkv projection", self.hidden, outputs, "column")]
+        operators[0].parts = (heads * self.qk_dim, kv_heads * self.qk_dim, kv_heads * self.v_dim)
         if self.qk_norm:
-            operators += [norm("q norm", shard.tokens, heads * self.qk_dim, self.qk_dim)]
-            operators += [norm("k norm", shard.tokens, kv_heads * self.qk_dim, self.qk_dim)]
-        return [*operators, rotary_embedding(2 * shard.tokens * rotated * BF16_BYTES, launches=4)]
+            operators += [norm(shard, "q norm", shard.tokens, heads * self.qk_dim, self.qk_dim)]
+            operators += [norm(shard, "k norm", shard.tokens, kv_heads * self.qk_dim, self.qk_dim)]
+        if "rope" in shard.kernels.unfused:
+            sizes = (shard.tokens * count * self.qk_dim for count in (heads, kv_heads))
+            return operators + [unfused("rotary embedding", eager.ROPE, size) for size in sizes]
+        return [*operators, fused_rope(2 * shard.tokens * rotated * BF16_BYTES, launches=4)]
 
     def _core(self, shard: Shard) -> tuple[Operator, Operator]:
         """Attention itself, which keeps its inputs, and the output that it keeps too."""
@@ -56,7 +61,10 @@ class GroupedAttention:
         key_value = shard.tokens * kv_heads * (self.qk_dim + self.v_dim) * BF16_BYTES
         ring, split = (shard.cp, 1) if shard.cp_ring else (1, shard.cp)
         sizes = (heads // split, kv_heads // split, self.qk_dim, self.v_dim)
-        kernels = [Attention(each, *sizes, window=self.window, chunked=self.chunked, ring=ring) for each in shard.batch]
+        name = shard.kernels.attention
+        if name == "sdpa":  # its FlashAttention needs heads of one width
+            name = "flash2" if self.qk_dim == self.v_dim else "efficient"
+        kernels = [Attention(each, *sizes, False, self.window, self.chunked, ring, name) for each in shard.batch]
         forward: tuple[Task, ...] = tuple(kernels)
         backward: tuple[Task, ...] = tuple(kernel._replace(backward=True) for kernel in kernels)
         if ring > 1:  # keys circle the ring, in backward with their gradients; partial results are merged at each turn

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from moesim.model.layers.attention import GroupedAttention, rotary_embedding
-from moesim.model.operators import Operator, Shard, linear, norm
+from moesim.model import eager
+from moesim.model.layers.attention import GroupedAttention, fused_rope
+from moesim.model.operators import Operator, Shard, linear, norm, unfused
 from moesim.model.tasks import BF16_BYTES
 
 
@@ -15,17 +16,31 @@ class LatentAttention(GroupedAttention):
     rope_dim: int
 
     def _projections(self, shard: Shard) -> list[Operator]:
-        heads, _ = self._local_heads(shard)
         key_value = self.qk_dim - self.rope_dim + self.v_dim
-        down = [linear(shard, "latent projection", self.hidden, self.q_rank + self.kv_rank + self.rope_dim, None)]
-        down += [norm("latent norm", shard.residual_tokens, rank) for rank in (self.q_rank, self.kv_rank) if rank]
-        # Keys are assembled from their two parts, and values split off; queries are rotated in place.
-        assembled = heads * (key_value + self.qk_dim + self.v_dim + 2 * self.rope_dim)
-        up = [
-            linear(shard, "q up projection", self.q_rank or self.hidden, self.heads * self.qk_dim, "column"),
+        query = [linear(shard, "q up projection", self.q_rank or self.hidden, self.heads * self.qk_dim, "column")]
+        rest = [
             linear(shard, "kv up projection", self.kv_rank, self.heads * key_value, "column"),
-            rotary_embedding(shard.tokens * assembled * BF16_BYTES, launches=6),
+            *self._assemble(shard),
         ]
-        for operator in up:
+        for operator in query + rest:
             operator.rerun_by = ("mla_up_proj",)
-        return down + up
+        if self.q_rank:
+            query = self._latent(shard, "q", self.q_rank, self.q_rank) + query
+        latent = self._latent(shard, "kv", self.kv_rank + self.rope_dim, self.kv_rank)
+        latent[0].freed_by = ("layernorm",)
+        if not shard.fp8:
+            latent[0].saved_bytes = 0  # the query's projection keeps the same tensor
+        return query + latent + rest
+
+    def _latent(self, shard: Shard, name: str, width: int, rank: int) -> list[Operator]:
+        down = linear(shard, f"{name} down projection", self.hidden, width, None)
+        return [down, norm(shard, "latent norm", shard.residual_tokens, rank)]
+
+    def _assemble(self, shard: Shard) -> list[Operator]:
+        """Keys are joined from their two parts and values split off. Fused, the queries are rotated in place."""
+        heads = shard.tokens * self._local_heads(shard)[0]
+        if "mla_rope" in shard.kernels.unfused:
+            sizes = (heads * self.rope_dim, shard.tokens * self.rope_dim)
+            rotations = [unfused("rotary embedding", eager.ROPE, size) for size in sizes]
+            return [*rotations, unfused("join heads", eager.MLA_ASSEMBLY, heads * (2 * self.qk_dim + self.v_dim))]
+        return [fused_rope(heads * (2 * self.qk_dim + 2 * self.v_dim + self.rope_dim) * BF16_BYTES, launches=6)]

@@ -6,7 +6,7 @@ from moesim.model.operators import Operator, Shard, activation, linear, norm, pl
 
 
 def mlp_norm(shard: Shard, hidden: int) -> Operator:
-    operator = norm("mlp norm", shard.residual_tokens, hidden)
+    operator = norm(shard, "mlp norm", shard.residual_tokens, hidden)
     operator.rerun_by = ("layernorm",)
     return operator
 
@@ -28,4 +28,5 @@ class Mlp:
         act = activation(shard, self.gated, -(-self.width // shard.tp), tokens=shard.tokens)
         down = linear(shard, f"{name} down", self.width, self.hidden, "row")
         up.rerun_by, up.freed_by = (module,), ("layernorm",)
+        up.parts = (1, 1) if self.gated else (1,)
         return [up, act.within(module), down.within(module)]

@@ -6,13 +6,14 @@ from typing import Any
 from moesim.base.errors import divisors
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
-from moesim.model.layout import is_layout_string, parse_layout
-from moesim.software.frameworks import FRAMEWORKS
-from moesim.train.plan.fields import Plan
+from moesim.model.layout import AUTO, is_layout_string, parse_layout, splits_evenly
+from moesim.software.frameworks import release_of
+from moesim.train.plan.fields import SWITCHES, Plan
 from moesim.train.plan.legality import check_degrees, check_plan, check_written_layout
 from moesim.train.schedules import SCHEDULES
 
 MAX_DEFAULT_EP = 64
+CUDNN_GENERATIONS = ("hopper", "blackwell", "cpu")  # elsewhere, frameworks prefer FlashAttention
 
 
 def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots: int = 0) -> Plan:
@@ -32,7 +33,7 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
     check_degrees(so_far(), model, gpus, slots)
     check_written_layout(plan, model)
 
-    usual = FRAMEWORKS[plan.framework].defaults
+    usual = release_of(plan.framework, plan.release).defaults
     laid_out_vp = len(parse_layout(plan.layout)) // plan.pp if is_layout_string(plan.layout) else 0
     resolve(schedule=_schedule(plan, gpus, laid_out_vp, usual.get("schedule", "1f1b")))
     schedule = SCHEDULES[values["schedule"]]
@@ -51,6 +52,11 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
         optimizer_precision=usual.get("optimizer_precision", "fp32"),
         dp_overlap=usual.get("dp_overlap", True),
     )
+    resolve(**{name: usual[name] for name in SWITCHES if name in usual})
+    if values["attention_kernel"] == "cudnn" and topology.generation not in CUDNN_GENERATIONS:
+        resolve(attention_kernel="flash2")
+    if (stages := so_far().stages) > 1 and splits_evenly(model, stages, layout := usual.get("layout", AUTO)):
+        resolve(layout=layout)
     complete = so_far()
     check_plan(complete, model, topology, gpus, slots)
     return complete

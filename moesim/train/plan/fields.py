@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, Count, CountOrZero, Record, parse
 from moesim.cost.dispatch import DISPATCHERS
-from moesim.software.frameworks import FRAMEWORKS, Software
+from moesim.software.frameworks import FRAMEWORKS, Software, release_of
 from moesim.train.plan.rank_order import USUAL_ORDER, RankGrid, stride_of
 from moesim.train.schedules import SCHEDULES, Schedule
 
@@ -27,6 +27,13 @@ Recompute = Literal[
     "none", "full", "selective", "core_attn", "layernorm", "mla_up_proj", "moe_act", "mlp", "moe", "shared_experts"
 ]
 GraphScope = Literal["none", "on", "full_iteration", "attn", "mlp", "moe", "moe_router", "moe_preprocess"]
+AttentionKernel = Literal["cudnn", "flash2", "flash3", "flash4", "flex", "sdpa"]
+Unfused = Literal["none", "norm", "rope", "mla_rope", "activation", "router", "cast", "upcast"]
+SWITCHES = (
+    *("compile", "attention_kernel", "expert_kernel", "loss_kernel", "permute_fusion", "unfused", "master_weights"),
+    *("fp8_param_gather", "cpu_binding"),
+)
+"""The fields that describe the software."""
 
 
 def _names(value: Any) -> Any:
@@ -65,7 +72,9 @@ class Plan(Record):
 
     schedule: Annotated[ScheduleName, AnyCase] = Field("1f1b", description="The pipeline schedule.")
     layout: str = Field(
-        "auto", max_length=8192, description="A Megatron layout string, `count-embedding-and-loss`, or `auto`."
+        "auto",
+        max_length=8192,
+        description="A Megatron layout string; `even` or `count-embedding-and-loss` for equal stages; or `auto`.",
     )
 
     precision: Annotated[Precision, AnyCase] = Field("bf16", description="Precision of the layers' GEMMs.")
@@ -84,6 +93,28 @@ class Plan(Record):
     shared_expert_overlap: bool = Field(False, description="Shared experts overlap with the all-to-all.")
     tp_overlap: bool = Field(False, description="TP's gathers and scatters are pipelined with their GEMMs.")
     dp_overlap: bool = Field(True, description="Gradient and parameter traffic overlaps with compute.")
+
+    compile: bool = Field(False, description="`torch.compile` fuses whatever `unfused` names, and a plain loss.")
+    attention_kernel: Annotated[AttentionKernel, AnyCase] = Field(
+        "cudnn", description="`sdpa` is the kernel that PyTorch picks for the GPU and the heads."
+    )
+    expert_kernel: Annotated[Literal["grouped", "fused", "loop"], AnyCase] = Field(
+        "grouped", description="Grouped GEMMs; those with the activation and casts fused in; or a loop over experts."
+    )
+    loss_kernel: Annotated[Literal["plain", "fused", "chunked"], AnyCase] = Field(
+        "fused", description="On FP32 logits; one kernel on BF16 logits; or on an eighth of the logits at a time."
+    )
+    permute_fusion: bool = Field(True, description="Tokens are sorted by fused kernels, and not by indexing.")
+    unfused: Annotated[tuple[Unfused, ...], BeforeValidator(_names)] = Field(
+        (),
+        description="What runs as PyTorch's own operators and not as one kernel. `cast` is to FP8, and `upcast` "
+        "that of the logits to FP32 before a fused loss.",
+    )
+    master_weights: bool = Field(True, description="The optimizer updates an FP32 copy of the weights.")
+    fp8_param_gather: bool = Field(True, description="FP8 weights are gathered and kept in FP8, with no BF16 copy.")
+    cpu_binding: bool = Field(
+        False, description="Each rank is pinned to the cores beside its GPU, so it launches faster."
+    )
 
     framework: Annotated[FrameworkName, AnyCase] = Field("megatron", description="Sets software costs and defaults.")
     release: str = Field("latest", description="The framework's date, as `2025`, `2025-09` or `2025.09`.")
@@ -141,7 +172,7 @@ class Plan(Record):
 
     @property
     def software(self) -> Software:
-        return FRAMEWORKS[self.framework].software(self.release, self.precision, self.cuda_graphs)
+        return release_of(self.framework, self.release).behaviour
 
     @property
     def stages(self) -> int:
@@ -155,6 +186,10 @@ class Plan(Record):
     @property
     def scatters_every_micro_batch(self) -> bool:
         return self.zero == 2 or self.gathers_every_micro_batch
+
+    @property
+    def gathers_fp8(self) -> bool:
+        return self.fp8_param_gather and self.precision != "bf16"
 
     @property
     def tokens_per_rank(self) -> int:

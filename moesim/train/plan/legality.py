@@ -6,7 +6,7 @@ from moesim.base.errors import InputError, divisors, suggest_multiple, suggest_n
 from moesim.cost.dispatch import DISPATCHERS
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
-from moesim.model.layout import COUNT_ENDS, check_layout, is_layout_string, parse_layout
+from moesim.model.layout import AUTO, COUNT_ENDS, check_layout, is_layout_string, parse_layout, splits_evenly
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.rank_order import stride_of
@@ -17,6 +17,7 @@ MAX_CHUNKS = 2**20
 MAX_EXPERT_RANKS = 1024
 MAX_ROUTES = 2**20
 TOO_MANY_MICRO_BATCHES = "micro-batches stay within the limit"
+ATTENTION_GENERATIONS = {"flash3": ("hopper",), "flash4": ("hopper", "blackwell")}
 MOE_MODULES = ("moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts")
 
 
@@ -159,10 +160,11 @@ def _check_stages(plan: Plan, model: Model) -> None:
             "pp layout vp schedule",
             "no stage is empty",
         )
-    elif plan.layout.strip().lower() == COUNT_ENDS and (model.layers + 2) % plan.stages:
+    elif (name := plan.layout.strip().lower()) != AUTO and not splits_evenly(model, plan.stages, name):
+        ends, units = (", the embedding and the loss", model.layers + 2) if name == COUNT_ENDS else ("", model.layers)
         raise IllegalPlan(
-            f"plan.layout: {model.layers} layers, the embedding and the loss do not split evenly into {cut}. Use "
-            f"layout: auto, or change the stages. {suggest_number(plan.stages, divisors(model.layers + 2))}",
+            f"plan.layout: {model.layers} layers{ends} do not split evenly into {cut}. Use "
+            f"layout: auto, or change the stages. {suggest_number(plan.stages, divisors(units))}",
             "layout vp",
             "layers split evenly",
         )
@@ -191,9 +193,12 @@ def _check_options(plan: Plan, model: Model, topology: Topology) -> None:
     if plan.precision != "bf16":
         if not topology.fp8_tflops:
             raise _broken("precision", f"plan.precision: {topology.name} has no FP8", "Use bf16.")
-        lacks_mxfp8 = plan.precision == "mxfp8" and topology.generation != "blackwell"
+        lacks_mxfp8 = plan.precision == "mxfp8" and topology.generation not in ("blackwell", "cdna4")
         if lacks_mxfp8:
-            raise _broken("precision", "plan.precision: mxfp8 needs Blackwell", "Use fp8 or fp8-blockwise.")
+            raise _broken("precision", "plan.precision: mxfp8 needs Blackwell or CDNA 4", "Use fp8 or fp8-blockwise.")
+    if (generations := ATTENTION_GENERATIONS.get(plan.attention_kernel)) and topology.generation not in generations:
+        rule = f"plan.attention_kernel: {plan.attention_kernel} needs {' or '.join(map(str.title, generations))} GPUs"
+        raise _broken("attention_kernel", rule, "Use flash2, or leave it out.")
     if plan.tp > 1 and not plan.sequence_parallel and (model.experts or plan.tp_overlap):
         rule = "plan.sequence_parallel must be on for TP with experts or with tp_overlap"
         raise _broken("sequence_parallel tp_overlap", rule, "Set it to true.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from moesim.base.units import setting
 from moesim.model.architecture import Model
 from moesim.model.layout import is_layout_string, parse_layout
 from moesim.software.frameworks import FRAMEWORKS, Features
@@ -35,6 +36,9 @@ def _missing(has: Features, plan: Plan, drops_tokens: bool) -> Iterator[str]:
         yield ("unsharded optimizer", "sharding of the optimizer alone", "sharding of gradients", "FSDP")[plan.zero]
     yield from (f"{module} recomputation" for module in plan.recompute if module not in has.recompute)
     yield from (f"cuda_graphs: {scope}" for scope in plan.cuda_graphs if scope not in has.cuda_graphs)
+    for name, values in has.switches.items():
+        if getattr(plan, name) not in values:
+            yield f"{name}: {setting(getattr(plan, name))}"
     if has.rank_orders and plan.rank_order not in has.rank_orders:
         yield f"rank_order {plan.rank_order}"
     if plan.a2a_overlap and not has.a2a_overlap:

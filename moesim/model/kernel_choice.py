@@ -1,0 +1,25 @@
+"""Which kernels the software runs. The defaults are one fused kernel for each step of a layer."""
+
+from typing import Literal, NamedTuple
+
+
+class Checkpointing(NamedTuple):
+    stops_early: bool = False
+    """Recomputation ends at the last tensor that backward needs."""
+    selective_keeps: tuple[str, ...] = ()
+    """Besides attention and every other GEMM: all `gemms`, `all_to_alls`, `expert_outputs`."""
+
+
+class Kernels(NamedTuple):
+    attention: str = "cudnn"
+    """`sdpa` here is PyTorch's choice where that is not cuDNN."""
+    experts: Literal["grouped", "fused", "streams", "loop"] = "grouped"
+    loss: Literal["fused", "upcast", "compiled", "eager", "vocab_parallel"] = "fused"
+    loss_chunks: int = 1
+    permutes: Literal["fused", "chunks", "indexing", "compiled"] = "fused"
+    """Unfused, Megatron selects rows and joins chunks, while torchtitan and transformers index and weigh in FP32."""
+    unfused: tuple[str, ...] = ()
+    pads_fp8_rows: bool = False
+    weight_copy_bytes: int = 0
+    """Moved for each weight before it is used, in forward and again in backward."""
+    checkpointing: Checkpointing = Checkpointing()
