@@ -20,6 +20,7 @@ from moesim.cli.common import (
     show_caveats,
     table,
 )
+from moesim.search.wording import memory_cell, memory_legend
 
 if TYPE_CHECKING:
     from moesim.placement.result import PlacementResult
@@ -93,11 +94,12 @@ def _show(result: "PlacementResult") -> None:
             units.seconds(score.layer_time_s),
             f"{score.rank_imbalance:.2f}",
             units.size(score.cross_node_bytes),
-            f"{score.peak_memory_gib:,.1f}{'' if score.fits else '!'}",
+            memory_cell(score.peak_reserved_gib, score.peak_memory_gib) + ("" if score.fits else "!"),
             "" if score.moved_share is None else f"{score.moved_share:.0%}",
             style="bold" if score.placement == result.recommended else "",
         )
     console.print("", rows, "", sep="\n")
+    console.print(memory_legend(), style="dim")
     if not all(score.fits for score in result.scores):
         console.print("! does not fit in memory")
     if result.moves:

@@ -49,6 +49,7 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
     low, high = map(units.seconds, result.step_time_interval_s)
     verdict = Text("fits", "green") if result.fits else Text("DOES NOT FIT", "bold red")
     parts = ", ".join(f"{part} {gib:.0f}" for part, gib in result.memory_gib.items())
+    slack_gib = result.peak_reserved_gib - result.peak_memory_gib
     rows: list[tuple[str, str | Text]] = [
         ("Step time", Text.assemble((units.seconds(result.step_time_s), "bold"), f" (90% interval {low} to {high})")),
         (
@@ -62,11 +63,9 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         ),
         (
             "Memory",
-            Text.assemble(
-                f"{result.peak_memory_gib:,.1f} of {result.memory_limit_gib:.1f} GiB on rank {result.fullest_rank}: ",
-                verdict,
-            ),
+            Text.assemble(f"{result.peak_reserved_gib:,.1f} of {result.memory_limit_gib:.1f} GiB reserved: ", verdict),
         ),
+        ("", f"{result.peak_memory_gib:,.1f} allocated on rank {result.fullest_rank}, and {slack_gib:.1f} of slack"),
         ("", parts),
     ]
     if cases := result.step_time_by_network_s:
@@ -176,7 +175,8 @@ def show_comparison(comparison: "Comparison") -> None:
         "tokens/s per GPU": lambda r: f"{r.tokens_per_s_per_gpu:,.0f}",
         "  against the first": lambda r: f"{r.tokens_per_s_per_gpu / first.tokens_per_s_per_gpu - 1:+.1%}",
         "MFU (causal)": lambda r: f"{r.mfu:.1%}",
-        "peak memory": lambda r: f"{r.peak_memory_gib:,.1f} GiB",
+        "reserved memory": lambda r: f"{r.peak_reserved_gib:,.1f} of {r.memory_limit_gib:.1f} GiB",
+        "  allocated": lambda r: f"{r.peak_memory_gib:,.1f} GiB",
         "fits": lambda r: "yes" if r.fits else "NO",
         "days": lambda r: f"{r.days:,.1f}",
         "cost": lambda r: f"${units.count(r.cost_usd)}",

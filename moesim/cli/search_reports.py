@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from moesim.base import units
 from moesim.cli.common import console, show_caveats, show_footnotes, table
 from moesim.cli.reports import plan_summary
-from moesim.search.wording import describe_skew_limit, footnotes
+from moesim.search.wording import SWITCH_LEGEND, describe_skew_limit, footnotes, memory_cell, memory_legend
 
 if TYPE_CHECKING:
     from moesim.search.ranking import RankedPlan, Search
@@ -22,7 +22,7 @@ def _usd(value: float, sign: bool = False) -> str:
 
 
 def _days(value: float, like: float, sign: str = "") -> str:
-    return f"{value:{sign},.{2 if like < 10 else 1}f}"
+    return f"{value:{sign}z,.{2 if like < 10 else 1}f}"
 
 
 def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -> None:
@@ -36,10 +36,12 @@ def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -
         rows.add_row(
             number,
             f"{where}{plan.summary} {mark}".strip(),
-            *(units.seconds(result.step_time_s), f"{result.mfu:.1%}", f"{result.peak_memory_gib:.1f}"),
+            *(units.seconds(result.step_time_s), f"{result.mfu:.1%}"),
+            memory_cell(result.peak_reserved_gib, result.peak_memory_gib),
             *(_days(result.days, result.days), _usd(result.cost_usd)),
         )
     console.print(rows)
+    console.print(memory_legend(plan.result.memory_limit_gib for plan in plans), style="dim")
     show_footnotes(caveats)
 
 
@@ -82,6 +84,8 @@ def _show_ranking(found: "Search") -> None:
     low, high = map(units.seconds, best.step_time_interval_s)
     close = " ~ marks plans too close to it to call." if any(each.too_close_to_call for each in found.plans) else ""
     console.print(f"\nPlan 1 has a 90% interval of {low} to {high}.{close}")
+    if warning := found.near_limit_warning():
+        console.print(warning, style="bold")
     listed = [each.scenario for each in found.plans]
     numbers = [str(listed.index(each.scenario) + 1) if each.scenario in listed else "" for each in found.pareto]
     title = f"Pareto front of time, memory and cost among {found.pareto_covers}"
@@ -116,10 +120,12 @@ def show_sweep(swept: "Sweep", saved: bool) -> None:
         values[-1] = f"{values[-1]} {mark_of[row['point']]}".strip()
         rows.add_row(
             *(*values, units.seconds(row["step_time_s"]), f"{row['mfu']:.1%}"),
-            f"{row['peak_memory_gib']:.1f}",
+            memory_cell(row["peak_reserved_gib"], row["peak_memory_gib"]),
             *(_days(row["days"], first["days"]), _usd(row["cost_usd"]), *(extra if row is not first else ())),
         )
     console.print(rows)
+    if simulated:
+        console.print(memory_legend(), style="dim")
     if len(shown) < len(swept.rows):
         console.print(f"and {len(swept.rows) - len(shown):,} more rows, with their caveats, in the file")
     show_footnotes(caveats)
@@ -131,19 +137,29 @@ def show_sweep(swept: "Sweep", saved: bool) -> None:
 def show_what_if(found: "WhatIf") -> None:
     base, job = found.base, found.base.step.job
     console.print(f"{job.model.name} on {job.gpus:,} x {job.topology.name}: {plan_summary(base.plan)}", style="bold")
-    rows = table("change", "step", "speed", f"days for {units.count(base.train_tokens)}", "cost", "")
+    rows = table("change", "step", "speed", "GiB", "days", "cost", "")
+    for column in rows.columns[1:]:
+        column.no_wrap = True
     (mark, *marks), caveats = footnotes([base.caveats, *(change.caveats for change in found.changes)])
     rows.add_row(
-        "as it stands", units.seconds(base.step_time_s), "", _days(base.days, base.days), _usd(base.cost_usd), mark
+        *("as it stands", units.seconds(base.step_time_s), ""),
+        memory_cell(base.peak_reserved_gib, base.peak_memory_gib),
+        *(_days(base.days, base.days), _usd(base.cost_usd), mark),
     )
     for change, mark in zip(found.changes, marks, strict=True):
         rows.add_row(
-            *(change.name, units.seconds(change.step_time_s), f"{change.speedup - 1:+.1%}"),
+            *(change.name, units.seconds(change.step_time_s), f"{change.speedup - 1:+z.1%}"),
+            memory_cell(change.peak_reserved_gib, change.peak_memory_gib),
             *(_days(change.extra_days, base.days, "+"), _usd(change.extra_cost_usd, True), mark),
             style="bold" if change.asked else None,
         )
     console.print(rows)
+    console.print(memory_legend([base.memory_limit_gib]), style="dim")
     show_footnotes(caveats)
-    console.print("The plan and the price of a GPU-hour stay the same; `sweep --open all` plans anew.", style="dim")
+    console.print(
+        f"Days and cost are for {units.count(base.train_tokens)} tokens. The rest of the plan and the price of a "
+        "GPU-hour stay the same; `sweep --open all` plans anew. " + SWITCH_LEGEND,
+        style="dim",
+    )
     if found.skew_limit:
         console.print(describe_skew_limit(found.skew_limit))

@@ -10,7 +10,7 @@ from moesim.base import units
 from moesim.base.schema import Record
 from moesim.dashboard.text import messages
 from moesim.dashboard.uploads import save
-from moesim.dashboard.visit import Visit, choices_of
+from moesim.dashboard.visit import Visit
 from moesim.train.plan.fields import Plan
 
 LABELS = {
@@ -29,6 +29,15 @@ LABELS = {
     "dispatcher_sms": "Dispatcher SMs",
     "grad_precision": "Gradients",
     "optimizer_precision": "Adam moments",
+    "compile": "torch.compile",
+    "attention_kernel": "Attention",
+    "expert_kernel": "Experts",
+    "loss_kernel": "Loss",
+    "unfused": "Unfused operators",
+    "master_weights": "FP32 master weights",
+    "fp8_param_gather": "Gather weights in FP8",
+    "cpu_binding": "Bind ranks to CPU cores",
+    "power_limit_w": "Power cap (W)",
     "nic_gbps": "NIC (Gb/s)",
     "nvlink_gb_per_s": "NVLink (GB/s)",
     "memory_gib": "Memory (GiB)",
@@ -77,7 +86,7 @@ def _widget(key: str, kind: type[Record], value: Any, options: Sequence[Any] | N
 def plan_control(visit: Visit, name: str) -> None:
     is_open = name not in visit.plan.model_fields_set
     value = getattr(visit.result.step.job.plan if visit.result and is_open else visit.plan, name)
-    options = choices_of(visit.scenario).legal_values(visit.plan, name)
+    options = visit.offered(name)
 
     def typed(entered: Any) -> None:
         plan = {key: value for key, value in (visit.plan.given() | {name: entered}).items() if value is not None}

@@ -5,27 +5,38 @@ from typing import Any
 
 import streamlit as st
 
+from moesim.base import units
 from moesim.base.documents import parse_yaml, read_document
 from moesim.base.errors import InputError
 from moesim.dashboard.controls import bound, control_rows, uploader
 from moesim.dashboard.portable import model_entry, named_files, topology_entry
-from moesim.dashboard.text import messages
-from moesim.dashboard.visit import Visit
+from moesim.dashboard.text import messages, plain
+from moesim.dashboard.visit import Visit, choices_of
 from moesim.hardware.topology import load_topology, topology_presets
 from moesim.model.config import model_from_config
 from moesim.model.load import load_model, model_presets
 from moesim.scenario.scenario import ScenarioFile
+from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.fields import SWITCHES
 
 USUAL = (
     *("tp pp ep", "schedule dispatcher", "precision framework", "global_batch micro_batch seq_len"),
     *("recompute", "a2a_overlap"),
 )
+SOFTWARE = "Software"
 FOLDED = {
+    SOFTWARE: (
+        "plan",
+        (
+            *("release attention_kernel", "expert_kernel loss_kernel", "unfused", "compile", "permute_fusion"),
+            *("fp8_param_gather", "master_weights", "cpu_binding"),
+        ),
+    ),
     "More of the plan": (
         "plan",
         (
             *("vp cp etp", "zero fsdp", "layout", "grad_precision optimizer_precision", "cuda_graphs"),
-            *("dispatcher_sms cp_comm", "release", "shared_expert_overlap", "dp_overlap", "tp_overlap"),
+            *("dispatcher_sms cp_comm", "shared_expert_overlap", "dp_overlap", "tp_overlap"),
             *("sequence_parallel", "fsdp_reshard"),
         ),
     ),
@@ -37,7 +48,8 @@ FOLDED = {
         "topology",
         (
             *("nic_gbps nics_per_node", "nvlink_gb_per_s gpus_per_node", "nodes_per_domain nodes_per_leaf"),
-            *("fabric oversubscription", "bf16_tflops fp8_tflops", "memory_gib hbm_tb_per_s", "usd_per_gpu_hour"),
+            *("fabric oversubscription", "bf16_tflops fp8_tflops", "memory_gib hbm_tb_per_s"),
+            *("transport power_limit_w", "usd_per_gpu_hour"),
         ),
     ),
 }
@@ -61,9 +73,27 @@ def show(visit: Visit) -> None:
         with (folded := st.expander(title, key=title, on_change="rerun")):
             if folded.open:
                 control_rows(visit, section, rows)
+                if title == SOFTWARE:
+                    _software_defaults(visit)
     with (folded := st.expander("Upload or edit", key="files", on_change="rerun")):
         if folded.open:
             _files(visit)
+
+
+def _software_defaults(visit: Visit) -> None:
+    """Open switches show the framework's default, so only those that the user set need theirs named."""
+    framework, chosen = visit.plan.framework, [name for name in SWITCHES if name in visit.plan.model_fields_set]
+    if not chosen:
+        st.caption(f"These are the defaults of {framework}.")
+        return
+    if visit.result and not visit.error:
+        job = visit.result.step.job
+        opened = job.plan.replace(**dict.fromkeys(chosen))
+        usual = complete_plan(opened, job.model, job.topology, job.gpus, choices_of(visit.scenario).slots)
+        defaults = ", ".join(f"{name}: {units.setting(getattr(usual, name))}" for name in chosen)
+        st.caption(plain(f"By default, {framework} has {defaults}."))
+    plan = {name: value for name, value in visit.scenario.plan.given().items() if name not in chosen}
+    st.button("Use the defaults", on_click=partial(visit.change, "plan.compile", {"plan": plan}))
 
 
 def _about(field: str) -> str | None:

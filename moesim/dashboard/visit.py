@@ -16,6 +16,7 @@ from moesim.results.simulate import simulate
 from moesim.routing.placement import count_slots
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import Scenario, from_document
+from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.choices import Choices
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import IllegalPlan
@@ -60,7 +61,7 @@ class Visit:
 
     @contextmanager
     def attempt(self, control: str) -> Iterator[None]:
-        """A change that is refused leaves a message beside `control`, and everything else as it was."""
+        """A change that fails leaves a message beside `control`, and everything else as it was."""
         self.message = None
         try:
             with self.work():
@@ -90,6 +91,12 @@ class Visit:
         changed = from_document(document, self.folder)
         self._adopt_plan(control, document, changed.plan, choices_of(changed).repaired(changed.plan))
 
+    def offered(self, name: str) -> list[Any] | None:
+        """The legal values of a plan field; of a software switch, only those that the framework has."""
+        legal = choices_of(self.scenario).legal_values(self.plan, name)
+        supported = FRAMEWORKS[self.plan.framework].runs.switches.get(name)
+        return [value for value in legal if value in supported] if legal and supported else legal
+
     def choose(self, name: str, value: Any) -> None:
         """One of the legal values of a plan field."""
         with self.attempt(f"plan.{name}"):
@@ -105,7 +112,7 @@ class Visit:
             self.remark(control, f"Changed to stay legal: {', '.join(words)}.")
 
     def remark(self, control: str, text: str) -> None:
-        """Add to what is said of a change, unless it was refused."""
+        """Add to what is said of a change, unless it failed."""
         if not (self.message and self.message.is_error):
             self.message = Message(control, f"{self.message.text} {text}" if self.message else text, is_error=False)
 

@@ -28,6 +28,7 @@ class Score:
     cross_node_bytes: float
     """Of one dispatch, over the whole group."""
     peak_memory_gib: float
+    peak_reserved_gib: float
     fits: bool
     moved_share: float | None
     """Of the slots, from the scenario's placement."""
@@ -88,6 +89,7 @@ class Workload:
             layer.rank_imbalance,
             layer.nic_bytes,
             step.peak_memory_gib,
+            step.peak_reserved_gib,
             step.fits,
             moved,
         )

@@ -171,9 +171,11 @@ class Result:
         )
 
     def memory(self) -> "pd.DataFrame":
-        """The most loaded GPU of each pipeline rank."""
+        """The most loaded GPU of each pipeline rank. `total_gib` is allocated, and `slack_gib` reserved besides."""
         rows = [{f"{part}_gib": size / 2**30 for part, size in rank.parts_bytes.items()} for rank in self.step.memory]
-        return _table([{"pipeline_rank": at, **row, "total_gib": sum(row.values())} for at, row in enumerate(rows)])
+        ranks = _table([{"pipeline_rank": at, **row, "total_gib": sum(row.values())} for at, row in enumerate(rows)])
+        reserved_gib = [self.step.reserved_gib(rank) for rank in self.step.memory]
+        return ranks.assign(slack_gib=reserved_gib - ranks["total_gib"], reserved_gib=reserved_gib)
 
     def actions(self) -> "pd.DataFrame":
         """Every pipeline action with its start and end."""

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 ScenarioSource = Scenario | str | Path | Mapping[str, Any]
 NOTABLY_SLOWER = 1.01
 HEADLINES = (
-    *("name", "gpus", "step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "fits", "all_to_all_s"),
-    *("gpu_hours", "days", "cost_usd", "caveats"),
+    *("name", "gpus", "step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "peak_reserved_gib", "fits"),
+    *("all_to_all_s", "gpu_hours", "days", "cost_usd", "caveats"),
 )
 
 

@@ -13,7 +13,15 @@ from moesim.cost.price import Price
 from moesim.hardware.topology import Topology
 from moesim.model.layout import COUNT_ENDS
 from moesim.model.operators import ALL_TO_ALLS
-from moesim.search.resource_totals import DENSE_SEGMENTS, PASSES, Floats, PricedPart, ResourceTotals, priced_part
+from moesim.search.resource_totals import (
+    DENSE_SEGMENTS,
+    PASSES,
+    Floats,
+    PricedPart,
+    ResourceTotals,
+    block_sizes_bytes,
+    priced_part,
+)
 from moesim.search.schedule_paths import Paths, outline, paths, short_run
 from moesim.search.space import Group, Space, Staging
 from moesim.train.block_costs import rank_jitter
@@ -165,8 +173,8 @@ class Bounds:
     def _layers_at(self, group: Group, job: Job, place: RankGroup, routed: bool) -> Layers:
         """Attention does not depend on the expert degrees, nor experts on attention's, so each is priced once."""
         space, (tp, cp, ep, etp, size) = self.space, group.shape
-        scatters = job.plan.scatters_every_micro_batch
-        attention = (tp, cp, size, place.tp, place.cp, scatters)
+        sharding = (job.plan.scatters_every_micro_batch, job.plan.gathers_every_micro_batch)
+        attention = (tp, cp, size, place.tp, place.cp, sharding)
         tokens = (job.batch, etp, place.etp, place.ep_groups, job.wiring, job.grid.group_size) if routed else ep > 1
         if (key := ("totals", attention, tokens)) in self._known:
             return self._known[key]
@@ -187,17 +195,22 @@ class Bounds:
         if routed:
             jitter = rank_jitter(job.constants, job.grid.group_size)
         if routed and space.model.experts:
-            times_s += [priced(("experts",), (tokens, scatters, name), name).times_s for name in names]
+            times_s += [priced(("experts",), (tokens, sharding, name), name).times_s for name in names]
             rows = np.atleast_2d(job.expert_rows.rows).mean(1).min()
         if routed and ep > 1:
             for at, (a2a, _) in enumerate(space.overlaps):
                 sent = [priced(ALL_TO_ALLS, (tokens, name, a2a), name, a2a) for name in names]
                 times_s[at] += [each.times_s for each in sent]
                 sm_loss[at] = [each.sm_loss for each in sent]
-        sizes_bytes = np.array([each.sizes_bytes for each in dense]) @ (1, rows)
+        sizes_bytes = np.array([self._sizes_bytes(group, name) for name in names]) @ (1, rows)
         kept, scratch = sizes_bytes.transpose(3, 2, 0, 1).reshape(2, times_s.shape[3], -1)
         self._known[key] = Layers(self._totals.of(times_s, jitter, sm_loss), kept, scratch)
         return self._known[key]
+
+    def _sizes_bytes(self, group: Group, dispatcher: str) -> Floats:
+        """Of whole blocks, so unlike the dense segments' times they depend on all of the shard."""
+        job = self._variant(group, dispatcher=dispatcher)
+        return self._once(("sizes", job.shard), block_sizes_bytes, job, self.space.recomputes)
 
     def _stage_blocks(self, group: Group, staging: Staging) -> list[Floats]:
         positions = self._variant(group, **staging._asdict()).stage_positions

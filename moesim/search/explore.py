@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
 
 class Simulated(NamedTuple):
     seconds: float
-    gib: float
+    reserved_gib: float
     plan: Plan
     family: object
     """Equal for plans that differ in recomputation alone."""
@@ -58,6 +58,7 @@ class Explorer:
         self._own_s: dict[tuple[Group, Index], float] = {}
         self._turns = count()
         self._gib: dict[tuple[Group, Index], float] = {}
+        """The least that a plan can reserve, which `cap_gib` limits."""
 
     def _job(self, group: Group, at: Index) -> Job | None:
         """The space checks plans part by part; this checks the whole."""
@@ -142,7 +143,7 @@ class Explorer:
             may_rank = least_s <= min(last_listed_s(), family_s.get(family, inf))
             may_rank = may_rank and not (looked_at and self._recomputes_needlessly(candidate))
             if full_front:
-                to_beat_gib = min((each.gib for each in self.fitting if each.seconds <= least_s), default=inf)
+                to_beat_gib = min((each.reserved_gib for each in self.fitting if each.seconds <= least_s), default=inf)
             if not may_rank and least_gib[at[3]] >= to_beat_gib:
                 continue
             if len(self.fitting) >= budget:
@@ -162,8 +163,8 @@ class Explorer:
                     self._wait(closer_s, candidate._replace(looks=candidate.looks + 1), iter(()))
                 continue
             step = self._step_at(group, at)
-            if step and self._fits(group, at) and (may_rank or self._gib[group, at] < to_beat_gib):
-                self.fitting.append(found := Simulated(step.seconds, self._gib[group, at], step.job.plan, family))
+            if step and self._fits(group, at) and (may_rank or step.peak_reserved_gib < to_beat_gib):
+                self.fitting.append(found := Simulated(step.seconds, step.peak_reserved_gib, step.job.plan, family))
                 if may_rank and found.seconds < family_s.get(family, inf):
                     family_s[family] = found.seconds
                     self._rank(found)

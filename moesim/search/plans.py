@@ -16,9 +16,9 @@ from moesim.search.explore import Explorer
 from moesim.search.ranking import RankedPlan, Search
 from moesim.search.space import SEARCHED, Space
 from moesim.train.plan.fields import Plan
-from moesim.train.step import prepare
+from moesim.train.step import NEAR_LIMIT, prepare
 
-HEADROOM = 0.02  # beside the runtime's own reserve
+HEADROOM = NEAR_LIMIT  # any less is within the error of the predicted memory
 MAX_TOP = 200
 MAX_CLUSTERS = 32
 MAX_SIMULATIONS = 1000
@@ -54,8 +54,8 @@ def search_plans(
 ) -> Search:
     """The `top` plans of each cluster, merged. `gpus` and `topologies` replace the scenario's own.
 
-    `headroom` is the share of memory kept free. `full_front` makes the Pareto front cover every plan that fits, and not
-    only those listed. `max_simulations` applies to each cluster.
+    `headroom` is the share of memory that stays free once the allocator has emptied its cache. `full_front` makes the
+    Pareto front cover every plan that fits, and not only those listed. `max_simulations` applies to each cluster.
     """
     _check(top, rank_by, headroom, max_simulations)
     clusters = _clusters(reopened(as_scenario(scenario), reopen), list(gpus), list(topologies))
@@ -152,7 +152,7 @@ def _ranked(explorer: Explorer, plan: Plan) -> RankedPlan:
 
 
 def _merits(plan: RankedPlan) -> tuple[float, float, float]:
-    return plan.step_time_s, plan.result.peak_memory_gib, plan.result.cost_usd
+    return plan.step_time_s, plan.result.peak_reserved_gib, plan.result.cost_usd
 
 
 def _front(items: list[Any], merits: Callable[[Any], tuple[float, ...]]) -> list[Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moesim.base import units
 from moesim.base.documents import to_comments
 from moesim.base.errors import InputError
 from moesim.base.files import is_stream, write_text
@@ -21,7 +22,10 @@ from moesim.search.wording import describe_plan
 if TYPE_CHECKING:
     import pandas as pd
 
-FIGURES = ("step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "fits", "gpu_hours", "days", "cost_usd")
+FIGURES = (
+    *("step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "peak_reserved_gib", "fits", "gpu_hours"),
+    *("days", "cost_usd"),
+)
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class Search:
     plans: list[RankedPlan]
     """Best first; empty if nothing fits."""
     pareto: list[RankedPlan]
-    """Fastest first: those that no other plan equals or beats in all of time, memory and cost."""
+    """Fastest first: those that no other plan equals or beats in all of time, reserved memory and cost."""
     pareto_covers: str
     """`listed plans` or `all plans`."""
     plans_considered: int
@@ -128,14 +132,24 @@ class Search:
             return "The search met its limit before it found a plan that fits. Raise --max-simulations."
         words = "No plan fits."
         if self.closest:
-            result = self.closest.result
+            step = self.closest.result.step
             words += (
-                f" The closest needs {result.peak_memory_gib:,.1f} GiB, where {result.memory_limit_gib:.1f} less "
+                f" The closest needs {step.least_reserved_gib:,.1f} GiB, where {step.memory_limit_gib:.1f} less "
                 f"{self.headroom:.0%} headroom are free: {self.closest.summary}."
             )
         if larger := self.with_more_gpus:
             return f"{words} {larger.scenario.gpus:,} GPUs would do, with {larger.summary}."
         return f"{words} Use more or larger GPUs, a shorter sequence, or leave more of the plan open."
+
+    def near_limit_warning(self) -> str | None:
+        """If the first plan's memory is close to the limit: that, and the best listed plan that has room."""
+        if not self.plans or not self.best.result.step.is_near_limit:
+            return None
+        words = "Plan 1 is so close to the memory limit that it may slow down or fail."
+        for number, plan in enumerate(self.plans, 1):
+            if not plan.result.step.is_near_limit:
+                return f"{words} Plan {number} is the best with room, at {units.seconds(plan.step_time_s)}."
+        return f"{words} No listed plan has room; a larger --headroom leaves more."
 
     def table(self) -> "pd.DataFrame":
         return _table(self.plans)

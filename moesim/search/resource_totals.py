@@ -34,8 +34,6 @@ class PricedPart(NamedTuple):
 
     times_s: Floats
     """[recompute, block, segment, phase, time]; zero for the other segments."""
-    sizes_bytes: Floats
-    """With the dense segments: [recompute, block, (kept, scratch), (fixed, for each expert row)] of whole blocks."""
     sm_loss: float
 
 
@@ -64,8 +62,13 @@ def priced_part(job: Job, place: RankGroup, segments: Sequence[str], recomputes:
             own = which[:, at, SEGMENTS.index(segment)]
             own[:] = [number(costs.work(block, segment, phase)) for phase in PHASES]
             own[:, PHASES.index("R")] = [number(costs.work(block, segment, "R", modules)) for modules in recomputes]
-    sizes = [] if routed else [[recomputation(block, modules)[1:3] for block in blocks] for modules in recomputes]
-    return PricedPart(np.array(times_s)[which], np.array(sizes), job.gpu.sm_loss(job.dispatcher_sms))
+    return PricedPart(np.array(times_s)[which], job.gpu.sm_loss(job.dispatcher_sms))
+
+
+def block_sizes_bytes(job: Job, recomputes: Recomputes) -> Floats:
+    """[recompute, block, (kept, scratch), (fixed, for each expert row)]."""
+    blocks = dict.fromkeys(job.blocks)
+    return np.array([[recomputation(block, modules)[1:3] for block in blocks] for modules in recomputes])
 
 
 class ResourceTotals:

@@ -24,10 +24,12 @@ class SkewLimit:
     rank_imbalance: float
     """Its routed tokens over the mean, before any are dropped: the most that fits, or else the end of the range."""
     peak_memory_gib: float
-    """At that load."""
+    peak_reserved_gib: float
+    """Both at that load."""
     fits_young: bool
     """With a young router instead, whose hot ranks differ from layer to layer."""
     young_peak_memory_gib: float
+    young_peak_reserved_gib: float
 
 
 def skew_limit(job: Job) -> SkewLimit:
@@ -48,12 +50,15 @@ def skew_limit(job: Job) -> SkewLimit:
     percents = range(100, max(round(100 * float(most_load.min())), 100) + 1)
     fitting = percents[: bisect_left(percents, True, key=lambda percent: not at(percent).fits)]
     percent, young = max(fitting, default=100), Step(Job(setup, job.plan, job.shared))
+    skewed = at(percent)
     return SkewLimit(
         verdict="always fits" if fitting == percents else "limited" if fitting else "never fits",
         rank_imbalance=percent / 100,
-        peak_memory_gib=at(percent).peak_memory_gib,
+        peak_memory_gib=skewed.peak_memory_gib,
+        peak_reserved_gib=skewed.peak_reserved_gib,
         fits_young=young.fits,
         young_peak_memory_gib=young.peak_memory_gib,
+        young_peak_reserved_gib=young.peak_reserved_gib,
     )
 
 

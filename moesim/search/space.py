@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.base.errors import InputError, divisors
-from moesim.model.layout import AUTO, COUNT_ENDS, is_layout_string, parse_layout
+from moesim.model.layout import AUTO, COUNT_ENDS, EVEN, is_layout_string, parse_layout, splits_evenly
 from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
 from moesim.scenario.scenario import Scenario
 from moesim.software.frameworks import FRAMEWORKS
@@ -103,7 +103,7 @@ class Space:
         return degrees | group.stagings[staging]._asdict() | self._options(*options)
 
     def plan(self, fields: Fields, without: Iterable[str] = ()) -> Plan:
-        """Complete, with the user's choices. Raises IllegalPlan, also where the framework objects."""
+        """Complete, with the user's choices. Raises IllegalPlan, also where the framework cannot run it."""
         values = {name: value for name, value in self.chosen.items() if name not in without} | fields
         scenario, draft = self.scenario, self.scenario.plan.model_copy(update=_DEFAULTS | values)
         draft.model_fields_set.intersection_update(values)
@@ -193,7 +193,10 @@ class Space:
                 vps = sorted(n for n in {*USUAL_VP, *evenly} if n == 2 or pp * n <= units)
             for vp in self._values("vp", vps):
                 stages = SCHEDULES[schedule].stages(pp, vp)
-                layouts = [AUTO, COUNT_ENDS] if stages > 1 and units % stages == 0 else [AUTO]
+                layouts = [
+                    AUTO,
+                    *(each for each in (EVEN, COUNT_ENDS) if stages > 1 and splits_evenly(self.model, stages, each)),
+                ]
                 found += [Staging(schedule, vp, each) for each in self._values("layout", layouts)]
         return tuple(found)
 

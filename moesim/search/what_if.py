@@ -13,6 +13,7 @@ from moesim.results.simulate import ScenarioSource, as_scenario, summarise
 from moesim.scenario.scenario import Scenario
 from moesim.search.skew_limit import SkewLimit, skew_limit
 from moesim.search.sweeps import Progress
+from moesim.search.switches import gains, switched_jobs
 from moesim.train.job import Job
 from moesim.train.step import Step, prepare
 
@@ -43,6 +44,7 @@ class Change:
     extra_days: float
     extra_cost_usd: float
     peak_memory_gib: float
+    peak_reserved_gib: float
     fits: bool
     caveats: list[str]
 
@@ -78,11 +80,15 @@ def what_if(
     step = prepare(scenario := as_scenario(scenario))
     trials = [(_name(each), True, _asked_job(scenario, step.job, each)) for each in asked]
     trials += [(name, False, job) for name, job in _usual_jobs(step.job)]
+    switched = dict(switched_jobs(step.job))
+    trials += [(name, False, job) for name, job in switched.items() if f"plan.{name}" not in map(_name, asked)]
     base, found = summarise(step), []
-    for name, is_asked, job in trials:
-        found.append(_change(name, is_asked, summarise(Step(job)), base))
+    for done, (name, is_asked, job) in enumerate(trials, 1):
+        changed = Step(job)
+        if is_asked or name not in switched or gains(changed, step):
+            found.append(_change(name, is_asked, summarise(changed), base))
         if progress:
-            progress(len(found), len(trials) + 1)
+            progress(done, len(trials) + 1)
     limit = skew_limit(step.job) if step.job.plan.ep > 1 else None
     if progress:
         progress(len(trials) + 1, len(trials) + 1)
@@ -116,6 +122,8 @@ def _usual_jobs(job: Job) -> Iterator[tuple[str, Job]]:
         yield name, _varied(job, topology=topology.model_copy(update=doubled))
     for name, changes in better_fabrics(topology).items():
         yield name, _varied(job, topology=topology.model_copy(update=changes))
+    if 0 < topology.power_limit_w < topology.rated_power_w:
+        yield "no power cap", _varied(job, topology=topology.model_copy(update={"power_limit_w": 0}))
     if job.model.experts:
         yield "perfect balance", job.balanced()
     # No real host is this fast, so the constants' plausible ranges are passed over. The profile's scope wins over all.
@@ -137,6 +145,7 @@ def _change(name: str, asked: bool, result: Result, base: Result) -> Change:
         extra_days=result.days - base.days,
         extra_cost_usd=result.cost_usd - base.cost_usd,
         peak_memory_gib=result.peak_memory_gib,
+        peak_reserved_gib=result.peak_reserved_gib,
         fits=result.fits,
         caveats=result.caveats,
     )

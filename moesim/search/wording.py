@@ -1,4 +1,4 @@
-"""Plans and their skew limits in a few words, and the footnotes of a table of them."""
+"""Plans, their memory and their skew limits in a few words, and the footnotes of a table of them."""
 
 from collections.abc import Iterable, Mapping
 from itertools import count, product
@@ -10,6 +10,7 @@ from moesim.base import units
 if TYPE_CHECKING:
     from moesim.search.skew_limit import SkewLimit
 
+SWITCH_LEGEND = "A software switch is a field of the plan. To fuse an operator, take it out of plan.unfused."
 _DEGREES = ("tp", "cp", "pp", "ep", "etp", "fsdp")
 
 
@@ -25,6 +26,7 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         degrees: True,
         f"mb {plan['micro_batch']}": plan["micro_batch"] > 1,
         schedule: plan["pp"] > 1 or schedule != "1f1b",
+        "even layers": plan["layout"] == "even" and (plan["pp"] > 1 or plan["vp"] > 1),
         "even stages": plan["layout"] == "count-embedding-and-loss",
         plan["dispatcher"]: plan["ep"] > 1,
         "a2a overlap": plan["a2a_overlap"],
@@ -37,15 +39,29 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
     return ", ".join(word for word, applies in words.items() if applies)
 
 
+def memory_cell(reserved_gib: float, allocated_gib: float) -> str:
+    """Reserved memory leads, since it decides whether a plan fits."""
+    return f"{reserved_gib:,.1f} ({allocated_gib:,.1f})"
+
+
+def memory_legend(limits_gib: Iterable[float] = ()) -> str:
+    """Explains `memory_cell`, with the limit if all rows share it."""
+    limits = set(limits_gib)
+    limit = f"; the limit is {limits.pop():.1f}" if len(limits) == 1 else ""
+    return f"GiB are reserved, with the allocated part in brackets{limit}."
+
+
 def describe_skew_limit(limit: "SkewLimit") -> str:
     load = f"one rank gets {limit.rank_imbalance:.2f} times the mean load in every layer and micro-batch"
     words = {
         "limited": f"The plan fits until {load}.",
         "always fits": f"The plan fits even if {load}, the most that routing can send it.",
-        "never fits": f"The plan does not fit even without skew: it needs {limit.peak_memory_gib:,.1f} GiB.",
+        "never fits": f"The plan does not fit even without skew: it needs {limit.peak_reserved_gib:,.1f} GiB.",
     }
     fits = "fits" if limit.fits_young else "does not fit"
-    return f"{words[limit.verdict]} With a young router it {fits}, at {limit.young_peak_memory_gib:,.1f} GiB."
+    return (
+        f"{words[limit.verdict]} With a young router it {fits}, at {limit.young_peak_reserved_gib:,.1f} GiB reserved."
+    )
 
 
 def footnotes(caveats_by_row: Iterable[list[str]]) -> tuple[list[str], list[str]]:

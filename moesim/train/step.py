@@ -93,9 +93,13 @@ class Step:
         """Reserved on a GPU with room to spare."""
         return max(rank.gib + rank.unallocated.wanted / GIB for rank in self.memory)
 
+    def reserved_gib(self, rank: RankMemory) -> float:
+        wanted_gib, least_gib = (rank.gib + size / GIB for size in rank.unallocated)
+        return max(min(wanted_gib, self.memory_limit_gib), least_gib)
+
     @property
     def peak_reserved_gib(self) -> float:
-        return max(min(self.wanted_gib, self.memory_limit_gib), self.least_reserved_gib)
+        return max(map(self.reserved_gib, self.memory))
 
     @property
     def memory_limit_gib(self) -> float:

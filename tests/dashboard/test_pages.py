@@ -2,14 +2,17 @@
 
 import sys
 
+import numpy as np
 import pytest
 from streamlit.testing.v1 import AppTest
 
+from moesim.dashboard.charts.step import memory
 from moesim.dashboard.link import to_link
 from moesim.dashboard.portable import model_entry
 from moesim.dashboard.visit import Visit
 from moesim.model.config import model_from_config
 from moesim.results.simulate import simulate
+from moesim.train.plan.fields import SWITCHES
 
 SMALL = {"base": "deepseek-v2-lite", "layers": 6}
 SCENARIOS = {
@@ -23,6 +26,7 @@ SCENARIOS = {
         {"ep": 16, "etp": 2, "tp": 2, "pp": 2, "schedule": "zbv"},
         "capacity-1.0-padded",
     ),
+    "young on EFA": (SMALL, "aws-p5", 16, {"ep": 16, "dispatcher": "deepep", "unfused": "norm"}, "young"),
     "slow NIC": (
         *(
             SMALL,
@@ -68,6 +72,44 @@ def test_every_view_draws(tmp_path, monkeypatch, name):
     assert len(page.get("plotly_chart")) == {"dense": 5, "one GPU": 7}.get(name, 10)
     assert all(error.value.startswith("Memory limits") for error in page.error)
     assert any("tokens are dropped" in caption.value for caption in page.caption) == (name in ("rack", "slow NIC"))
+
+
+def software_view():
+    import streamlit as st
+
+    from moesim.dashboard import sidebar
+
+    st.session_state[sidebar.SOFTWARE] = True
+    st.session_state.visit.refresh()
+    sidebar.show(st.session_state.visit)
+
+
+def test_the_software_controls_offer_what_the_framework_and_the_gpu_run(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    visit = Visit(tmp_path, {"model": SMALL, "topology": "a100", "gpus": 8, "plan": {"global_batch": 8, "ep": 8}})
+    page = AppTest.from_function(software_view, default_timeout=120)
+    page.session_state.visit = visit
+    page.run()
+    before = visit.result
+    assert {f"plan.{name}" for name in SWITCHES} <= {
+        each.key for each in (*page.toggle, *page.selectbox, *page.multiselect)
+    }
+    assert page.selectbox("plan.attention_kernel").options == ["cudnn", "flash2"]
+    assert page.toggle("plan.compile").disabled
+    page.selectbox("plan.loss_kernel").select("plain").run()
+    assert visit.result.step_time_s > before.step_time_s
+    assert "loss_kernel: fused" in page.caption[0].value.replace("\\", "")
+    page.multiselect("plan.unfused").set_value([]).run()
+    assert visit.result.plan["unfused"] == []
+    next(button for button in page.button if button.label == "Use the defaults").click().run()
+    assert visit.result.plan == before.plan
+
+
+def test_the_memory_chart_stacks_up_to_what_decides_the_fit():
+    result = simulate({"model": SMALL, "topology": "h100", "gpus": 16, "plan": {"global_batch": 32, "pp": 2}})
+    heights = sum(np.array(bars.y) for bars in memory(result, 300).data)
+    assert heights.max() == pytest.approx(result.peak_reserved_gib)
+    assert result.peak_reserved_gib > result.peak_memory_gib
 
 
 def sweep_view():

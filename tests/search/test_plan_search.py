@@ -73,6 +73,15 @@ SETTINGS = {
                                       "topology__gpus_per_node": 4, "plan__tp": 1, "plan__cp": 1, "plan__ep": 4},
     "experts outside dp": {"plan__rank_order": "tp-dp-cp-ep-pp", "routing": "natural"},
     "dense": {"model": {"base": "llama3-8b", "layers": 10, "tied_embeddings": True}, "topology": "mi300x"},
+    "nothing fused": {"plan__unfused": "norm+rope+mla_rope+activation+router+cast+upcast", "plan__precision": "fp8",
+                      "plan__permute_fusion": False, "plan__fp8_param_gather": False, "plan__loss_kernel": "plain",
+                      "model__expert_width": 4096},
+    "compiled": {"plan__framework": "torchtitan", "plan__compile": True, "plan__master_weights": False,
+                 "plan__attention_kernel": "flex", "plan__global_batch": 16, "plan__pp": 1},
+    "expert loop": {"plan__framework": "torchtitan", "plan__release": "2025-03", "plan__expert_kernel": "loop",
+                    "plan__precision": "fp8", "routing": "young"},
+    "fused experts": {"plan__expert_kernel": "fused", "plan__cpu_binding": True, "plan__loss_kernel": "chunked",
+                      "plan__attention_kernel": "flash4", "plan__precision": "mxfp8", "topology": "b200"},
 }  # fmt: skip
 
 
@@ -90,6 +99,40 @@ def test_bounds_never_exceed_the_simulation(name, trace):
         assert max(bounds.least_state_gib(group), rough_gib[at], gib[at]) <= step.peak_memory_gib, step.job.plan
         closeness.append(max(times) / step.seconds)
     assert np.median(closeness) > 0.6
+
+
+@pytest.mark.parametrize("framework", ["megatron", "deepseek"])
+def test_no_bound_is_taken_from_a_plan_with_other_kernels(framework):
+    fixed = {"plan__tp": 1, "plan__cp": 1, "plan__micro_batch": 1, "plan__pp": 1, "plan__recompute": "moe_act"}
+    given = scenario(**SETTINGS["nothing fused"] | fixed, gpus=8, plan__framework=framework)
+    space = Space(given, any_framework=True)
+    bounds, chance = Bounds(space), random.Random(0)
+    for group in chance.sample(space.groups, 16):
+        at = tuple(chance.choice(np.argwhere(group.legal).tolist()))
+        alone = Space(given.with_plan(given.plan.replace(**space.fields(group, at))), any_framework=True)
+        for routed in (False, True):
+            own = [each.item() for each in Bounds(alone).of(alone.groups[0], routed)]
+            assert [each[at] for each in bounds.of(group, routed)] == pytest.approx(own), space.fields(group, at)
+
+
+def test_no_layout_by_name_beats_the_search():
+    given = narrow(plan__framework="megatron", plan__pp=2, plan__ep=2, plan__recompute="none", topology__memory_gib=80)
+    assert {"auto", "even", "count-embedding-and-loss"} == {
+        staging.layout for group in Space(given).groups for staging in group.stagings
+    }
+    assert moesim.search_plans(given, top=1).best.step_time_s <= moesim.simulate(given).step_time_s
+
+
+def test_a_winner_near_the_memory_limit_is_named_as_such(cli, tmp_path):
+    roomy = moesim.search_plans(narrow(topology__memory_gib=80), top=1)
+    assert roomy.near_limit_warning() is None
+    step = roomy.best.result.step
+    memory_gib = 80 - step.memory_limit_gib + 1.01 * step.least_reserved_gib
+    (tmp_path / "run.yaml").write_text(narrow(topology__memory_gib=memory_gib).to_yaml())
+    assert "Plan 1 is so close to the memory limit" in cli("search", tmp_path / "run.yaml", "--headroom", 0).out
+    found = cli("search", tmp_path / "run.yaml", "--top", 1, "--json").json
+    assert found["headroom"] == HEADROOM
+    assert found["plans"][0]["plan"] != roomy.best.plan
 
 
 @pytest.mark.parametrize("framework", ["megatron", "torchtitan", "deepseek"])
@@ -129,8 +172,8 @@ def test_ranking_and_front_equal_an_exhaustive_run(changes):
     space, shared, fastest, fitting = Space(given), Shared(), {}, set()
     for group, at in places(space):
         step = step_at(space, group, at, shared)
-        if step.peak_memory_gib <= (1 - HEADROOM) * step.memory_limit_gib:
-            fitting.add(point := (step.seconds, step.peak_memory_gib))
+        if step.least_reserved_gib <= (1 - HEADROOM) * step.memory_limit_gib:
+            fitting.add(point := (step.seconds, step.peak_reserved_gib))
             fastest[group, at[:3]] = min(fastest.get((group, at[:3]), point), point, key=lambda each: each[0])
     found = moesim.search_plans(given)
     assert 0 < found.rejected["do not fit in memory"] <= space.count - len(fitting)
@@ -139,7 +182,7 @@ def test_ranking_and_front_equal_an_exhaustive_run(changes):
     assert sum(found.rejected.values()) + len(found.plans) == found.plans_considered == len(places(space))
     front = [a for a in sorted(fitting) if not any(b != a and b[0] <= a[0] and b[1] <= a[1] for b in fitting)]
     whole = moesim.search_plans(given, full_front=True)
-    assert [(each.step_time_s, each.result.peak_memory_gib) for each in whole.pareto] == front
+    assert [(each.step_time_s, each.result.peak_reserved_gib) for each in whole.pareto] == front
 
 
 def test_listed_plans_keep_the_users_choices_and_simulate_alike():
@@ -159,8 +202,8 @@ def test_when_nothing_fits_it_names_the_closest_and_enough_gpus():
     given = narrow(topology__memory_gib=9, gpus=2)
     found, space = moesim.search_plans(given), Space(given)
     assert not found.plans
-    assert found.closest.result.peak_memory_gib == min(
-        step_at(space, *at, None).peak_memory_gib for at in places(space)
+    assert found.closest.result.step.least_reserved_gib == min(
+        step_at(space, *at, None).least_reserved_gib for at in places(space)
     )
     assert found.with_more_gpus.result.fits
     assert found.with_more_gpus.scenario.gpus > 2

@@ -77,6 +77,51 @@ def test_what_if_ranks_changes_and_prices_those_asked_for(small):
     assert found.changes[-1].extra_cost_usd > 0
 
 
+def switches_offered(scenario):
+    return {each.name: each for each in moesim.what_if(scenario).changes if "=" in each.name or "fuse" in each.name}
+
+
+def test_what_if_offers_the_switches_that_gain_and_that_the_framework_has(small):
+    given = small(
+        plan__seq_len=8192, plan__attention_kernel="flash2", plan__loss_kernel="plain", plan__unfused="norm+router"
+    )
+    offered, base = switches_offered(given), moesim.simulate(given)
+    assert {"attention_kernel=cudnn", "loss_kernel=fused", "fuse norm"} <= offered.keys()
+    assert not any(word in name for name in offered for word in ("compile", "chunked", "master", "fp8", "flex"))
+    fused = moesim.simulate(given.override({"plan.unfused": "router"}))
+    assert offered["fuse norm"].step_time_s == fused.step_time_s
+    assert offered["fuse norm"].peak_reserved_gib == fused.peak_reserved_gib < base.peak_reserved_gib
+    assert all(each.speedup > 1 or each.peak_memory_gib < base.peak_memory_gib for each in offered.values())
+
+
+def test_what_if_offers_no_kernel_that_the_gpu_lacks_and_keeps_the_numerics(small):
+    offered = switches_offered(small(topology="a100", plan__framework="torchtitan", plan__attention_kernel="flex"))
+    assert "compile=true" in offered
+    assert not any(word in name for name in offered for word in ("flash3", "flash4", "master", "permute_fusion"))
+
+
+def test_what_if_lifts_a_power_cap(small):
+    capped, free = (
+        {each.name: each for each in moesim.what_if(small(topology__power_limit_w=watts)).changes} for watts in (400, 0)
+    )
+    assert capped["no power cap"].step_time_s == moesim.simulate(small()).step_time_s
+    assert capped["no power cap"].speedup > 1
+    assert "no power cap" not in free
+
+
+@pytest.mark.parametrize("command", ["simulate", "compare", "sweep", "what-if"])
+def test_a_plan_that_only_its_slack_puts_over_the_limit_shows_what_it_reserves(cli, even, tmp_path, command):
+    step = moesim.simulate(even).step
+    limit_gib = (step.peak_memory_gib + step.least_reserved_gib) / 2
+    tight = even.override({"topology.memory_gib": even.topology.memory_gib - step.memory_limit_gib + limit_gib})
+    (path := tmp_path / "run.yaml").write_text(tight.to_yaml())
+    arguments = (command, path, *{"compare": [path], "sweep": ["--vary", "plan.recompute=none"]}.get(command, []))
+    shown = cli(*arguments).out
+    assert "does not fit" in shown
+    assert f"{step.least_reserved_gib:.1f}" in shown and f"{step.peak_memory_gib:.1f}" in shown
+    assert '"peak_reserved_gib"' in cli(*arguments, "--json").out
+
+
 def test_commands(cli, even, tmp_path):
     (tmp_path / "run.yaml").write_text(even.to_yaml())
     assert "illegal" in cli("sweep", tmp_path / "run.yaml", "--vary", "plan.ep=8,12").out

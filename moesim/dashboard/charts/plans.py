@@ -13,7 +13,8 @@ FIGURES = {
     "step_time_s": "Step time (s)",
     "tokens_per_s_per_gpu": "Tokens/s per GPU",
     "mfu": "MFU (share of BF16 peak)",
-    "peak_memory_gib": "Peak memory (GiB)",
+    "peak_reserved_gib": "Reserved memory (GiB)",
+    "peak_memory_gib": "Allocated memory (GiB)",
     "all_to_all_s": "All-to-all (s)",
     "days": "Training time (days)",
     "cost_usd": "Cost (USD)",
@@ -22,11 +23,11 @@ FIGURES = {
 
 def pareto(found: Search, current: Result) -> go.Figure:
     """A point's custom data is its place in `found.plans + found.pareto`."""
-    drawn = figure(FIGURES["peak_memory_gib"], FIGURES["step_time_s"], 300)
+    drawn = figure(FIGURES["peak_reserved_gib"], FIGURES["step_time_s"], 300)
 
     def add(name: str, plans: list[RankedPlan], first: int, **look: object) -> None:
         drawn.add_scatter(
-            x=[each.result.peak_memory_gib for each in plans],
+            x=[each.result.peak_reserved_gib for each in plans],
             y=[each.step_time_s for each in plans],
             name=name,
             customdata=[[first + at] for at in range(len(plans))],
@@ -49,7 +50,7 @@ def pareto(found: Search, current: Result) -> go.Figure:
     )
     star = {"symbol": "star", "size": 14, "color": COLOURS["reference"]}
     drawn.add_scatter(
-        x=[current.peak_memory_gib], y=[current.step_time_s], name="the open plan", mode="markers", marker=star
+        x=[current.peak_reserved_gib], y=[current.step_time_s], name="the open plan", mode="markers", marker=star
     )
     label = {"text": "limit", "font_color": COLOURS["limit"]}
     return drawn.add_vline(current.memory_limit_gib, line={"color": COLOURS["limit"], "dash": "dash"}, annotation=label)

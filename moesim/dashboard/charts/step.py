@@ -52,14 +52,14 @@ def memory(result: Result, height: int) -> go.Figure:
         figure("Pipeline rank", "Memory of its most loaded GPU (GiB)", height, barmode="stack"),
         result.memory(),
     )
-    for part in result.memory_gib:
-        hover = f"rank %{{x}}: %{{y:.1f}} GiB of {part}, of %{{customdata:.1f}}<extra></extra>"
+    for part in (*result.memory_gib, "slack"):
+        hover = f"rank %{{x}}: %{{y:.1f}} GiB of {part}, of %{{customdata:.1f}} reserved<extra></extra>"
         drawn.add_bar(
             x=ranks["pipeline_rank"],
             y=ranks[f"{part}_gib"],
             name=part,
             marker_color=COLOURS[part],
-            customdata=ranks["total_gib"],
+            customdata=ranks["reserved_gib"],
             hovertemplate=hover,
         )
     label = {"text": f"limit {result.memory_limit_gib:.1f} GiB", "font_color": COLOURS["limit"]}
@@ -67,7 +67,7 @@ def memory(result: Result, height: int) -> go.Figure:
     _key(drawn)
     drawn.update_layout(bargap=0.15 if len(ranks) > 2 else 0.6)
     drawn.update_xaxes(dtick=-(-len(ranks) // 16), tickangle=0)
-    return drawn.update_yaxes(range=[0, 1.1 * max(result.memory_limit_gib, result.peak_memory_gib)])
+    return drawn.update_yaxes(range=[0, 1.1 * max(result.memory_limit_gib, result.peak_reserved_gib)])
 
 
 def side_by_side(results: Mapping[str, Result]) -> go.Figure:

@@ -26,6 +26,7 @@ COLOURS = {
     "optimizer": "#C5E3A5",
     "activations": "#7CC499",
     "workspace": "#5C7068",
+    "slack": "#B9C4BE",
     "step": "#8E6BBF",
     "reference": "#888888",
 }

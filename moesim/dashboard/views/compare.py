@@ -27,7 +27,8 @@ def show(visit: Visit, result: Result) -> None:
         "Tokens/s per GPU": lambda each: f"{each.tokens_per_s_per_gpu:,.0f}",
         "Against A": lambda each: f"{each.tokens_per_s_per_gpu / first.tokens_per_s_per_gpu - 1:+.1%}",
         "MFU": lambda each: f"{each.mfu:.1%}",
-        "Peak memory": lambda each: f"{each.peak_memory_gib:,.1f} GiB",
+        "Reserved memory": lambda each: f"{each.peak_reserved_gib:,.1f} of {each.memory_limit_gib:.1f} GiB",
+        "Allocated memory": lambda each: f"{each.peak_memory_gib:,.1f} GiB",
         "Days": lambda each: f"{each.days:,.1f}",
         "Cost": lambda each: f"${units.count(each.cost_usd)}",
     }

@@ -85,12 +85,15 @@ def _outcome(visit: Visit, placed: Optimised) -> None:
                 f"{score.rank_imbalance:.2f}x",
                 units.size(score.cross_node_bytes),
             ),
-            f"{score.peak_memory_gib:,.1f} GiB{'' if score.fits else ' (does not fit)'}",
+            f"{score.peak_reserved_gib:,.1f} GiB{'' if score.fits else ' (does not fit)'}",
+            f"{score.peak_memory_gib:,.1f} GiB",
         )
         for score in found.scores
     ]
     table(
-        ("Placement", "Step", "MoE layer", "Most loaded rank", "Cross-node", "Memory"), rows, bold=[found.recommended]
+        ("Placement", "Step", "MoE layer", "Most loaded rank", "Cross-node", "Reserved", "Allocated"),
+        rows,
+        bold=[found.recommended],
     )
     caveats(found.caveats)
     scored = f"scored on {found.scored_on}" if found.unseen else "scored on the same"

@@ -12,14 +12,17 @@ from moesim.results.result import Result
 CHART_HEIGHT = 385
 
 
+def _fit(result: Result) -> str:
+    spare_gib = result.memory_limit_gib - result.peak_reserved_gib
+    if not result.fits:
+        return f":red[**✕ does not fit**], {max(-spare_gib, 0.1):,.1f} GiB over"
+    if result.step.is_near_limit:
+        return ":orange[**✓ fits**], close to the limit"
+    return f":green[**✓ fits**], {spare_gib:.1f} GiB spare"
+
+
 def show(visit: Visit, result: Result) -> None:
     low_s, high_s = result.step_time_interval_s
-    spare_gib = result.memory_limit_gib - result.peak_memory_gib
-    fit = (
-        f":green[**✓ fits**], {spare_gib:.1f} GiB spare"
-        if result.fits
-        else f":red[**✕ does not fit**], {-spare_gib:,.1f} GiB over"
-    )
     headlines = {
         "Step time": (
             units.seconds(result.step_time_s),
@@ -36,10 +39,10 @@ def show(visit: Visit, result: Result) -> None:
             f"{result.days:,.1f} days, {units.count(result.gpu_hours)} GPU-hours",
             "At the cluster's price for a GPU-hour, with no failures or checkpoints.",
         ),
-        "Peak memory": (
-            f"{result.peak_memory_gib:,.1f} GiB",
-            fit,
-            "Allocated on the most loaded GPU. The limit is its memory less the CUDA context and NCCL's buffers.",
+        "Reserved memory": (
+            f"{result.peak_reserved_gib:,.1f} GiB",
+            _fit(result),
+            "At the peak of the most loaded GPU. The limit is its memory less the CUDA context and NCCL's buffers.",
         ),
     }
     for column, (label, rest) in zip(st.columns(len(headlines)), headlines.items(), strict=True):
@@ -56,5 +59,9 @@ def show(visit: Visit, result: Result) -> None:
     with memory:
         heading("Memory by pipeline rank", "At each rank's own peak during the step.")
         chart(step.memory(result, CHART_HEIGHT), "memory")
+        st.caption(
+            f"At most {result.peak_memory_gib:,.1f} GiB are allocated. Slack is the allocator's cache and gaps, and "
+            "the dispatcher's buffers."
+        )
     with st.expander(f"{len(result.assumptions)} assumptions"):
         bullets(result.assumptions)

@@ -15,7 +15,7 @@ from moesim.search.ranking import RankedPlan, Search
 from moesim.search.space import SEARCHED
 from moesim.search.wording import footnotes
 
-_WIDTHS = (0.35, 5.4, 1.1, 0.9, 1.1, 1.7)
+_WIDTHS = (0.35, 4.6, 1.1, 0.9, 1.1, 1.1, 1.7)
 
 
 def show(visit: Visit, result: Result) -> None:
@@ -68,10 +68,12 @@ def _search(visit: Visit, result: Result) -> None:
     st.caption(
         plain(
             f"{start.model.name} on {start.gpus:,} x {start.topology.name}: {found.plans_considered:,} legal plans, "
-            f"{found.plans_simulated:,} simulated, with {found.headroom:.0%} of memory kept free. "
+            f"{found.plans_simulated:,} simulated, with {found.headroom:.0%} of memory free or only cached. "
             f"Click a point to open it. ≈ is too close to the first to call.{unfinished}"
         )
     )
+    if warning := found.near_limit_warning():
+        st.warning(plain(warning))
     messages(visit, "search")
 
     def clicked() -> None:
@@ -91,13 +93,16 @@ def _open(visit: Visit, plan: RankedPlan) -> None:
 def _ranking(visit: Visit, found: Search, current: Result) -> None:
     marks, lines = footnotes(each.result.caveats for each in found.plans)
     with st.container(gap="xsmall", key="ranking"):
-        for column, title in zip(st.columns(_WIDTHS), ("", "Plan", "Step", "MFU", "Memory", ""), strict=True):
+        for column, title in zip(
+            st.columns(_WIDTHS), ("", "Plan", "Step", "MFU", "Reserved", "Allocated", ""), strict=True
+        ):
             column.markdown(title and f"**{title}**")
         for at, each in enumerate(found.plans, 1):
             *cells, buttons = st.columns(_WIDTHS, vertical_alignment="center")
             step = f"{'≈ ' if each.too_close_to_call else ''}{units.seconds(each.step_time_s)}"
             summary = f"{each.summary} {marks[at - 1]}".strip()
-            texts = (str(at), summary, step, f"{each.result.mfu:.1%}", f"{each.result.peak_memory_gib:.1f} GiB")
+            memory = (f"{gib:.1f} GiB" for gib in (each.result.peak_reserved_gib, each.result.peak_memory_gib))
+            texts = (str(at), summary, step, f"{each.result.mfu:.1%}", *memory)
             for cell, text in zip(cells, texts, strict=True):
                 cell.text(text)
             with buttons.container(horizontal=True, gap="xsmall", wrap=False):

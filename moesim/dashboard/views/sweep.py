@@ -1,5 +1,7 @@
 """One or two fields swept, and the usual changes ranked by what they gain."""
 
+from typing import get_args
+
 import streamlit as st
 
 from moesim.base import units
@@ -7,14 +9,14 @@ from moesim.base.schema import Record
 from moesim.dashboard.charts import plans
 from moesim.dashboard.limits import check_sweep
 from moesim.dashboard.text import bullets, caveats, chart, plain, running, table
-from moesim.dashboard.visit import Visit, choices_of
+from moesim.dashboard.visit import Visit
 from moesim.hardware.topology import Topology, topology_presets
 from moesim.model.architecture import Model
 from moesim.results.result import Result
 from moesim.routing.spec import Routing
 from moesim.search.sweeps import Sweep, parse_axes, sweep
-from moesim.search.what_if import what_if
-from moesim.search.wording import describe_skew_limit, footnotes
+from moesim.search.what_if import Change, what_if
+from moesim.search.wording import SWITCH_LEGEND, describe_skew_limit, footnotes
 from moesim.train.plan.fields import Plan
 
 _SECTIONS: dict[str, type[Record]] = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
@@ -29,10 +31,14 @@ SUGGESTED = 8
 def _suggested(visit: Visit, result: Result, field: str) -> str:
     section, _, name = field.rpartition(".")
     value = getattr(getattr(result.step.job, section) if section else result.scenario, name)
-    if section == "plan" and (legal := choices_of(visit.scenario).legal_values(visit.plan, name)):
+    if section == "plan" and (legal := visit.offered(name)):
         values = legal[-SUGGESTED:]
     elif field == "topology":
         values = list(topology_presets())
+    elif field == "topology.power_limit_w":
+        values = [round(share * result.scenario.topology.rated_power_w) for share in (0.6, 0.7, 0.8, 0.9, 1)]
+    elif section == "topology" and isinstance(value, str):
+        values = list(get_args(Topology.model_fields[name].annotation))
     elif type(value) in (int, float):
         values = list(dict.fromkeys(f"{type(value)(value * factor):.10g}" for factor in (0.25, 0.5, 1, 2, 4)))
     else:
@@ -95,6 +101,10 @@ def _swept(swept: Sweep, name: str) -> None:
             bullets(f"{', '.join(str(row[field]) for field in swept.fields)}: {row['error']}" for row in failed)
 
 
+def _memory(of: Change | Result) -> tuple[str, str]:
+    return f"{of.peak_reserved_gib:,.1f} GiB", f"{of.peak_memory_gib:,.1f} GiB"
+
+
 def what_would_help(visit: Visit, result: Result) -> None:
     with st.spinner("Trying each change"):
         found = visit.derived("what_if", lambda: what_if(result.scenario))
@@ -103,7 +113,8 @@ def what_would_help(visit: Visit, result: Result) -> None:
         (
             f"{each.name} {mark}".strip(),
             units.seconds(each.step_time_s),
-            f"{each.speedup - 1:+.1%}",
+            f"{each.speedup - 1:+z.1%}",
+            *_memory(each),
             f"{each.days:,.1f}",
             f"${units.count(each.cost_usd)}",
         )
@@ -113,10 +124,16 @@ def what_would_help(visit: Visit, result: Result) -> None:
         f"as it stands {own_mark}".strip(),
         units.seconds(result.step_time_s),
         "",
+        *_memory(result),
         f"{result.days:,.1f}",
         f"${units.count(result.cost_usd)}",
     )
-    table(("The same plan with", "Step", "Throughput", "Days", "Cost"), [*rows, now], bold=now[:1])
+    table(
+        ("The same plan with", "Step", "Throughput", "Reserved", "Allocated", "Days", "Cost"),
+        [*rows, now],
+        bold=now[:1],
+    )
     caveats(lines)
+    st.caption(plain(f"The memory limit is {result.memory_limit_gib:.1f} GiB. {SWITCH_LEGEND}"))
     if found.skew_limit:
         st.caption(plain(describe_skew_limit(found.skew_limit)))

@@ -1,0 +1,46 @@
+"""The software switches that a plan leaves off, and that its framework can turn on."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from moesim.base import units
+from moesim.routing.placement import count_slots
+from moesim.train.job import Job
+from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.fields import Plan
+from moesim.train.plan.legality import IllegalPlan
+from moesim.train.step import Step
+
+LEAST_SPEEDUP = 1.001
+LEAST_SAVING_GIB = 0.1
+_FLAGS = ("compile", "permute_fusion", "fp8_param_gather", "cpu_binding")  # not master_weights, which changes numerics
+_KERNELS = ("attention_kernel", "expert_kernel", "loss_kernel")
+
+
+def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
+    values: list[tuple[str, Any]] = [(name, True) for name in _FLAGS]
+    values += [(name, kernel) for name in _KERNELS for kernel in get_args(Plan.model_fields[name].annotation)]
+    for name, value in values:
+        if value != getattr(plan, name):
+            yield f"{name}={units.setting(value)}", {name: value}
+    for operator in plan.unfused:
+        yield f"fuse {operator}", {"unfused": [each for each in plan.unfused if each != operator]}
+
+
+def switched_jobs(job: Job) -> Iterator[tuple[str, Job]]:
+    """The job with one switch changed, for each change that the GPU and the framework allow."""
+    setup, slots = job.setup, count_slots(job.setup.placement, job.model)
+    already_unsupported = set(setup.unsupported(job.plan))
+    for name, change in _changes(job.plan):
+        try:
+            plan = complete_plan(job.plan.replace(**change), job.model, job.topology, job.gpus, slots)
+        except IllegalPlan:
+            continue
+        if already_unsupported.issuperset(setup.unsupported(plan)):
+            yield name, Job(setup, plan, job.shared)
+
+
+def gains(changed: Step, base: Step) -> bool:
+    """In time or in memory. Reserved memory stops at the limit, so a saving may show only in what is allocated."""
+    saves_memory = base.peak_memory_gib - changed.peak_memory_gib >= LEAST_SAVING_GIB
+    return saves_memory or base.seconds >= LEAST_SPEEDUP * changed.seconds
