@@ -24,7 +24,7 @@ MODEL_ARGS=(
 MOE_ARGS=(
   --num-experts 128 --moe-router-topk 8 --moe-ffn-hidden-size 768
   --moe-token-dispatcher-type alltoall  # or flex, for DeepEP
-  --moe-grouped-gemm --moe-permute-fusion
+  --moe-grouped-gemm --moe-permute-fusion --moe-router-fusion
   --moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 1e-3
 )
 
@@ -38,9 +38,9 @@ if [ "$PP" -gt 1 ]; then
   PLAN_ARGS="$PLAN_ARGS --num-layers-per-virtual-pipeline-stage 6"
 fi
 
-srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 8 \
+srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 8 --numa-binding node \
   --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR:29500" \
   pretrain_gpt.py "${MODEL_ARGS[@]}" "${MOE_ARGS[@]}" $PLAN_ARGS \
-  --bf16 --lr 3e-4 --train-iters 1000 \
+  --bf16 --cross-entropy-loss-fusion --lr 3e-4 --train-iters 1000 \
   --tokenizer-type HuggingFaceTokenizer --tokenizer-model Qwen/Qwen3-30B-A3B \
   --data-path "$DATA_PATH" --save "$CHECKPOINT_DIR" 2>&1 | tee train.log

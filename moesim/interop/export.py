@@ -8,9 +8,9 @@ from typing import Any
 from moesim.base.documents import to_comments
 from moesim.base.errors import InputError, suggest_name
 from moesim.interop.launch.flags import Flags, as_words
-from moesim.interop.launch.megatron import megatron_environment, megatron_flags, megatron_script
-from moesim.interop.launch.torchtitan import torchtitan_overrides, torchtitan_recipe
-from moesim.model.layout import format_layout
+from moesim.interop.launch.megatron import megatron_environment, megatron_flags, megatron_script, torch_environment
+from moesim.interop.launch.torchtitan import beyond_recipes, needs_flex, torchtitan_overrides, torchtitan_recipe
+from moesim.model.layout import COUNT_ENDS, EVEN, format_layout
 from moesim.results.caveats import caveats_of
 from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
@@ -50,7 +50,10 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
     if framework != own:
         scenario = scenario.with_plan(scenario.plan.replace(framework=framework, release=None))
     step = prepare(scenario)
-    resolved = replace(scenario, plan=step.job.plan.model_copy(update={"layout": format_layout(step.job.layout)}))
+    layout = step.job.plan.layout.strip().lower()
+    if framework != "megatron" or layout not in (EVEN, COUNT_ENDS):
+        layout = format_layout(step.job.layout)
+    resolved = replace(scenario, plan=step.job.plan.model_copy(update={"layout": layout}))
     if reasons := list(_unsupported(resolved)):
         raise InputError(
             f"{framework} cannot run this plan:\n"
@@ -59,15 +62,17 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
         )
     if not step.fits and not allow_oom:
         raise InputError(
-            f"this plan does not fit in memory: it needs {step.peak_memory_gib:,.1f} of {step.memory_limit_gib:.1f} "
-            "GiB. Find one that does with `moesim search --open all`, or export it as it is with --allow-oom."
+            f"this plan does not fit in memory: it reserves {step.peak_reserved_gib:,.1f} of "
+            f"{step.memory_limit_gib:.1f} GiB. Find one that does with `moesim search --open all`, or export it as it "
+            "is with --allow-oom."
         )
-    notes, caveats = list(_notes(step, own)), caveats_of(step)
+    notes, caveats = list(_notes(step, resolved, own)), caveats_of(step)
     comments = to_comments([*(f"Caveat: {caveat}" for caveat in caveats), *(f"Note: {note}" for note in notes)])
     ending = comments and f"\n{comments}"
     if framework == "torchtitan":
         recipe = torchtitan_recipe(resolved) + ending
-        return ExportedLaunch(framework, recipe, notes, caveats, overrides=torchtitan_overrides(resolved))
+        environment, overrides = torch_environment(resolved), torchtitan_overrides(resolved)
+        return ExportedLaunch(framework, recipe, notes, caveats, environment=environment, overrides=overrides)
     flags, environment = megatron_flags(resolved) | _static_shape_flags(step.job), megatron_environment(resolved)
     arguments = [word for name, value in flags.items() for word in as_words(name, value)]
     script = megatron_script(resolved, flags, environment) + ending
@@ -78,6 +83,8 @@ def _unsupported(scenario: Scenario) -> Iterator[str]:
     """What the framework lacks in the release that exports are written for, and what no launch can express."""
     plan = scenario.plan.model_copy(update={"release": "latest"})
     yield from scenario.unsupported(plan)
+    if plan.framework == "torchtitan":
+        yield from beyond_recipes(scenario)
     if scenario.placement != "contiguous":
         yield f"{plan.framework} has no placement but contiguous"
 
@@ -91,7 +98,7 @@ def _static_shape_flags(job: Job) -> Flags:
     return {"moe-expert-rank-capacity-factor": factor, "moe-use-grouped-tensor": True, "moe-paged-stash": True}
 
 
-def _notes(step: Step, own_framework: str) -> Iterator[str]:
+def _notes(step: Step, resolved: Scenario, own_framework: str) -> Iterator[str]:
     plan, model = step.job.plan, step.job.model
     if plan.framework != own_framework:
         yield f"the scenario names {own_framework}; simulate with --set plan.framework={plan.framework} for this launch"
@@ -101,3 +108,9 @@ def _notes(step: Step, own_framework: str) -> Iterator[str]:
         yield "Megatron has no flag for chunked attention, so every layer will see the whole sequence"
     if plan.framework == "torchtitan" and plan.cp > 1 and plan.cp_comm == "ring":
         yield "torchtitan gathers keys where moesim prices a ring"
+    if plan.framework == "torchtitan" and plan.attention_kernel != "flex" and needs_flex(resolved):
+        yield "torchtitan runs this attention only in FlexAttention; simulate with --set plan.attention_kernel=flex"
+    if plan.framework == "torchtitan" and "norm" in plan.unfused:
+        yield "PyTorch's RMSNorm is now one kernel, so norms will be faster than priced"
+    if plan.framework == "megatron" and plan.loss_kernel == "fused" and "upcast" not in plan.unfused:
+        yield "Megatron allows Transformer Engine's fused loss from its release 2.19; older ones were unstable"

@@ -17,6 +17,13 @@ CHOICES = {
     "cuda_graphs": ["none"] * 4 + ["on", "attn+moe_router", "full_iteration"],
     "grad_precision": ["fp32", "bf16"], "optimizer_precision": ["fp32", "bf16"],
 }  # fmt: skip
+SWITCH_CHOICES = {
+    "attention_kernel": ["cudnn", "flash2", "flash3", "flash4", "flex"], "loss_kernel": ["plain", "fused", "chunked"],
+    "expert_kernel": ["grouped", "loop"], "permute_fusion": [False, True], "master_weights": [False, True],
+    "unfused": ["none", "router", "router+activation+rope+mla_rope", "upcast+rope", "router+mla_rope"],
+    "fp8_param_gather": [False, True], "cpu_binding": [False, True],
+    "layout": ["auto", "even", "count-embedding-and-loss"],
+}  # fmt: skip
 DEGREES = ("tp", "pp", "ep")
 
 
@@ -30,6 +37,7 @@ def exports():
             model = moesim.load_model(models[turn % len(models)])
             for _ in range(200_000):
                 plan = {field: rng.choice(CHOICES[field]) for field in (*DEGREES, *rng.sample(list(CHOICES), 7))}
+                plan |= {field: rng.choice(SWITCH_CHOICES[field]) for field in rng.sample(list(SWITCH_CHOICES), 4)}
                 plan |= {"global_batch": 256, "seq_len": 1024, "framework": framework}
                 document = {"model": model, "topology": "h100", "gpus": 32, "plan": plan}
                 try:

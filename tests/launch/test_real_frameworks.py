@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import typing
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 
@@ -13,6 +14,7 @@ import pytest
 
 import moesim
 from moesim.interop.launch.spelling import harmless_flags, megatron_flag_names
+from moesim.interop.launch.torchtitan import needs_flex
 from moesim.train.step import prepare
 
 PLANS = int(os.environ.get("MOESIM_EXPORT_PLANS", "40"))
@@ -22,6 +24,7 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
     monkeypatch.setattr(typing, "override", lambda method: method, raising=False)  # new in Python 3.12
     real = pytest.importorskip("megatron.training.arguments")
     from megatron.core.transformer import transformer_config
+    from megatron.core.transformer.transformer_block import get_num_layers_to_build
     from megatron.training.argument_utils import core_transformer_config_from_args
 
     # There is no GPU or Transformer Engine here: answer as an H100 with a recent one would, and leave out its fusions.
@@ -32,11 +35,17 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
     assert {name[2:] for name in parser._option_string_actions if name[1] == "-"} <= megatron_flag_names()
     errors = {}
     models = ["deepseek-v3", "qwen3-30b-a3b", "gpt-oss-20b", "mixtral-8x7b", "llama4-maverick", "glm-4.5-air"]
-    for scenario, launch in exports("megatron", models, PLANS, ["balanced", "capacity-1.0", "capacity-1.0-padded"]):
+    plans = list(exports("megatron", models, PLANS, ["balanced", "capacity-1.0", "capacity-1.0-padded"]))
+    fused = {"global_batch": 64, "ep": 8, "precision": "mxfp8", "expert_kernel": "fused"}
+    for more in ({}, {"dispatcher": "hybridep", "cuda_graphs": "full_iteration"}, {"pp": 2, "vp": 5}):
+        scenario = moesim.load({"model": "qwen3-30b-a3b", "topology": "b200", "gpus": 16, "plan": fused | more})
+        plans.append((scenario, moesim.export_launch(scenario, allow_oom=True)))
+    for scenario, launch in plans:
         for name, value in launch.environment.items():
             monkeypatch.setenv(name, value)
-        args = parser.parse_args([*launch.arguments, "--no-rope-fusion", "--mock-data"])
-        args.rank, args.world_size, args.moe_permute_fusion = 0, scenario.gpus, False
+        args = parser.parse_args([*launch.arguments, "--mock-data"])
+        fuses_rope, fuses_permutes = args.apply_rope_fusion, args.moe_permute_fusion
+        args.rank, args.world_size, args.moe_permute_fusion, args.apply_rope_fusion = 0, scenario.gpus, False, False
         try:
             config, job = core_transformer_config_from_args(real.validate_args(args)), prepare(scenario).job
         except (AssertionError, ValueError) as error:
@@ -44,10 +53,24 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
             continue
         assert args.data_parallel_size == job.plan.dp(scenario.gpus)
         assert (config.expert_tensor_parallel_size, config.num_moe_experts) == (job.plan.etp, job.model.experts)
-        if job.plan.pp > 1:
-            stages = config.pipeline_model_parallel_layout.layout
-            sizes = [len(stages[stage % job.plan.pp][stage // job.plan.pp]) for stage in range(job.plan.stages)]
-            assert sizes == list(map(len, job.layout))
+        plan = job.plan
+        for stage, blocks in enumerate(job.layout):
+            turn, rank = divmod(stage, plan.pp)
+            if layout := config.pipeline_model_parallel_layout:
+                assert len(layout.layout[rank][turn]) == len(blocks)
+            else:
+                assert get_num_layers_to_build(config, turn if plan.vp > 1 else None, rank) == blocks.count("t")
+        assert fuses_rope == (("mla_rope" if job.model.kv_lora_rank else "rope") not in plan.unfused)
+        assert (fuses_permutes, config.fp8_param) == (plan.permute_fusion, plan.gathers_fp8)
+        assert config.bias_activation_fusion == ("activation" not in plan.unfused)
+        assert config.moe_router_fusion == ("router" not in plan.unfused)
+        assert config.moe_grouped_gemm == (plan.expert_kernel != "loop")
+        assert config.use_transformer_engine_op_fuser == (plan.expert_kernel == "fused")
+        assert config.cross_entropy_loss_fusion == (plan.loss_kernel == "fused")
+        if config.cross_entropy_loss_fusion:
+            assert (config.cross_entropy_fusion_impl == "native") == ("upcast" in plan.unfused)
+        attention = f"{config.attention_backend.name}{config.flash_attention_version or ''}"
+        assert attention == plan.attention_kernel.replace("cudnn", "fused")
     assert not errors, "\n".join(f"{why}: {plan}" for why, plan in errors.items())
 
 
@@ -84,6 +107,9 @@ def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
         setattr(module, name, unused)
         monkeypatch.setitem(sys.modules, module.__name__, module)
     recipes = import_on_released_torch("torchtitan_recipes.models.deepseek_v3", monkeypatch)
+    from torchtitan.components.loss import ChunkedLossWrapper
+    from torchtitan.models.common.attention import VarlenInnerAttention
+
     flavors = {
         "qwen3-30b-a3b": ("qwen3", "30B-A3B"),
         "deepseek-v2-lite": ("deepseek_v3", "16B"),
@@ -101,3 +127,12 @@ def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
         dp = mesh.data_parallel_replicate_degree * mesh.data_parallel_shard_degree
         assert dp * mesh.context_parallel_degree * mesh.tensor_parallel_degree * mesh.pipeline_parallel_degree == 32
         assert len(config.model.layers) == moesim.load_model(scenario.model.name).layers
+        plan, regions = prepare(scenario).job.plan, config.model.local_compile.regions
+        assert isinstance(config.loss, ChunkedLossWrapper.Config) == (plan.loss_kernel == "chunked")
+        assert (config.precision.dtype == "float32") == plan.master_weights
+        assert ("fused_binary_activation" in regions) == ("activation" not in plan.unfused)
+        assert ("rope" in regions) == (("mla_rope" if scenario.model.kv_lora_rank else "rope") not in plan.unfused)
+        varlen = config.model.traverse(VarlenInnerAttention.Config)
+        backends = {tuple(name[0] for name in attention.sdpa_backends) for _, attention, *_ in varlen}
+        expected = {"sdpa": {("C", "F")}, "cudnn": {("C",)}, "flash3": {("F",)}, "flex": set()}
+        assert backends == expected["flex" if needs_flex(replace(scenario, plan=plan)) else plan.attention_kernel]

@@ -36,12 +36,6 @@ def test_other_recomputation_is_an_error_until_it_is_set(flags):
     assert imported(recomputing(*flags), "plan.recompute=full").scenario.plan.recompute == ("full",)
 
 
-def test_missing_fusions_are_named():
-    (note,) = (note for note in imported("--moe-grouped-gemm").notes if "tuned stack" in note)
-    assert "--moe-permute-fusion" in note
-    assert "--moe-grouped-gemm" not in note
-
-
 def test_a_script_without_a_precision_warns_even_when_piped(cli, tmp_path):
     (tmp_path / "run.sh").write_text(RUN)
     result = cli("import", tmp_path / "run.sh", "--topology", "h100")
@@ -78,9 +72,11 @@ def test_real_flags_are_never_taken_for_misspellings():
 
 
 def test_unmodelled_flags_are_sorted_by_effect():
-    found = imported("--lr 1 --optimizer-cpu-offload --no-rope-fusion --hidden-dropout 0.0 --our-own-flag")
+    found = imported(
+        "--lr 1 --optimizer-cpu-offload --no-rope-fusion --fp32-residual-connection --hidden-dropout 0.0 --our-own-flag"
+    )
     assert [note.partition(": ")[2] for note in found.flag_notes()] == [
-        "--optimizer-cpu-offload --no-rope-fusion",
+        "--optimizer-cpu-offload --fp32-residual-connection",
         "--our-own-flag",
         "--lr",
     ]

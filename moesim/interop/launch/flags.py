@@ -68,7 +68,7 @@ ROUTING_FLAGS = (
 FP8_RECIPES = {"fp8": "tensorwise", "fp8-blockwise": "blockwise", "mxfp8": "mxfp8"}
 SHARDING_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO stage
 
-# moesim prices a tuned stack, so these are always written, and an import tells of those that it misses.
+# No field chooses these, so they are always written, and an import lists other values as not modelled.
 ASSUMED: Flags = {
     "bf16": True,
     "transformer-impl": "transformer_engine",
@@ -76,14 +76,8 @@ ASSUMED: Flags = {
     "position-embedding-type": "rope",
     "attention-dropout": "0.0",
     "hidden-dropout": "0.0",
-    "cross-entropy-loss-fusion": True,
 }
-ASSUMED_WITH_EXPERTS: Flags = {
-    "moe-grouped-gemm": True,
-    "moe-permute-fusion": True,
-    "moe-router-fusion": True,
-    "moe-router-dtype": "fp32",
-}
+ASSUMED_WITH_EXPERTS: Flags = {"moe-router-dtype": "fp32"}
 
 
 def write_flags(table: Iterable[Flag], fields: Mapping[str, Any]) -> Flags:
@@ -130,6 +124,10 @@ class Arguments:
                     f"Megatron has no --{given}. Did you mean --{name}? Correct it, or remove it if a fork adds it."
                 )
         return name in self._values
+
+    def peek(self, name: str) -> str:
+        """Its value, without counting the flag as modelled."""
+        return "".join(self._values.get(name, ())).strip("'\"")
 
     def values(self, name: str, most: int = 64) -> list[str] | None:
         self._used.add(name)

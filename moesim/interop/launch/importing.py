@@ -15,12 +15,13 @@ from moesim.base.files import read_text
 from moesim.base.schema import Record, field_name, parse
 from moesim.hardware.topology import MAX_GPUS, TopologySource
 from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_FLAGS, Arguments
-from moesim.interop.launch.launcher import Allocation, allocation_of
+from moesim.interop.launch.launcher import Allocation, allocation_of, binds_ranks
 from moesim.interop.launch.model_flags import matching_preset, read_model
 from moesim.interop.launch.plan_flags import companion_flags, read_plan
 from moesim.interop.launch.questions import require_answers
 from moesim.interop.launch.script import MAX_SCRIPT_BYTES, Launch, Script
 from moesim.interop.launch.spelling import harmless_flags, megatron_flag_names
+from moesim.interop.launch.switch_flags import attention_is_unfused, read_switches
 from moesim.model.architecture import Model
 from moesim.model.load import load_model
 from moesim.scenario.overrides import apply_changes, parse_assignments
@@ -28,7 +29,10 @@ from moesim.scenario.scenario import Scenario, load
 from moesim.train.plan.defaults import complete_plan
 
 _REMARK = re.compile(r"^[ \t]*# moesim: (\{.*)$", re.MULTILINE)
-_FUSIONS = ("moe-grouped-gemm", "moe-permute-fusion", "moe-router-fusion", "cross-entropy-loss-fusion")
+_UNFUSED_ATTENTION = (
+    "the script runs attention without a fused kernel, which moesim cannot cost. The scenario has one, so it is too "
+    "fast and too small, the more so the longer the sequence"
+)
 _NO_PRECISION = (
     "the script has neither --bf16 nor --fp16, so Megatron would train in FP32, which moesim cannot cost. The scenario "
     "is BF16: right if the flag is given elsewhere, and otherwise far too fast and too small"
@@ -131,6 +135,8 @@ def parse_launch(
     model, written = _model(read_model(arguments) | remark.model, changes, notes)
     recompute_is_set = "plan.recompute" in map(field_name, changes)
     plan = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
+    plan |= read_switches(arguments, launch.environment, model, plan, notes)
+    plan["cpu_binding"] = binds_ranks(launch.launcher)
     plan |= {} if remark.release == "latest" else {"release": remark.release}
     document = {"model": written, "topology": None, "gpus": gpus, "plan": plan}
     if model.experts:
@@ -141,16 +147,9 @@ def parse_launch(
     complete = complete_plan(scenario.plan, scenario.model, scenario.topology, scenario.gpus)
 
     unmodelled = arguments.unused(ASSUMED | ASSUMED_WITH_EXPERTS | companion_flags(complete, model))
-    assumed = ASSUMED | (ASSUMED_WITH_EXPERTS if model.experts else {})
-    if missing_flags := [f"--{name}" for name in _FUSIONS if name in assumed and not arguments.names(name)]:
-        note = (
-            f"the script lacks {' '.join(missing_flags)}, but moesim prices a tuned stack as if it had them. Add them, "
-            "or the real job will be slower and may need more memory"
-        )
-        if "--moe-grouped-gemm" in missing_flags:
-            note += " (grouped GEMMs are the default in 0.21, but not in older releases)"
-        notes.append(note)
-    warnings = () if arguments.names("bf16") or arguments.names("fp16") else (_NO_PRECISION,)
+    warnings: tuple[str, ...] = () if arguments.names("bf16") or arguments.names("fp16") else (_NO_PRECISION,)
+    if attention_is_unfused(arguments, launch.environment):
+        warnings += (_UNFUSED_ATTENTION,)
     return ImportedLaunch(scenario, tuple(unmodelled), (*notes, *_launch_notes(launch, allocation, scenario)), warnings)
 
 
@@ -177,5 +176,5 @@ def _launch_notes(launch: Launch, allocation: Allocation, scenario: Scenario) ->
     per_node = scenario.topology.gpus_per_node
     if allocation.gpus_per_node not in (None, per_node, scenario.gpus):
         yield f"the script starts {allocation.gpus_per_node} ranks a node, but the topology has {per_node} GPUs a node"
-    if scenario.plan.a2a_overlap and launch.cuda_connections == "1":
+    if scenario.plan.a2a_overlap and launch.environment["CUDA_DEVICE_MAX_CONNECTIONS"] == "1":
         yield "CUDA_DEVICE_MAX_CONNECTIONS=1 holds back the all-to-all overlap that moesim prices; raise it to 32"

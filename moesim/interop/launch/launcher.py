@@ -1,4 +1,4 @@
-"""How many GPUs, and of what kind, torchrun, deepspeed, mpirun, srun or #SBATCH give a command."""
+"""How many GPUs, and of what kind, torchrun, deepspeed, mpirun, srun or #SBATCH give a command, and which cores."""
 
 import re
 from itertools import takewhile
@@ -11,6 +11,7 @@ _NODES, _TASKS, _TASKS_PER_NODE = ("--nodes", "-N"), ("--ntasks", "-n"), ("--nta
 _PROCESSES = ("--nproc-per-node", "--num-gpus")
 _TORCHRUN = re.compile(r"(.*/)?(torchrun|ft_launcher|deepspeed|torch\.distributed\.(run|launch))")
 _MPIRUN = re.compile(r"(.*/)?mpi(run|exec)")
+_SRUN, _NUMACTL, _BINDPCIE = (re.compile(f"(.*/)?{name}") for name in ("srun", "numactl", r"bindpcie(\.sh)?"))
 
 Count = int | str | None
 """A number, the marks that it depends on, or None if nothing tells."""
@@ -47,7 +48,8 @@ def slurm_variables(options: list[str]) -> dict[str, str]:
 def allocation_of(launcher: list[str], sbatch: list[str]) -> Allocation:
     """The innermost launcher counts, and srun's options override #SBATCH's."""
     torchrun, mpirun = _words_from(_TORCHRUN, launcher), _words_from(_MPIRUN, launcher)
-    slurm = sbatch + _words_from(re.compile("(.*/)?srun"), launcher[: len(launcher) - len(torchrun or mpirun)])
+    srun = _words_from(_SRUN, launcher[: len(launcher) - len(torchrun or mpirun)])
+    slurm = sbatch + srun[: len(srun) - len(_words_from(_NUMACTL, srun))]  # numactl has a -N of its own
     per_node: Count = None
     if torchrun:
         torchrun = _spelled_out(torchrun, launcher)
@@ -74,6 +76,20 @@ def allocation_of(launcher: list[str], sbatch: list[str]) -> Allocation:
         preset_of_gpu(" ".join(kind for kind in kinds if not marks(kind))),
         gpus if isinstance(gpus, str) else "",
     )
+
+
+def binds_ranks(launcher: list[str]) -> bool:
+    """Whether each rank gets cores of its own. Binding a launcher of several ranks does not count."""
+    torchrun, mpirun = _words_from(_TORCHRUN, launcher), _words_from(_MPIRUN, launcher)
+    innermost = torchrun or mpirun or _words_from(_SRUN, launcher)
+    if _words_from(_BINDPCIE, innermost):
+        return _option(innermost, "--cpu") != "off"
+    if _option(_words_from(_NUMACTL, innermost), "--cpunodebind", "-N", "--physcpubind", "-C"):
+        return True
+    if torchrun:
+        return bool(_option(torchrun, "--numa-binding")) or "--bind_cores_to_rank" in torchrun
+    kinds = _option(innermost, "--cpu-bind", "--bind-to", "-bind-to") or ""
+    return bool(set(without_marks(kinds).split(",")) - {"", "no", "none", "q", "quiet", "v", "verbose"})
 
 
 def _spelled_out(torchrun: list[str], launcher: list[str]) -> list[str]:

@@ -9,15 +9,17 @@ from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_F
 from moesim.interop.launch.importing import Remark
 from moesim.interop.launch.model_flags import model_flags
 from moesim.interop.launch.plan_flags import companion_flags, plan_flags
+from moesim.interop.launch.switch_flags import switch_flags
 from moesim.scenario.scenario import Scenario
 
 
 def megatron_flags(scenario: Scenario) -> Flags:
-    """Of a scenario whose plan is complete and whose layout is spelled out."""
+    """Of a scenario whose plan is complete and whose layout is not `auto`."""
     model, plan, routing = scenario.model, scenario.plan, scenario.routing
     return (
         model_flags(model)
         | plan_flags(plan, model, scenario.gpus, routing.capacity_factor is not None)
+        | switch_flags(plan, model)
         | write_flags(ROUTING_FLAGS, routing.__dict__)
         | companion_flags(plan, model)
         | ASSUMED
@@ -29,11 +31,17 @@ def megatron_environment(scenario: Scenario) -> dict[str, str]:
     plan, topology = scenario.plan, scenario.topology
     # With one queue, TP's and CP's transfers start before the kernels that hide them. EP overlap and FSDP need several.
     one_queue = not plan.a2a_overlap and plan.zero < 2 and topology.generation != "blackwell"
-    environment = {
-        "CUDA_DEVICE_MAX_CONNECTIONS": "1" if one_queue else "32",
-        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-    }
-    if plan.cuda_graphs:
+    environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1" if one_queue else "32"}
+    if plan.expert_kernel == "fused" and scenario.model.experts:
+        environment["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = "1"  # older releases of Transformer Engine ask for it
+    return environment | torch_environment(scenario)
+
+
+def torch_environment(scenario: Scenario) -> dict[str, str]:
+    """For PyTorch's allocator and NCCL, under any framework."""
+    topology = scenario.topology
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    if scenario.plan.cuda_graphs:  # NCCL must not register a graph's buffers in expandable segments
         environment["NCCL_GRAPH_REGISTER"] = "0"
     if not topology.pxn:
         environment["NCCL_PXN_DISABLE"] = "1"
@@ -42,13 +50,18 @@ def megatron_environment(scenario: Scenario) -> dict[str, str]:
     return environment
 
 
+def export_lines(environment: dict[str, str]) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+
+
 def torchrun(scenario: Scenario) -> str:
     per_node = min(scenario.topology.gpus_per_node, scenario.gpus)
     if scenario.gpus % per_node:
         raise InputError(f"torchrun needs equal nodes, but {scenario.gpus} GPUs do not fill nodes of {per_node}.")
     nodes = scenario.gpus // per_node
     meeting = ' \\\n  --node-rank "${NODE_RANK:?}" --master-addr "${MASTER_ADDR:?}"' if nodes > 1 else ""
-    return f"torchrun --nnodes {nodes} --nproc-per-node {per_node}{meeting}"
+    binding = " --numa-binding node" if scenario.plan.cpu_binding else ""
+    return f"torchrun --nnodes {nodes} --nproc-per-node {per_node}{binding}{meeting}"
 
 
 def megatron_script(scenario: Scenario, flags: Flags, environment: dict[str, str]) -> str:
@@ -58,7 +71,7 @@ def megatron_script(scenario: Scenario, flags: Flags, environment: dict[str, str
         "# as further arguments. `moesim import` reads the next line.",
         _remark(scenario).comment(),
         "",
-        *(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
+        *export_lines(environment),
         "",
         "MEGATRON_ARGS=(",
         *(f"  {shlex.join(as_words(name, value))}" for name, value in flags.items()),

@@ -13,7 +13,7 @@ from moesim.interop.launch.flags import (
     write_flags,
 )
 from moesim.model.architecture import Model
-from moesim.model.layout import format_layout, parse_layout
+from moesim.model.layout import COUNT_ENDS, EVEN, Layout, even_layout, format_layout, parse_layout, splits_evenly
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import MOE_MODULES
 from moesim.train.plan.rank_order import USUAL_ORDER
@@ -21,12 +21,12 @@ from moesim.train.plan.support import graph_scopes
 
 
 def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags:
-    """Of a completed plan whose layout is spelled out."""
+    """Of a completed plan whose layout is not `auto`."""
     flags = write_flags(PLAN_FLAGS + (EXPERT_PLAN_FLAGS if model.experts else ()), plan.__dict__)
     if plan.pp > 1:
-        flags["pipeline-model-parallel-layout"] = plan.layout
+        flags |= _layout_flags(plan)
     if plan.tp == 1:
-        flags.pop("tp-comm-overlap", None)  # it has nothing to hide, and Megatron refuses it
+        flags.pop("tp-comm-overlap", None)  # it has nothing to hide, and Megatron rejects it
     elif plan.sequence_parallel:
         flags["sequence-parallel"] = True
     if plan.rank_order != USUAL_ORDER:
@@ -52,6 +52,15 @@ def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags
         scopes = sorted(graph_scopes(plan, model, drops_tokens))
         flags |= {"cuda-graph-impl": "transformer_engine", "cuda-graph-modules": scopes}
     return flags | _state_flags(plan, gpus)
+
+
+def _layout_flags(plan: Plan) -> Flags:
+    if plan.layout not in (EVEN, COUNT_ENDS):
+        return {"pipeline-model-parallel-layout": plan.layout}
+    flags: Flags = {"num-virtual-stages-per-pipeline-rank": plan.vp} if plan.vp > 1 else {}
+    if plan.layout == COUNT_ENDS:
+        flags |= {"account-for-embedding-in-pipeline-split": True, "account-for-loss-in-pipeline-split": True}
+    return flags
 
 
 def _state_flags(plan: Plan, gpus: int) -> Flags:
@@ -118,7 +127,7 @@ def read_plan(
         raise InputError("moesim cannot cost --fp4-format. Remove it to price the plan in FP8 or BF16.")
     stages, recompute = _read_stages(arguments, model, plan["pp"]), _read_recompute(arguments)
     if recompute == ["full"]:
-        layers = max(stage.count("t") for stage in parse_layout(stages["layout"])) if stages else model.layers
+        layers = max((stage.count("t") for stage in stages), default=model.layers)
         if uneven := _unlike_full_recompute(arguments, layers):
             if not recompute_is_set:
                 raise InputError(
@@ -131,7 +140,10 @@ def read_plan(
     for field, modules in (("recompute", recompute), ("cuda_graphs", _read_graphs(arguments))):
         if kept := [module for module in modules if model.experts or module not in MOE_MODULES]:
             plan[field] = kept
-    return plan | stages | _read_state(arguments, plan, gpus, notes)
+    if stages:
+        vp = max(len(stages) // plan["pp"], 1)
+        plan |= {"vp": vp, "schedule": "interleaved" if vp > 1 else "1f1b", "layout": _layout_name(stages, model)}
+    return plan | _read_state(arguments, plan, gpus, notes)
 
 
 def _read_dispatcher(arguments: Arguments, overlaps: bool, notes: list[str]) -> dict[str, Any]:
@@ -205,19 +217,22 @@ def _read_state(arguments: Arguments, plan: dict[str, Any], gpus: int, notes: li
     return state
 
 
-def _read_stages(arguments: Arguments, model: Model, pp: int) -> dict[str, Any]:
+def _read_stages(arguments: Arguments, model: Model, pp: int) -> Layout:
     if layout := arguments.get("pipeline-model-parallel-layout"):
-        stages = parse_layout(layout)
-    elif pp == 1:
-        return {}
-    else:
-        layers = _layers_by_stage(arguments, model.layers, pp)
-        stages = tuple(
-            "E" * (stage == 0) + "t" * count + ("m" * model.mtp_layers + "L") * (stage == len(layers) - 1)
-            for stage, count in enumerate(layers)
-        )
-    vp = max(len(stages) // pp, 1)
-    return {"vp": vp, "schedule": "interleaved" if vp > 1 else "1f1b", "layout": format_layout(stages)}
+        return parse_layout(layout)
+    if pp == 1:
+        return ()
+    stages = ["t" * count for count in _layers_by_stage(arguments, model.layers, pp)]
+    stages[0] = "E" + stages[0]
+    stages[-1] += "m" * model.mtp_layers + "L"
+    return tuple(stages)
+
+
+def _layout_name(stages: Layout, model: Model) -> str:
+    for name in (EVEN, COUNT_ENDS):
+        if splits_evenly(model, len(stages), name) and stages == even_layout(model, len(stages), name == COUNT_ENDS):
+            return name
+    return format_layout(stages)
 
 
 def _layers_by_stage(arguments: Arguments, layers: int, pp: int) -> list[int]:

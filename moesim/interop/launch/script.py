@@ -30,6 +30,7 @@ _ENVIRONMENT_SETUP = re.compile(
     r"|(conda|mamba)\S* '?shell|pyenv init|spack/setup-env|ssh-agent"
 )
 _TORCHRUN_DEFAULTS = ("PET_NNODES", "PET_NPROC_PER_NODE")
+_RUNTIME_VARIABLES = ("CUDA_DEVICE_MAX_CONNECTIONS", "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN")
 _SHELLS = ("bash", "sh", "zsh", "dash")
 
 
@@ -41,7 +42,8 @@ class Launch(NamedTuple):
     sbatch: list[str]
     doubt: str
     """The marks that decide whether it is this command that runs."""
-    cuda_connections: str
+    environment: dict[str, str]
+    """The variables that change how the job runs; empty where they are not set."""
 
 
 class Script:
@@ -154,10 +156,10 @@ class Script:
                 at for at, word in enumerate(plain) if word.startswith("--") and word[2:].partition("=")[0] in names
             )
             program = max(next(flags, 0) - 1, 0)
-        connections = self.variables.text("CUDA_DEVICE_MAX_CONNECTIONS")
+        environment = {name: self.variables.text(name) for name in _RUNTIME_VARIABLES}
         defaults = [f"{name}={value}" for name in _TORCHRUN_DEFAULTS if (value := self.variables.text(name))]
         launcher = self._wrappers + words[:program] + defaults
-        launch = Launch(launcher, words[program], words[program + 1 :], self._sbatch, self.shell.doubt, connections)
+        launch = Launch(launcher, words[program], words[program + 1 :], self._sbatch, self.shell.doubt, environment)
         self._launches.append(launch)
         self._last_launch = node
         self.shell.launches += 1

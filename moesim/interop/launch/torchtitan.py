@@ -1,13 +1,15 @@
 """Writes a plan as overrides of a torchtitan recipe. Since 0.5, torchtitan takes them in Python and not as flags."""
 
+from collections.abc import Iterator
 from itertools import count
 from pprint import pformat
 from textwrap import indent
 from typing import Any
 
-from moesim.interop.launch.megatron import torchrun
+from moesim.interop.launch.megatron import export_lines, torch_environment, torchrun
 from moesim.model.layout import parse_layout
 from moesim.scenario.scenario import Scenario
+from moesim.train.kernels import LOSS_CHUNKS
 
 _SCHEDULES = {
     "gpipe": "GPipe",
@@ -21,6 +23,8 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 _MOMENT_DTYPES = {"fp32": "parameter", "bf16": "bfloat16"}
 _DISPATCHERS = {"deepep": "DeepEPTokenDispatcher", "hybridep": "HybridEPTokenDispatcher"}
 _RECOMPUTE = {"full": "FullActivationRematConfig", "selective": "DefaultActivationRematConfig"}
+_COMPILED_REGIONS = {"activation": ["fused_binary_activation"], "rope": ["rope"], "mla_rope": ["mla_qk", "rope"]}
+_FLASH_OF_GENERATION = {"hopper": "flash3", "blackwell": "flash4"}
 
 _RECIPE = '''"""A plan for torchtitan 0.5. Save this as moesim_plan.py, and end your recipe with
 
@@ -64,8 +68,29 @@ def torchtitan_overrides(scenario: Scenario) -> dict[str, Any]:
         "training.num_tokens_per_microbatch_per_dp_rank": plan.micro_batch * plan.seq_len,
         "training.num_tokens_per_train_step": plan.global_batch * plan.seq_len,
         "training.disable_accelerator_graphs": not plan.cuda_graphs,
+        "precision.dtype": _DTYPES["fp32" if plan.master_weights else "bf16"],
         "precision.reduce_dtype": _DTYPES[plan.grad_precision],
     }
+
+
+def needs_flex(scenario: Scenario) -> bool:
+    """Gathering MLA's latents has no other kernel. Nor have gpt-oss's attention sinks, short of FlashAttention 4."""
+    model, plan = scenario.model, scenario.plan
+    if model.kv_lora_rank and plan.cp > 1 and plan.cp_comm == "ring":
+        return True
+    return model.expert_bias and (scenario.topology.generation != "blackwell" or plan.attention_kernel == "cudnn")
+
+
+def beyond_recipes(scenario: Scenario) -> Iterator[str]:
+    """Switches that no recipe of torchtitan 0.5 can set."""
+    plan, flash = scenario.plan, _FLASH_OF_GENERATION.get(scenario.topology.generation, "flash2")
+    if plan.compile:
+        yield "torchtitan 0.5 has compile only in its experimental graph trainer; its recipes compile single functions"
+    if needs_flex(scenario):
+        if "attention_kernel" in plan.model_fields_set and plan.attention_kernel != "flex":
+            yield "torchtitan needs attention_kernel: flex for MLA under a ring, and for attention sinks without flash4"
+    elif plan.attention_kernel.startswith("flash") and plan.attention_kernel != flash:
+        yield f"torchtitan's FlashAttention on this GPU is attention_kernel: {flash}"
 
 
 def _modules(layout: str) -> list[list[str]]:
@@ -99,17 +124,18 @@ def torchtitan_recipe(scenario: Scenario) -> str:
         code.lines.append(f"config.{name} = " + (f"(\n{indent(text, '    ')}\n)" if "\n" in text else text))
     mtp = f", num_mtp_layers={scenario.model.mtp_layers}" if scenario.model.mtp_layers else ""
     remat = f"{code.name('distributed.activation_remat', _RECOMPUTE[plan.recompute[0]])}()" if plan.recompute else None
-    # Gathering MLA's latents has only a FlexAttention kernel.
-    backend = ", attn_backend='flex'" * bool(scenario.model.kv_lora_rank and plan.cp > 1 and plan.cp_comm == "ring")
+    flex = plan.attention_kernel == "flex" or needs_flex(scenario)
+    backend = f", attn_backend={'flex' if flex else 'varlen'!r}"
     code.lines += [
         f"config.activation_remat = {remat}",
         "for optimizer in config.optim.optimizer.optimizers:",
         f"    optimizer.moment_dtype = {_MOMENT_DTYPES[plan.optimizer_precision]!r}",
         f"config.model = build_model(seq_len={plan.seq_len}, parallelism=config.parallelism{mtp}{backend})",
-        "transforms = []",
     ]
+    _kernels(code, scenario, flex)
+    code.lines.append("transforms = []")
     if plan.cp > 1:
-        _context_parallel(code, scenario)
+        _context_parallel(code, scenario, flex)
     if plan.tp_overlap and plan.tp > 1:
         code.transform(
             "AsyncTensorParallelTransform", "enable_sequence_parallel=True, disable_inplace_wgrad_accum=True"
@@ -123,7 +149,8 @@ def torchtitan_recipe(scenario: Scenario) -> str:
         if scenario.model.experts:
             code.transform("MXFP8GroupedLinearTransform")
     code.lines.append(f"return {code.name('config.transform', 'apply_transforms')}(config, transforms)")
-    launch = f"{torchrun(scenario)} -m torchtitan.train --module MODULE --config RECIPE"
+    command = f"{torchrun(scenario)} -m torchtitan.train --module MODULE --config RECIPE"
+    launch = "\n".join([*export_lines(torch_environment(scenario)), command])
     return _RECIPE.format(
         launch=indent(launch.replace("\\", "\\\\"), "    "),
         imports="\n".join(sorted(code.imports)),
@@ -131,7 +158,31 @@ def torchtitan_recipe(scenario: Scenario) -> str:
     )
 
 
-def _context_parallel(code: _Code, scenario: Scenario) -> None:
+def _kernels(code: _Code, scenario: Scenario, flex: bool) -> None:
+    plan = scenario.plan
+    if not flex and plan.attention_kernel != "sdpa":
+        backends = ["CUDNN_ATTENTION" if plan.attention_kernel == "cudnn" else "FLASH_ATTENTION"]
+        varlen = code.name("models.common.attention", "VarlenInnerAttention")
+        code.lines += [
+            f"for _, attention, *_ in config.model.traverse({varlen}.Config):",
+            f"    attention.sdpa_backends = {backends}",
+        ]
+    parts = {"activation", "mla_rope" if scenario.model.kv_lora_rank else "rope"}.intersection(plan.unfused)
+    eager = [region for part in sorted(parts) for region in _COMPILED_REGIONS[part]]
+    if plan.software.plain_loss == "eager":
+        eager.append("loss")
+    if eager:
+        code.lines += [
+            "compiled = config.model.local_compile",
+            f"compiled.regions = [name for name in compiled.regions if name not in {eager}]",
+        ]
+    chunked = f"{code.name('components.loss', 'ChunkedLossWrapper')}.Config"
+    code.lines += [f"if isinstance(config.loss, {chunked}):", "    config.loss = config.loss.loss_fn"]
+    if plan.loss_kernel == "chunked":
+        code.lines.append(f"config.loss = {chunked}(num_chunks={LOSS_CHUNKS}, loss_fn=config.loss)")
+
+
+def _context_parallel(code: _Code, scenario: Scenario, flex: bool) -> None:
     """torchtitan has no ring; gathering the keys moves the same bytes."""
     model, gathers = scenario.model, scenario.plan.cp_comm == "ring"
     balancer = f"{code.name('distributed.context_parallel', 'HeadTailCPLoadBalancer')}.Config()" if gathers else None
@@ -139,9 +190,9 @@ def _context_parallel(code: _Code, scenario: Scenario) -> None:
     if model.kv_lora_rank:
         module, split = "cp_mla", {"MLAAttention": "AllGatherKVMLAFlexAttention" if gathers else "UlyssesMLAAttention"}
     else:
-        kernels = ["VarlenInnerAttention"]
+        kernels = ["FlexInnerAttention" if flex else "VarlenInnerAttention"]
         if model.window:
-            kernels.append("SlidingWindowVarlenInnerAttention")
+            kernels.append(f"SlidingWindow{kernels[0]}")
         module, split = "cp_attention", {name: ("AllGatherKV" if gathers else "Ulysses") + name for name in kernels}
     pairs = [
         f"{code.name('models.common.attention', kernel)}: {code.name(f'models.common.attention.{module}', parallel)}"

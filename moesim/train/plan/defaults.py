@@ -53,6 +53,8 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
         dp_overlap=usual.get("dp_overlap", True),
     )
     resolve(**{name: usual[name] for name in SWITCHES if name in usual})
+    if values["zero"] == 0:  # nothing is gathered
+        resolve(fp8_param_gather=False)
     if values["attention_kernel"] == "cudnn" and topology.generation not in CUDNN_GENERATIONS:
         resolve(attention_kernel="flash2")
     if (stages := so_far().stages) > 1 and splits_evenly(model, stages, layout := usual.get("layout", AUTO)):

@@ -9,6 +9,7 @@ from moesim.software.frameworks import FRAMEWORKS, Features
 from moesim.train.plan.fields import Plan
 
 Rules = Callable[[Plan, Model, int, bool], Iterator[str]]
+FUSED_EXPERT_TILE = 64
 
 
 def unsupported(plan: Plan, model: Model, gpus: int, drops_tokens: bool = False, pads: bool | None = None) -> list[str]:
@@ -89,6 +90,29 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         yield "needs pp last in rank_order for cp without experts"
     if plan.cuda_graphs:
         yield from _megatron_graphs(plan, model, drops_tokens)
+    yield from _megatron_switches(plan, model, drops_tokens)
+
+
+def megatron_fuses_experts(model: Model, precision: str, etp: int) -> bool:
+    """Whether Transformer Engine has a fused kernel for these experts."""
+    whole_tiles = model.hidden % FUSED_EXPERT_TILE == model.expert_width % FUSED_EXPERT_TILE == 0
+    return precision == "mxfp8" and etp == 1 and model.gated and whole_tiles
+
+
+def _megatron_switches(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[str]:
+    if "norm" in plan.unfused or ("cast" in plan.unfused and plan.precision != "bf16"):
+        yield "always fuses norm and cast, so unfused cannot name them"
+    if plan.gathers_fp8 and plan.zero == 0:
+        yield "needs a sharded optimizer for fp8_param_gather"
+    if not model.experts:
+        return
+    if plan.expert_kernel == "fused" and not megatron_fuses_experts(model, plan.precision, plan.etp):
+        yield "needs mxfp8, no expert tensor parallelism and gated experts of whole tiles for expert_kernel: fused"
+    if plan.expert_kernel == "loop" and "moe_act" in plan.recompute:
+        yield "cannot combine expert_kernel: loop with moe_act recomputation"
+    fuses_activation = plan.expert_kernel == "grouped" and model.gated and "activation" not in plan.unfused
+    if "full_iteration" in plan.cuda_graphs and not (drops_tokens or fuses_activation or plan.expert_kernel == "fused"):
+        yield "needs grouped experts and a fused gated activation to graph a full iteration without a capacity"
 
 
 def graph_scopes(plan: Plan, model: Model, drops_tokens: bool) -> set[str]:
@@ -161,6 +185,14 @@ def _torchtitan(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iter
         yield "cannot graph dropless expert parallelism"
     if plan.dispatcher_sms:
         yield "has no dispatcher_sms"
+    if model.experts and plan.expert_kernel == "loop" and plan.release == "latest":
+        yield "has dropped expert_kernel: loop in its latest release"
+    if model.experts and "router" not in plan.unfused and not plan.compile:
+        yield "has no fused router, so unfused must name it"
+    if plan.gathers_fp8 and plan.precision == "mxfp8":
+        yield "has no fp8_param_gather for mxfp8"
+    if not plan.master_weights and plan.optimizer_precision != "bf16":
+        yield "needs optimizer_precision: bf16 to train without master_weights"
 
 
 _RULES: dict[str, Rules] = {"megatron": _megatron, "torchtitan": _torchtitan, "automodel": _fsdp_native}
