@@ -9,6 +9,7 @@ from moesim.model.kernel_choice import Checkpointing
 from moesim.model.operators import Operator, Shard, linear, norm, unfused
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory
 
+CHUNK_LAUNCHES = 12
 _FP32_LOSSES = {"eager": eager.LOSS, "vocab_parallel": eager.VOCAB_PARALLEL_LOSS, "upcast": eager.UPCAST_FUSED_LOSS}
 
 
@@ -21,6 +22,8 @@ class Block:
     is_layer: bool = True
     input_bytes: int = 0
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
+    even_rows: int = 0
+    """Of this GPU's experts, under even routing."""
 
     @cached_property
     def segments(self) -> dict[str, tuple[Operator, ...]]:
@@ -60,7 +63,8 @@ def _layer(model: Model, shard: Shard, layer: Layer) -> Block:
     name = " ".join(each.name for each in layer if each.name)
     operators = tuple(operator for each in layer for operator in each.operators(shard))
     input_bytes = shard.residual_tokens * model.hidden * BF16_BYTES
-    return Block(f"{name} layer", operators, True, input_bytes, shard.kernels.checkpointing)
+    even_rows = shard.residual_tokens * model.top_k * shard.etp
+    return Block(f"{name} layer", operators, True, input_bytes, shard.kernels.checkpointing, even_rows)
 
 
 def _embedding(model: Model, shard: Shard) -> Operator:
@@ -86,9 +90,10 @@ def _loss(model: Model, shard: Shard) -> Block:
         logits = next(kernel.m * kernel.n for kernel in head.forward if isinstance(kernel, Gemm))
         head.scratch_bytes = (head.parameters + (shard.tokens * model.hidden if shard.tp > 1 else 0)) * BF16_BYTES
         operators += [head, _cross_entropy(shard, logits)]
-        if (chunks := shard.kernels.loss_chunks) > 1:  # each chunk adds to the head's gradient
-            added = Memory((chunks - 1) * 3 * head.parameters * BF16_BYTES, launches=12 * chunks, eager=True)
-            head.weight += (added,)
+        if (chunks := shard.kernels.loss_chunks) > 1:  # each further chunk's GEMM adds to the head's gradient
+            moved = shard.grad_bytes + (chunks - 1) * 2 * BF16_BYTES
+            head.weight = tuple(t._replace(output_bytes=moved) if isinstance(t, Gemm) else t for t in head.weight)
+            head.weight += (Memory(0, launches=(chunks - 1) * CHUNK_LAUNCHES, eager=True),)
             operators[-1].scratch_bytes += head.scratch_bytes
         head.parameters = 0
     for operator in operators:

@@ -1,7 +1,7 @@
 """What PyTorch's own operators launch, move and save where no fused kernel replaces them.
 
 Bytes are for each element of the tensor named, with each input read once and each output written once.
-tests/counts holds these to the frameworks' real code.
+tests/counts holds these to the frameworks' real code, except for those called estimates.
 """
 
 from typing import Literal, NamedTuple
@@ -15,9 +15,12 @@ class Chain(NamedTuple):
     bytes: float
     launches: int
     access: Literal["stream", "strided", "index"] = "strided"
+    expert_launches: int = 0
+    """More for each local expert."""
 
     def over(self, elements: float, row_elements: float = 0) -> Memory:
-        return Memory(elements * self.bytes, row_elements * self.bytes, self.access, self.launches, eager=True)
+        sizes = (elements * self.bytes, row_elements * self.bytes)
+        return Memory(*sizes, self.access, self.launches, eager=True, expert_launches=self.expert_launches)
 
 
 class Counts(NamedTuple):
@@ -28,35 +31,100 @@ class Counts(NamedTuple):
     """Alive besides, at the peak of its backward."""
 
 
+ADD = Chain(6, 1, "stream")
+"""Of a sum of two tensors, such as the gradients of an input that two projections share."""
+COPY = Counts(Chain(4, 1, "stream"), Chain(4, 1, "stream"))
+"""Of a tensor that is joined from pieces, or split into them."""
+SLICE_GRADIENT = Chain(8, 0, "stream", expert_launches=2)
+"""Of all experts' weights: the gradient of one expert's slice is written among zeros, and added to the others."""
+FP8_CAST = Chain(35, 12)
+"""Of the input. An estimate."""
 NORM = Counts(Chain(36, 8), Chain(92, 16), saved_bytes=6, scratch_bytes=12)
-"""Of the input."""
+"""Of the input, for an RMSNorm written out in FP32."""
 ROPE = Counts(Chain(20, 5), Chain(26, 7))
 """Of the rotated queries, and again of the keys."""
-MLA_ASSEMBLY = Counts(Chain(3, 4), Chain(4, 4))
+MLA_ASSEMBLY = Counts(Chain(3, 3), Chain(4, 4))
 """Of the queries, keys and values, which are split and joined around their rotated parts."""
-SWIGLU = Counts(Chain(10, 2, "stream"), Chain(18, 3, "stream"), saved_bytes=6)
+
 PLAIN_ACTIVATION = Counts(Chain(4, 1, "stream"), Chain(6, 1, "stream"), saved_bytes=2)
+"""Of the output, as are the next five."""
+SWIGLU = Counts(Chain(10, 2, "stream"), Chain(18, 3, "stream"), saved_bytes=6)
+"""After two projections."""
+JOINED_SWIGLU = Counts(Chain(10, 2), Chain(26, 4), saved_bytes=6)
+"""After one projection, whose halves it reads and whose gradient it joins."""
+WEIGHTED_SWIGLU = Counts(Chain(18, 4), Chain(38, 7), saved_bytes=10)
+"""In Megatron's experts, with an offset and the router's weight."""
 CLAMPED_SWIGLU = Counts(Chain(32, 7), Chain(86, 16), saved_bytes=14)
+"""gpt-oss's."""
 CLAMPS = Counts(Chain(16, 3), Chain(30, 7), saved_bytes=4)
-"""Of the output."""
-EXPERT_BIAS = Counts(Chain(28, 2), Chain(40, 2))
-"""Of an expert's output. The bias is weighted by the router's FP32 score, so the sum is in FP32."""
-EXPERT_BIAS_LAUNCHES = (2, 6)
-"""For each expert, in forward and in backward."""
-PERMUTE = Counts(Chain(4, 6, "index"), Chain(6, 1, "index"))
-UNPERMUTE = Counts(Chain(6, 1, "index"), Chain(4, 1, "index"))
-WEIGH_OUTPUTS = Counts(Chain(12, 3), Chain(16, 4), saved_bytes=4, scratch_bytes=6)
-COMPILED_PERMUTE = Counts(Chain(6, 4, "stream"), Chain(12, 3, "stream"))
-COMPILED_UNPERMUTE = Counts(Chain(22, 4, "stream"), Chain(6, 2, "stream"), saved_bytes=4)
-INDEX_BY_EXPERT = Counts(Chain(8, 12, "index"), Chain(8, 3, "index"))
-INDEX_BY_RANK = Counts(Chain(4, 1, "index"), Chain(8, 3, "index"))
-"""Of the routed rows."""
-ZEROED_SUM = Chain(4, 1, "stream")
-"""Of the tokens into which rows are added."""
-FP8_CAST = Chain(35, 12)
-ROUTER = Counts(Chain(100, 35), Chain(80, 16))
-"""Of the scores, with the auxiliary loss."""
+"""gpt-oss's clamps alone, which Megatron runs before its fused activation."""
+GATHERED_BIAS = Counts(Chain(10, 2), Chain(6, 2, "index"))
+"""Of each GEMM's output: every row looks up its expert's bias."""
+WEIGHTED_BIAS = Counts(Chain(28, 1, expert_launches=2), Chain(40, 2, expert_launches=6))
+"""Of an expert's output. Megatron weighs the bias by the router's FP32 score, so the sum is in FP32."""
+
 LOSS = Counts(Chain(14, 3, "stream"), Chain(22, 3, "stream"), saved_bytes=4, scratch_bytes=8)
+"""Of the logits, as are the next two: PyTorch's cross-entropy on an FP32 copy."""
 VOCAB_PARALLEL_LOSS = Counts(Chain(38, 22), Chain(14, 8), saved_bytes=4, scratch_bytes=2)
+"""Megatron's, which works in place on its FP32 copy."""
 UPCAST_FUSED_LOSS = Counts(Chain(26, 8, "stream"), Chain(14, 2, "stream"), saved_bytes=4, scratch_bytes=2)
-"""Of the logits."""
+"""The same with its steps compiled. An estimate."""
+
+COMPILED_ROPE = Counts(Chain(20, 3, "stream"), Chain(20, 3, "stream"))
+"""As `ROPE`: `torch.compile` does not fuse complex numbers. This and the next two are estimates."""
+COMPILED_PERMUTE = Counts(Chain(6, 4, "stream"), Chain(12, 3, "stream"))
+"""Of the routed rows."""
+COMPILED_UNPERMUTE = Counts(Chain(22, 4, "stream"), Chain(6, 2, "stream"))
+"""Of the routed rows. It saves what the operators that it replaces save."""
+PERMUTE = Counts(Chain(4, 1, "index"), Chain(6, 3, "index"))
+"""Of the routed rows, in every framework."""
+
+MoeStyle = Literal["chunks", "indexing", "scatter"]
+
+
+class MoeCounts(NamedTuple):
+    """The steps of an MoE layer that frameworks write differently."""
+
+    router: Counts
+    """Of the scores."""
+    regroup: tuple[Counts, Counts]
+    """Of the rows that an all-to-all delivers by sender: into the order of the experts, and back."""
+    unpermute: Counts
+    """Of the routed rows."""
+    sums: Counts
+    """Of the tokens, into which the rows are added."""
+    weigh: Counts | None = None
+    """Of the routed rows, where the experts' outputs are multiplied by the router's weights in FP32."""
+
+
+MOE: dict[MoeStyle, MoeCounts] = {
+    # Megatron, with an auxiliary loss. Its experts apply the router's weights.
+    "chunks": MoeCounts(
+        router=Counts(Chain(100, 35), Chain(80, 16)),
+        regroup=(COPY, COPY),
+        unpermute=Counts(Chain(6, 1, "index"), Chain(4, 1, "index")),
+        sums=Counts(Chain(2, 1, "stream"), Chain(2, 1, "stream")),
+    ),
+    # torchtitan up to 0.2. Regrouping also pads each expert's rows, and an FP32 batched product adds the outputs.
+    "indexing": MoeCounts(
+        router=Counts(Chain(40, 9), Chain(44, 12)),
+        regroup=(
+            Counts(Chain(8, 16, "index"), Chain(8, 2, "index")),
+            Counts(Chain(4, 1, "index"), Chain(8, 2, "index")),
+        ),
+        unpermute=Counts(Chain(6, 2, "index"), Chain(4, 1, "index")),
+        sums=Counts(Chain(10, 1, "stream"), Chain(16, 1, "stream")),
+        weigh=Counts(Chain(10, 2), Chain(14, 3), saved_bytes=4, scratch_bytes=7),
+    ),
+    # Later torchtitan, with an auxiliary loss.
+    "scatter": MoeCounts(
+        router=Counts(Chain(60, 30), Chain(120, 28)),
+        regroup=(
+            Counts(Chain(8, 21, "index"), Chain(8, 4, "index")),
+            Counts(Chain(8, 3, "index"), Chain(8, 4, "index")),
+        ),
+        unpermute=Counts(Chain(6, 1, "index"), Chain(4, 1, "index")),
+        sums=Counts(Chain(6, 1, "stream"), Chain(2, 1, "stream")),
+        weigh=Counts(Chain(12, 2), Chain(34, 5), saved_bytes=2, scratch_bytes=14),
+    ),
+}

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from moesim.model.eager import MoeStyle
+
 
 class Checkpointing(NamedTuple):
     stops_early: bool = False
@@ -16,9 +18,15 @@ class Kernels(NamedTuple):
     experts: Literal["grouped", "fused", "streams", "loop"] = "grouped"
     loss: Literal["fused", "upcast", "compiled", "eager", "vocab_parallel"] = "fused"
     loss_chunks: int = 1
-    permutes: Literal["fused", "chunks", "indexing", "compiled"] = "fused"
-    """Unfused, Megatron selects rows and joins chunks, while torchtitan and transformers index and weigh in FP32."""
+    permutes: Literal["fused", "eager", "compiled"] = "fused"
     unfused: tuple[str, ...] = ()
+    compiled: bool = False
+    moe_style: MoeStyle = "chunks"
+    """Whose code runs the steps of an MoE layer that are not fused."""
+    separate_projections: tuple[str, ...] = ()
+    """Where queries, keys and values, or gate and up, are a GEMM each: in `dense` layers, in `experts`."""
+    copies_qkv: bool = False
+    """Out of their one projection, and their gradients back."""
     pads_fp8_rows: bool = False
     weight_copy_bytes: int = 0
     """Moved for each weight before it is used, in forward and again in backward."""

@@ -33,6 +33,10 @@ class Shard(NamedTuple):
     """The experts are spread over ranks."""
     sender_permutes: bool = True
     receiver_permutes: bool = False
+    dispatcher_sorts: bool = False
+    """Its own kernels work out where each routed token goes."""
+    sliced_experts: int = 0
+    """Those in one parameter, where a loop takes a slice of it for each."""
     arrivals_per_row: float = 1
     """Tokens that arrive for each expert row; under 1 where several experts share a copy."""
     fp8_dispatch: bool = False
@@ -86,8 +90,8 @@ class Operator:
     """Recompute modules that run its forward again."""
     freed_by: tuple[str, ...] = ()
     """Recompute modules that make it save nothing."""
-    parts: tuple[int, ...] = (1,)
-    """The relative widths of the projections that its GEMM joins."""
+    forward_alone: tuple[Task, ...] = ()
+    """Where its forward is part of another's kernel: what recomputes it by itself."""
 
     def within(self, module: str) -> "Operator":
         self.rerun_by += (module,)
@@ -123,6 +127,23 @@ def unfused(name: str, counts: eager.Counts, elements: float, row_elements: floa
     )
 
 
+def chained(*operators: Operator) -> Operator:
+    """As one operator, named after the first."""
+    return Operator(
+        operators[0].name,
+        tuple(task for op in operators for task in op.forward),
+        tuple(task for op in reversed(operators) for task in op.backward),
+        saved_bytes=sum(op.saved_bytes for op in operators),
+        saved_row_bytes=sum(op.saved_row_bytes for op in operators),
+        scratch_bytes=max(op.scratch_bytes for op in operators),
+        scratch_row_bytes=max(op.scratch_row_bytes for op in operators),
+    )
+
+
+def adds(number: int, elements: float, row_elements: float = 0) -> tuple[Memory, ...]:
+    return (eager.ADD.over(number * elements, number * row_elements)._replace(launches=number),) if number else ()
+
+
 def norm(shard: Shard, name: str, tokens: int, width: int, weights: int | None = None) -> Operator:
     size = tokens * width * BF16_BYTES
     if "norm" in shard.kernels.unfused:
@@ -132,17 +153,15 @@ def norm(shard: Shard, name: str, tokens: int, width: int, weights: int | None =
 
 
 def residual_add(tokens: int, width: int, inputs: int = 2) -> Operator:
-    add = Memory((inputs + 1) * tokens * width * BF16_BYTES, eager=True)
-    return Operator("residual add", (add,), (add,))
+    add = adds(inputs - 1, tokens * width)
+    return Operator("residual add", add, add)
 
 
-def activation(shard: Shard, gated: bool, width: int, tokens: int = 0, rows: int = 0) -> Operator:
-    """Over `tokens`, or over each expert row if `rows` is 1."""
+def activation(shard: Shard, gated: bool, width: int, counts: eager.Counts, tokens: int = 0, rows: int = 0) -> Operator:
+    """Over `tokens`, or over each expert row if `rows` is 1. `counts` are those of a gated one that is not fused."""
     inputs, output = (2 if gated else 1) * width * BF16_BYTES, width * BF16_BYTES
     if "activation" in shard.kernels.unfused:
-        operator = unfused(
-            "activation", eager.SWIGLU if gated else eager.PLAIN_ACTIVATION, tokens * width, rows * width
-        )
+        operator = unfused("activation", counts if gated else eager.PLAIN_ACTIVATION, tokens * width, rows * width)
     else:
         saved = inputs / BF16_BYTES * FP8_SAVED_BYTES if shard.fp8 and shard.fp8_saves else inputs
         forward, backward = (Memory(tokens * size, rows * size) for size in (inputs + output, 2 * inputs + output))
@@ -168,25 +187,36 @@ def _weight_copy(shard: Shard, weights: int, of_each_expert: int = 0) -> tuple[M
 
 
 def linear(
-    shard: Shard, name: str, inputs: int, outputs: int, split: Literal["column", "row"] | None, precision: str = ""
+    shard: Shard,
+    name: str,
+    inputs: int,
+    outputs: int,
+    split: Literal["column", "row"] | None,
+    precision: str = "",
+    parts: tuple[int, ...] = (1,),
 ) -> Operator:
-    """A weight split over TP by columns or rows, or kept whole on the GPU's own tokens."""
+    """A weight split over TP by columns or rows, or kept whole on the GPU's own tokens.
+
+    `parts` are the relative widths of the projections in it, which some frameworks run as a GEMM each.
+    """
     dtype = precision or shard.precision
     tokens = shard.tokens if split else shard.residual_tokens
     k = -(-inputs // shard.tp) if split == "row" else inputs
     n = -(-outputs // shard.tp) if split == "column" else outputs
     held_tokens = tokens if split == "row" else shard.residual_tokens
+    widths = [n * part // sum(parts) for part in parts] if "dense" in shard.kernels.separate_projections else [n]
     forward: tuple[Task, ...] = (
         *_weight_copy(shard, n * k),
         *_cast(shard, dtype, held_tokens * k),
-        Gemm(tokens, n, k, dtype),
+        *(Gemm(tokens, width, k, dtype) for width in widths),
     )
     backward: tuple[Task, ...] = (
         *_weight_copy(shard, n * k),
         *_cast(shard, dtype, tokens * n),
-        Gemm(tokens, k, n, dtype, "nn"),
+        *(Gemm(tokens, k, width, dtype, "nn") for width in widths),
+        *adds(len(widths) - 1, tokens * k),
     )
-    weight: tuple[Task, ...] = (Gemm(n, k, tokens, dtype, "tn", shard.grad_bytes),)
+    weight: tuple[Task, ...] = tuple(Gemm(width, k, tokens, dtype, "tn", shard.grad_bytes) for width in widths)
     if split and shard.tp > 1:
         size = tokens * (inputs if split == "column" else outputs) * BF16_BYTES
         gathered = size / 2 if dtype in ("fp8", "mxfp8") else size
@@ -203,14 +233,21 @@ def linear(
     return Operator(name, forward, backward, weight, parameters=n * k, saved_bytes=saved)
 
 
-def expert_linear(shard: Shard, name: str, inputs: int, outputs: int, cast_in: bool, cast_grad: bool) -> Operator:
+def expert_linear(
+    shard: Shard, name: str, inputs: int, outputs: int, cast_in: bool, cast_grad: bool, gemms: int = 1
+) -> Operator:
     dtype, copy = shard.precision, _weight_copy(shard, 0, inputs * outputs)
-    gemm = GroupedGemm(inputs, outputs, "fwd", dtype, kernel=shard.kernels.experts)
+    gemm = GroupedGemm(inputs, outputs // gemms, "fwd", dtype, kernel=shard.kernels.experts)
+    dgrads = [gemm._replace(direction="dgrad")] * gemms
+    weight: tuple[Task, ...] = (gemm._replace(direction="wgrad", output_bytes=shard.grad_bytes),)
+    if sliced := shard.sliced_experts * inputs * gemm.out_features:
+        weight += (eager.SLICE_GRADIENT.over(0)._replace(expert_bytes=sliced * eager.SLICE_GRADIENT.bytes),)
     return Operator(
         name,
-        (*copy, *_cast(shard, dtype if cast_in else "bf16", 0, inputs), gemm),
-        (*copy, *_cast(shard, dtype if cast_grad else "bf16", 0, outputs), gemm._replace(direction="dgrad")),
-        (gemm._replace(direction="wgrad", output_bytes=shard.grad_bytes),),
+        (*copy, *_cast(shard, dtype if cast_in else "bf16", 0, inputs), *[gemm] * gemms),
+        (*copy, *_cast(shard, dtype if cast_grad else "bf16", 0, outputs), *dgrads, *adds(gemms - 1, 0, inputs)),
+        weight * gemms,
         parameters=inputs * outputs,
         saved_row_bytes=inputs * (FP8_SAVED_BYTES if shard.fp8 else BF16_BYTES),
+        scratch_bytes=2 * sliced * BF16_BYTES,
     )

@@ -1,4 +1,4 @@
-# NeMo Automodel. Not checked against its source.
+# NeMo Automodel. Its kernels are read from the source of release 0.7; what it runs is not checked.
 runs:
   schedules: [gpipe, 1f1b, interleaved, zb1p, zbv, dualpipev]
   dispatchers: [alltoall, deepep, hybridep]
@@ -19,3 +19,4 @@ behaviour:
   trains_mtp: false
   recompute_stops_early: true
   fsdp2: true
+  separate_projections: [dense]

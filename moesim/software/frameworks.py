@@ -51,7 +51,12 @@ class Software(NamedTuple):
     """One kernel; or a GEMM and a cast for each expert, on several streams."""
     pads_fp8_rows: bool = False
     """Separate copies pad each expert's rows for FP8 and take the padding off."""
-    unfused_permutes: Literal["chunks", "indexing"] = "indexing"
+    moe_style: Literal["chunks", "indexing", "scatter"] = "indexing"
+    separate_projections: tuple[str, ...] = ()
+    copies_qkv: bool = False
+    """All three as in `Kernels`."""
+    stacks_experts: bool = True
+    """A loop over experts takes slices of one parameter."""
     sums_in_fp32: bool = False
     """The reduce-scatter of the experts' outputs has the precision of the router."""
     compiles_permutes: bool = True

@@ -33,7 +33,9 @@ tuned:
 behaviour:
   keeps_placeholder_gradients: true
   grouped_gemm: streams
-  unfused_permutes: chunks
+  moe_style: chunks
+  copies_qkv: true
+  stacks_experts: false
   sums_in_fp32: true
   plain_loss: vocab_parallel
 before:

@@ -27,6 +27,8 @@ behaviour:
   trains_mtp: false
   fp32_router_input: true
   fsdp2: true
+  moe_style: scatter
+  copies_qkv: true
   plain_loss: compiled
   selective_keeps: [gemms, all_to_alls, expert_outputs]
 before:
@@ -35,8 +37,10 @@ before:
     behaviour: {plain_loss: eager, selective_keeps: [all_to_alls]}
   "2026-10":
     defaults: {attention_kernel: flex}
+    behaviour: {separate_projections: [dense, experts], copies_qkv: false}
   "2026-05":
     defaults: {loss_kernel: plain}
+    behaviour: {moe_style: indexing}
   "2026-03":  # only some models' policies kept the all-to-alls
     defaults: {attention_kernel: sdpa}
     behaviour: {selective_keeps: [], fp32_router_input: false, compiles_permutes: false}

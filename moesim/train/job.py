@@ -103,7 +103,9 @@ class Job:
         plan, dispatcher, spread = self.plan, self.dispatcher, self.plan.ep > 1
         arrives_in_order = dispatcher.sender_permutes and self.local_experts == 1
         kernels = kernels_of(plan, self.topology.generation)
-        indexes = kernels.permutes == "indexing" and kernels.experts != "loop"  # to pad each expert's rows
+        regroups = dispatcher.receiver_permutes if spread else kernels.moe_style == "chunks"  # even from one sender
+        loops = kernels.experts == "loop"
+        pads_rows = kernels.permutes == "eager" and kernels.moe_style == "indexing" and not loops
         return Shard(
             whole_sequences(plan.micro_batch, plan.seq_len),
             *(plan.tp, plan.cp, plan.etp, plan.sequence_parallel),
@@ -114,7 +116,9 @@ class Job:
             grad_bytes=self.grad_bytes + (BF16_BYTES if plan.scatters_every_micro_batch else self.grad_bytes),
             exchanges_tokens=spread,
             sender_permutes=dispatcher.sender_permutes or not spread,
-            receiver_permutes=(dispatcher.receiver_permutes and spread and not arrives_in_order) or indexes,
+            receiver_permutes=(regroups and not arrives_in_order) or pads_rows,
+            dispatcher_sorts=dispatcher.stages_tokens and spread,
+            sliced_experts=self.local_experts if loops and self.software.stacks_experts else 0,
             arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if spread else 1,
             fp8_dispatch=self.fp8_dispatch and spread,
             fp8_saves=self.software.fp8_saves,

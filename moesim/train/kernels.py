@@ -7,11 +7,13 @@ from moesim.model.tasks import BF16_BYTES
 from moesim.train.plan.fields import Plan
 
 LOSS_CHUNKS = 8
+BEYOND_COMPILE = ("rope", "mla_rope")  # they multiply complex numbers
 FP8_WEIGHT_CAST_BYTES = 6  # read for its largest value, read again, and written in two layouts
 
 
 def kernels_of(plan: Plan, generation: str) -> Kernels:
-    software, unfused = plan.software, () if plan.compile else plan.unfused
+    software = plan.software
+    unfused = tuple(name for name in plan.unfused if not plan.compile or name in BEYOND_COMPILE)
     picks_cudnn = plan.attention_kernel == "sdpa" and generation in software.sdpa_runs_cudnn_on
     experts: Any = software.grouped_gemm if plan.expert_kernel == "grouped" else plan.expert_kernel
     return Kernels(
@@ -21,6 +23,10 @@ def kernels_of(plan: Plan, generation: str) -> Kernels:
         loss_chunks=LOSS_CHUNKS if plan.loss_kernel == "chunked" else 1,
         permutes=_permutes(plan),
         unfused=unfused,
+        compiled=plan.compile,
+        moe_style=software.moe_style,
+        separate_projections=software.separate_projections,
+        copies_qkv=software.copies_qkv,
         pads_fp8_rows=software.pads_fp8_rows,
         weight_copy_bytes=_weight_copy_bytes(plan),
         checkpointing=Checkpointing(software.recompute_stops_early or plan.compile, software.selective_keeps),
@@ -30,7 +36,7 @@ def kernels_of(plan: Plan, generation: str) -> Kernels:
 def _permutes(plan: Plan) -> Any:
     if plan.permute_fusion:
         return "fused"
-    return "compiled" if plan.compile and plan.software.compiles_permutes else plan.software.unfused_permutes
+    return "compiled" if plan.compile and plan.software.compiles_permutes else "eager"
 
 
 def _loss(plan: Plan, unfused: tuple[str, ...]) -> Any:

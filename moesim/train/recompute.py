@@ -9,6 +9,8 @@ from moesim.model.blocks import Block
 from moesim.model.operators import Operator
 from moesim.model.tasks import BF16_BYTES, Attention, Collective, Gemm, GroupedGemm, Task, TokenExchange
 
+_PERMUTES = ("sort routed tokens", "permute", "group by expert", "group by rank", "unpermute")
+
 
 class Size(NamedTuple):
     bytes: float
@@ -47,13 +49,15 @@ def recomputation(block: Block, modules: tuple[str, ...]) -> Recomputation:
         rerun, kept = _selective(block)
     else:
         rerun = [op for op in operators if chosen.intersection(op.rerun_by)]
+        if "moe" not in chosen:
+            rerun = [replace(op, forward=op.forward_alone) if op.forward_alone else op for op in rerun]
         kept = _saved([op for op in operators if not chosen.intersection(op.freed_by)])
     everything = _saved(operators)
     restored = Size(max(everything.bytes - kept.bytes, 0), max(everything.row_bytes - kept.row_bytes, 0))
-    scratch = Size(
-        restored.bytes + max(op.scratch_bytes for op in operators),
-        restored.row_bytes + max(op.scratch_row_bytes for op in operators),
-    )
+    # One operator's scratch is alive at a time. On a busier rank than the even one, the experts' grows.
+    row_bytes = max(op.scratch_row_bytes for op in operators)
+    fixed_bytes = max(op.scratch_bytes + (op.scratch_row_bytes - row_bytes) * block.even_rows for op in operators)
+    scratch = Size(restored.bytes + fixed_bytes, restored.row_bytes + row_bytes)
     by_segment: dict[str, tuple[Operator, ...]] = {
         name: tuple(op for op in rerun if op.segment == name) for name in dict.fromkeys(op.segment for op in rerun)
     }
@@ -72,28 +76,30 @@ def held_for_weights(block: Block) -> Size:
     return Size(size, row_size)
 
 
+def _last_to_save(block: Block) -> int:
+    """An operator saves its inputs, so backward needs no result of this one."""
+    return max(at for at, op in enumerate(block.operators) if op.saved_bytes or op.saved_row_bytes)
+
+
 def _needed_by_backward(block: Block) -> list[Operator]:
-    """An operator saves its inputs, so the last one that saves need not run itself."""
-    operators = list(block.operators)
-    if not block.checkpointing.stops_early:
-        return operators
-    return operators[: max(at for at, op in enumerate(operators) if op.saved_bytes or op.saved_row_bytes)]
+    return list(block.operators[: _last_to_save(block) if block.checkpointing.stops_early else None])
 
 
 def _selective(block: Block) -> tuple[list[Operator], Size]:
     """torchtitan's policies keep the results of the costly tasks, and run all others again."""
     keeps, needed = block.checkpointing.selective_keeps, _needed_by_backward(block)
-    keeps_gemm = cycle((True,) if "gemms" in keeps else (True, False))
+    keeps_gemm, last = cycle((True, False)), block.operators[_last_to_save(block)]
+    keeps_outputs = "expert_outputs" in keeps
+    keeps_combined = keeps_outputs and "combine" in block.segments  # each all-to-all is kept with its permutes
     rerun, size, row_size = [], float(block.input_bytes), 0.0
     for op, following in pairwise((*block.operators, block.operators[-1])):
         again: list[Task] = []
         for task in op.forward:
             match task:
-                case Gemm() if op.name != "router" or "gemms" in keeps:
-                    kept_columns = task.n * sum(part for part in op.parts if next(keeps_gemm)) // sum(op.parts)
-                    size += task.m * kept_columns * BF16_BYTES
-                    if kept_columns < task.n:
-                        again.append(task._replace(n=task.n - kept_columns))
+                case Gemm() if "gemms" in keeps:
+                    size += 0 if op is last else task.m * task.n * task.output_bytes
+                case Gemm() if op.name != "router" and next(keeps_gemm):
+                    size += task.m * task.n * BF16_BYTES
                 case Attention():
                     size += following.saved_bytes
                     break
@@ -101,10 +107,10 @@ def _selective(block: Block) -> tuple[list[Operator], Size]:
                     size += block.input_bytes
                 case TokenExchange() if "all_to_alls" in keeps:
                     row_size += task.width * BF16_BYTES
-                case GroupedGemm() if op.name == "expert down" and "expert_outputs" in keeps:
-                    row_size += task.out_features * BF16_BYTES
+                case GroupedGemm() if op.name == "expert down" and keeps_outputs:
+                    row_size += 0 if keeps_combined else task.out_features * BF16_BYTES
                 case _:
                     again.append(task)
-        if again and op in needed:
+        if again and op in needed and not (keeps_combined and op.name in _PERMUTES):
             rerun.append(replace(op, forward=tuple(again)))
     return rerun, Size(size, row_size)

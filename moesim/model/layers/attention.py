@@ -12,6 +12,11 @@ def fused_rope(moved_bytes: float, launches: int) -> Operator:
     return Operator("rotary embedding", (kernel,), (kernel,))
 
 
+def unfused_rope(shard: Shard, *elements: int) -> list[Operator]:
+    counts = eager.COMPILED_ROPE if shard.kernels.compiled else eager.ROPE
+    return [unfused("rotary embedding", counts, each) for each in elements]
+
+
 @dataclass(frozen=True)
 class GroupedAttention:
     hidden: int
@@ -43,15 +48,15 @@ class GroupedAttention:
     def _projections(self, shard: Shard) -> list[Operator]:
         heads, kv_heads = self._local_heads(shard)
         rotated = (heads + kv_heads) * self.qk_dim
-        outputs = (rotated + kv_heads * self.v_dim) * shard.tp
-        operators = [linear(shard, "qkv projection", self.hidden, outputs, "column")]
-        operators[0].parts = (heads * self.qk_dim, kv_heads * self.qk_dim, kv_heads * self.v_dim)
+        parts = (heads * self.qk_dim, kv_heads * self.qk_dim, kv_heads * self.v_dim)
+        operators = [linear(shard, "qkv projection", self.hidden, sum(parts) * shard.tp, "column", parts=parts)]
+        if shard.kernels.copies_qkv:
+            operators.append(unfused("split heads", eager.COPY, shard.tokens * sum(parts)))
         if self.qk_norm:
             operators += [norm(shard, "q norm", shard.tokens, heads * self.qk_dim, self.qk_dim)]
             operators += [norm(shard, "k norm", shard.tokens, kv_heads * self.qk_dim, self.qk_dim)]
         if "rope" in shard.kernels.unfused:
-            sizes = (shard.tokens * count * self.qk_dim for count in (heads, kv_heads))
-            return operators + [unfused("rotary embedding", eager.ROPE, size) for size in sizes]
+            return operators + unfused_rope(shard, *(shard.tokens * width for width in parts[:2]))
         return [*operators, fused_rope(2 * shard.tokens * rotated * BF16_BYTES, launches=4)]
 
     def _core(self, shard: Shard) -> tuple[Operator, Operator]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from moesim.model import eager
-from moesim.model.layers.attention import GroupedAttention, fused_rope
-from moesim.model.operators import Operator, Shard, linear, norm, unfused
+from moesim.model.layers.attention import GroupedAttention, fused_rope, unfused_rope
+from moesim.model.operators import Operator, Shard, adds, linear, norm, unfused
 from moesim.model.tasks import BF16_BYTES
 
 
@@ -28,6 +28,7 @@ class LatentAttention(GroupedAttention):
             query = self._latent(shard, "q", self.q_rank, self.q_rank) + query
         latent = self._latent(shard, "kv", self.kv_rank + self.rope_dim, self.kv_rank)
         latent[0].freed_by = ("layernorm",)
+        latent[0].backward += adds(1, shard.residual_tokens * self.hidden)
         if not shard.fp8:
             latent[0].saved_bytes = 0  # the query's projection keeps the same tensor
         return query + latent + rest
@@ -40,7 +41,6 @@ class LatentAttention(GroupedAttention):
         """Keys are joined from their two parts and values split off. Fused, the queries are rotated in place."""
         heads = shard.tokens * self._local_heads(shard)[0]
         if "mla_rope" in shard.kernels.unfused:
-            sizes = (heads * self.rope_dim, shard.tokens * self.rope_dim)
-            rotations = [unfused("rotary embedding", eager.ROPE, size) for size in sizes]
+            rotations = unfused_rope(shard, heads * self.rope_dim, shard.tokens * self.rope_dim)
             return [*rotations, unfused("join heads", eager.MLA_ASSEMBLY, heads * (2 * self.qk_dim + self.v_dim))]
         return [fused_rope(heads * (2 * self.qk_dim + 2 * self.v_dim + self.rope_dim) * BF16_BYTES, launches=6)]

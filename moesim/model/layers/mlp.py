@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from moesim.model import eager
 from moesim.model.operators import Operator, Shard, activation, linear, norm, placed, residual_add
 
 
@@ -24,9 +25,10 @@ class Mlp:
 
     def projections(self, shard: Shard, module: str, name: str) -> list[Operator]:
         """Without the norm and the residual. `module` is its name for recomputation."""
-        up = linear(shard, f"{name} up", self.hidden, (2 if self.gated else 1) * self.width, "column")
-        act = activation(shard, self.gated, -(-self.width // shard.tp), tokens=shard.tokens)
+        parts = (1, 1) if self.gated else (1,)
+        up = linear(shard, f"{name} up", self.hidden, len(parts) * self.width, "column", parts=parts)
+        swiglu = eager.SWIGLU if "dense" in shard.kernels.separate_projections else eager.JOINED_SWIGLU
+        act = activation(shard, self.gated, -(-self.width // shard.tp), swiglu, tokens=shard.tokens)
         down = linear(shard, f"{name} down", self.width, self.hidden, "row")
         up.rerun_by, up.freed_by = (module,), ("layernorm",)
-        up.parts = (1, 1) if self.gated else (1,)
         return [up, act.within(module), down.within(module)]

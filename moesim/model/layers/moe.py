@@ -1,12 +1,22 @@
 """A router with its routed and shared experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moesim.model import eager
 from moesim.model.layers.mlp import Mlp, mlp_norm
 from moesim.model.layers.permutes import chunk_sorts, sort_routed_tokens, token_permutes
-from moesim.model.operators import Operator, Shard, activation, expert_linear, placed, residual_add, unfused
-from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory, TokenExchange
+from moesim.model.operators import (
+    Operator,
+    Shard,
+    activation,
+    adds,
+    chained,
+    expert_linear,
+    placed,
+    residual_add,
+    unfused,
+)
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory, Task, TokenExchange
 
 # Even with its scoring and top-k fused, a router's auxiliary loss and counts are many tiny kernels.
 ROUTER_LAUNCHES = 12
@@ -32,7 +42,7 @@ class Moe:
     def mixture(self, shard: Shard) -> list[Operator]:
         """Without the norm and the residual."""
         elements = shard.residual_tokens * self.hidden
-        before, after = [sort_routed_tokens(shard.residual_tokens * self.top_k)], []
+        before, after = [sort_routed_tokens(shard, shard.residual_tokens * self.top_k)], []
         if shard.sender_permutes:
             permute, *after = token_permutes(shard, (elements, 0), (elements * self.top_k, 0))
             before.append(permute)
@@ -51,16 +61,16 @@ class Moe:
         tokens, hidden, experts = shard.residual_tokens, self.hidden, self.experts
         scores = gradients = Memory(6 * tokens * experts * FP32_BYTES, launches=ROUTER_LAUNCHES, eager=True)
         if "router" in shard.kernels.unfused:
-            scores, gradients = (chain.over(tokens * experts) for chain in eager.ROUTER[:2])
+            counts = eager.MOE[shard.kernels.moe_style].router
+            scores, gradients = (chain.over(tokens * experts) for chain in counts[:2])
         dtype, kept_bytes = ("fp32", FP32_BYTES) if shard.fp32_router_input else ("bf16", BF16_BYTES)
         widen = (Memory(tokens * hidden * (BF16_BYTES + FP32_BYTES), eager=True),) if shard.fp32_router_input else ()
-        add_gradient = Memory(3 * tokens * hidden * BF16_BYTES, eager=True)
         # The ranks that share a sequence add up their scores and counts for the auxiliary loss.
         totals = (Collective("all_reduce", "tp", experts * FP32_BYTES),) * 2 if shard.tp > 1 else ()
         return Operator(
             "router",
             (*widen, Gemm(tokens, experts, hidden, dtype, "nt", FP32_BYTES), scores, *totals),
-            (gradients, Gemm(tokens, hidden, experts, dtype, "nn", kept_bytes), *widen, add_gradient),
+            (gradients, Gemm(tokens, hidden, experts, dtype, "nn", kept_bytes), *widen, *adds(1, tokens * hidden)),
             (Gemm(experts, hidden, tokens, dtype, "tn", shard.grad_bytes),),
             parameters=hidden * experts,
             saved_bytes=tokens * (hidden * kept_bytes + experts * FP32_BYTES),
@@ -109,38 +119,45 @@ class Moe:
         width, kernel = self.expert_width // shard.etp, shard.kernels.experts
         outer_casts, inner_casts = not shard.fp8_dispatch, kernel != "fused"
         inner = (2 if self.gated else 1) * width
-        up = expert_linear(shard, "expert up", self.hidden, inner, outer_casts, inner_casts)
+        separate = self.gated and not self.expert_bias and "experts" in shard.kernels.separate_projections
+        up = expert_linear(shard, "expert up", self.hidden, inner, outer_casts, inner_casts, 2 if separate else 1)
         down = expert_linear(shard, "expert down", width, self.hidden, inner_casts, outer_casts)
-        act = self._activation(shard, width, inner)
+        act = self._activation(shard, width, separate)
         act.rerun_by, down.freed_by = ("moe_act",), ("moe_act",)
-        if not self.expert_bias or kernel == "fused":
-            return [up, act, down]
-        forward, backward = (
-            chain.over(0, self.hidden)._replace(expert_launches=launches)
-            for chain, launches in zip(eager.EXPERT_BIAS[:2], eager.EXPERT_BIAS_LAUNCHES, strict=True)
-        )
-        return [up, act, down, Operator("expert bias", (forward,), (backward,))]
-
-    def _activation(self, shard: Shard, width: int, inputs: int) -> Operator:
-        kernel = shard.kernels.experts
-        if kernel == "fused":  # the GEMMs' epilogues write its output, and in backward read its input
-            forward, backward = (Memory(0, size * BF16_BYTES, launches=0) for size in (width, 2 * inputs - width))
-            size = inputs * BF16_BYTES
-            return Operator("activation", (forward,), (backward,), saved_row_bytes=size, scratch_row_bytes=size)
-        if self.expert_bias and "activation" in shard.kernels.unfused:
-            operator = unfused("activation", eager.CLAMPED_SWIGLU, 0, width)
-        else:
-            operator = activation(shard, self.gated, width, rows=1)
-            if self.expert_bias:  # the fused kernel does not clamp
-                clamps = unfused("clamps", eager.CLAMPS, 0, width)
-                operator.forward, operator.backward = (
-                    clamps.forward + operator.forward,
-                    operator.backward + clamps.backward,
-                )
-                operator.saved_row_bytes += clamps.saved_row_bytes
+        operators = [up, act, down]
         if kernel == "loop":
-            operator.forward, operator.backward = (
-                tuple(each._replace(launches=0, expert_launches=each.launches) for each in tasks)  # type: ignore[union-attr, call-arg]
-                for tasks in (operator.forward, operator.backward)
+            act.forward, act.backward, up.backward = map(_for_each_expert, (act.forward, act.backward, up.backward))
+            operators.append(unfused("join experts", eager.COPY, 0, self.hidden))
+        if self.expert_bias and kernel != "fused":
+            if shard.kernels.moe_style == "chunks":
+                operators.append(unfused("expert bias", eager.WEIGHTED_BIAS, 0, self.hidden))
+            else:
+                operators.append(unfused("expert bias", eager.GATHERED_BIAS, 0, inner + self.hidden))
+        return operators
+
+    def _activation(self, shard: Shard, width: int, separate: bool) -> Operator:
+        weighted = shard.kernels.moe_style == "chunks"
+        if self.expert_bias:
+            counts = eager.CLAMPED_SWIGLU
+        elif weighted:
+            counts = eager.WEIGHTED_SWIGLU
+        else:
+            counts = eager.SWIGLU if separate else eager.JOINED_SWIGLU
+        operator = activation(shard, self.gated, width, counts, rows=1)
+        if shard.kernels.experts == "fused":  # the GEMMs' epilogues write its output, and in backward read its input
+            output, inputs = width * BF16_BYTES, (2 if self.gated else 1) * width * BF16_BYTES
+            forward, backward = (Memory(0, size, launches=0) for size in (output, 2 * inputs - output))
+            alone = (Memory(0, inputs + output),)
+            return replace(
+                operator, forward=(forward,), backward=(backward,), saved_row_bytes=inputs, forward_alone=alone
             )
+        if self.expert_bias and weighted and "activation" not in shard.kernels.unfused:
+            return chained(unfused("activation", eager.CLAMPS, 0, width), operator)
         return operator
+
+
+def _for_each_expert(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+    """A loop launches every memory-bound kernel on one expert's rows at a time."""
+    return tuple(
+        task._replace(launches=0, expert_launches=task.launches) if isinstance(task, Memory) else task for task in tasks
+    )

@@ -94,7 +94,7 @@ class Plan(Record):
     tp_overlap: bool = Field(False, description="TP's gathers and scatters are pipelined with their GEMMs.")
     dp_overlap: bool = Field(True, description="Gradient and parameter traffic overlaps with compute.")
 
-    compile: bool = Field(False, description="`torch.compile` fuses whatever `unfused` names, and a plain loss.")
+    compile: bool = Field(False, description="`torch.compile` fuses a plain loss and `unfused`, but for RoPE.")
     attention_kernel: Annotated[AttentionKernel, AnyCase] = Field(
         "cudnn", description="`sdpa` is the kernel that PyTorch picks for the GPU and the heads."
     )
