@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from moesim.routing.placement import NAMED_PLACEMENTS
 from moesim.routing.spec import POLICIES
 from moesim.scenario.scenario import Scenario
 from moesim.search.wording import describe_plan
+from moesim.train.step import NEAR_LIMIT
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -142,14 +144,17 @@ class Search:
         return f"{words} Use more or larger GPUs, a shorter sequence, or leave more of the plan open."
 
     def near_limit_warning(self) -> str | None:
-        """If the first plan's memory is close to the limit: that, and the best listed plan that has room."""
+        """If the first plan's memory is close to the limit: that, and the way to a plan that has room."""
         if not self.plans or not self.best.result.step.is_near_limit:
             return None
         words = "Plan 1 is so close to the memory limit that it may slow down or fail."
         for number, plan in enumerate(self.plans, 1):
             if not plan.result.step.is_near_limit:
                 return f"{words} Plan {number} is the best with room, at {units.seconds(plan.step_time_s)}."
-        return f"{words} No listed plan has room; a larger --headroom leaves more."
+        step = self.best.result.step
+        cache_share = (step.wanted_gib - step.least_reserved_gib) / step.memory_limit_gib
+        headroom = ceil(100 * max(cache_share, NEAR_LIMIT)) / 100
+        return f"{words} No listed plan has room for the allocator's cache. Try a headroom of {headroom:g}."
 
     def table(self) -> "pd.DataFrame":
         return _table(self.plans)

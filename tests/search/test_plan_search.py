@@ -130,6 +130,9 @@ def test_a_winner_near_the_memory_limit_is_named_as_such(cli, tmp_path):
     memory_gib = 80 - step.memory_limit_gib + 1.01 * step.least_reserved_gib
     (tmp_path / "run.yaml").write_text(narrow(topology__memory_gib=memory_gib).to_yaml())
     assert "Plan 1 is so close to the memory limit" in cli("search", tmp_path / "run.yaml", "--headroom", 0).out
+    advice = moesim.search_plans(tmp_path / "run.yaml", top=1, headroom=0).near_limit_warning()
+    advised = float(advice.split()[-1].removesuffix("."))
+    assert moesim.search_plans(tmp_path / "run.yaml", top=1, headroom=advised).near_limit_warning() is None
     found = cli("search", tmp_path / "run.yaml", "--top", 1, "--json").json
     assert found["headroom"] == HEADROOM
     assert found["plans"][0]["plan"] != roomy.best.plan

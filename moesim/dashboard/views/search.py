@@ -10,7 +10,7 @@ from moesim.dashboard.text import caveats, chart, messages, plain, running
 from moesim.dashboard.views import compare, launch, sweep
 from moesim.dashboard.visit import MAX_PINS, Visit
 from moesim.results.result import Result
-from moesim.search.plans import search_plans
+from moesim.search.plans import HEADROOM, search_plans
 from moesim.search.ranking import RankedPlan, Search
 from moesim.search.space import SEARCHED
 from moesim.search.wording import footnotes
@@ -43,6 +43,8 @@ def _search(visit: Visit, result: Result) -> None:
             key="held",
             persist_state="session",
         )
+        about = "The share of memory that stays free once the allocator has emptied its cache."
+        headroom = st.number_input("Headroom", 0.0, 0.9, HEADROOM, 0.01, help=about, width=140)
         about = "Also try schedules and dispatchers that the plan's framework lacks."
         any_framework = st.toggle("Any framework", help=about)
         whole_front = st.toggle("Whole front", help="Also find slower plans that need less memory. It takes longer.")
@@ -54,7 +56,12 @@ def _search(visit: Visit, result: Result) -> None:
             )
             reopen = [name for name in SEARCHED if name not in held] if held else "all"
             found = search_plans(
-                start, reopen=reopen, any_framework=any_framework, full_front=whole_front, progress=progress
+                start,
+                reopen=reopen,
+                any_framework=any_framework,
+                full_front=whole_front,
+                headroom=headroom,
+                progress=progress,
             )
             visit.kept["search"] = (start, found)
     if "search" not in visit.kept:
@@ -68,7 +75,7 @@ def _search(visit: Visit, result: Result) -> None:
     st.caption(
         plain(
             f"{start.model.name} on {start.gpus:,} x {start.topology.name}: {found.plans_considered:,} legal plans, "
-            f"{found.plans_simulated:,} simulated, with {found.headroom:.0%} of memory free or only cached. "
+            f"{found.plans_simulated:,} simulated, with {found.headroom:.0%} headroom. "
             f"Click a point to open it. ≈ is too close to the first to call.{unfinished}"
         )
     )
