@@ -16,9 +16,9 @@ from moesim.results.simulate import simulate
 from moesim.routing.placement import count_slots
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import Scenario, from_document
-from moesim.software.frameworks import FRAMEWORKS
+from moesim.search.switches import switched_plan
 from moesim.train.plan.choices import Choices
-from moesim.train.plan.fields import Plan
+from moesim.train.plan.fields import SWITCHES, Plan
 from moesim.train.plan.legality import IllegalPlan
 
 MAX_PINS = 6
@@ -92,10 +92,11 @@ class Visit:
         self._adopt_plan(control, document, changed.plan, choices_of(changed).repaired(changed.plan))
 
     def offered(self, name: str) -> list[Any] | None:
-        """The legal values of a plan field; of a software switch, only those that the framework has."""
+        """The legal values of a plan field; of a software switch, only those that the framework runs with this plan."""
         legal = choices_of(self.scenario).legal_values(self.plan, name)
-        supported = FRAMEWORKS[self.plan.framework].runs.switches.get(name)
-        return [value for value in legal if value in supported] if legal and supported else legal
+        if legal and name in SWITCHES and name != "unfused" and self.result and not self.error:
+            return [value for value in legal if switched_plan(self.result.step.job, **{name: value})]
+        return legal
 
     def choose(self, name: str, value: Any) -> None:
         """One of the legal values of a plan field."""

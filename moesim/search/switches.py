@@ -27,17 +27,20 @@ def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
         yield f"fuse {operator}", {"unfused": [each for each in plan.unfused if each != operator]}
 
 
-def switched_jobs(job: Job) -> Iterator[tuple[str, Job]]:
-    """The job with one switch changed, for each change that the GPU and the framework allow."""
+def switched_plan(job: Job, **change: Any) -> Plan | None:
+    """The job's plan after the change, complete; None if the GPU or the framework rules the change out."""
     setup, slots = job.setup, count_slots(job.setup.placement, job.model)
-    already_unsupported = set(setup.unsupported(job.plan))
+    try:
+        plan = complete_plan(job.plan.replace(**change), job.model, job.topology, job.gpus, slots)
+    except IllegalPlan:
+        return None
+    return plan if set(setup.unsupported(plan)) <= set(setup.unsupported(job.plan)) else None
+
+
+def switched_jobs(job: Job) -> Iterator[tuple[str, Job]]:
     for name, change in _changes(job.plan):
-        try:
-            plan = complete_plan(job.plan.replace(**change), job.model, job.topology, job.gpus, slots)
-        except IllegalPlan:
-            continue
-        if already_unsupported.issuperset(setup.unsupported(plan)):
-            yield name, Job(setup, plan, job.shared)
+        if plan := switched_plan(job, **change):
+            yield name, Job(job.setup, plan, job.shared)
 
 
 def gains(changed: Step, base: Step) -> bool:

@@ -95,6 +95,7 @@ def test_the_software_controls_offer_what_the_framework_and_the_gpu_run(tmp_path
         each.key for each in (*page.toggle, *page.selectbox, *page.multiselect)
     }
     assert page.selectbox("plan.attention_kernel").options == ["cudnn", "flash2"]
+    assert "fused" not in page.selectbox("plan.expert_kernel").options  # it needs MXFP8
     assert page.toggle("plan.compile").disabled
     page.selectbox("plan.loss_kernel").select("plain").run()
     assert visit.result.step_time_s > before.step_time_s
