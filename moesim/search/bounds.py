@@ -188,7 +188,8 @@ class Bounds:
             return self._once((segments, key), price)
 
         names = space.dispatchers if ep > 1 else space.dispatchers[:1] * len(space.dispatchers)
-        permutes = {name: (DISPATCHERS[name].sender_permutes, DISPATCHERS[name].stages_tokens) for name in names}
+        senders = {name: DISPATCHERS[name if ep > 1 else "alltoall"] for name in names}
+        permutes = {name: (each.sender_permutes, each.stages_tokens) for name, each in senders.items()}
         dense = [priced(DENSE_SEGMENTS, (attention, permutes[name]), name) for name in names]
         times_s = np.array([[each.times_s for each in dense]] * len(space.overlaps))
         sm_loss, rows, jitter = np.zeros(times_s.shape[:2]), 0.0, 0.0

@@ -43,7 +43,8 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
         kept = kept + blocks.count(block) * plan.kept.bytes + plan.kept.row_bytes * rows.sum(0)
         waiting = held_for_weights(block)
         deferred = deferred + blocks.count(block) * waiting.bytes + waiting.row_bytes * rows.sum(0)
-        one_layer = np.maximum(one_layer, plan.kept.at(most_rows))
+        if block.is_layer or job.micro_batches > 1:  # the loss matters only to a pair of micro-batches
+            one_layer = np.maximum(one_layer, plan.kept.at(most_rows))
         if block is job.blocks[-1]:  # the logits are freed before any layer's backward begins
             layer_scratch, scratch, unrecomputed = scratch, scratch - plan.kept.bytes, unrecomputed - plan.kept.bytes
         scratch = np.maximum(scratch, plan.scratch.at(most_rows))

@@ -10,6 +10,7 @@ from moesim.model.operators import Operator
 from moesim.model.tasks import BF16_BYTES, Attention, Collective, Gemm, GroupedGemm, Task, TokenExchange
 
 _PERMUTES = ("sort routed tokens", "permute", "group by expert", "group by rank", "unpermute")
+_ONLY_ADDED = ("mlp down", "shared expert down")  # to the residual, so backward never reads their results
 
 
 class Size(NamedTuple):
@@ -76,19 +77,18 @@ def held_for_weights(block: Block) -> Size:
     return Size(size, row_size)
 
 
-def _last_to_save(block: Block) -> int:
-    """An operator saves its inputs, so backward needs no result of this one."""
-    return max(at for at, op in enumerate(block.operators) if op.saved_bytes or op.saved_row_bytes)
-
-
 def _needed_by_backward(block: Block) -> list[Operator]:
-    return list(block.operators[: _last_to_save(block) if block.checkpointing.stops_early else None])
+    """An operator saves its inputs, so the last one that saves need not run itself."""
+    operators = list(block.operators)
+    if not block.checkpointing.stops_early:
+        return operators
+    return operators[: max(at for at, op in enumerate(operators) if op.saved_bytes or op.saved_row_bytes)]
 
 
 def _selective(block: Block) -> tuple[list[Operator], Size]:
     """torchtitan's policies keep the results of the costly tasks, and run all others again."""
-    keeps, needed = block.checkpointing.selective_keeps, _needed_by_backward(block)
-    keeps_gemm, last = cycle((True, False)), block.operators[_last_to_save(block)]
+    keeps, keeps_gemm = block.checkpointing.selective_keeps, cycle((True, False))
+    needed = block.operators[:-1] if "gemms" in keeps else _needed_by_backward(block)  # all but the residual add
     keeps_outputs = "expert_outputs" in keeps
     keeps_combined = keeps_outputs and "combine" in block.segments  # each all-to-all is kept with its permutes
     rerun, size, row_size = [], float(block.input_bytes), 0.0
@@ -97,7 +97,7 @@ def _selective(block: Block) -> tuple[list[Operator], Size]:
         for task in op.forward:
             match task:
                 case Gemm() if "gemms" in keeps:
-                    size += 0 if op is last else task.m * task.n * task.output_bytes
+                    size += 0 if op.name in _ONLY_ADDED else task.m * task.n * task.output_bytes
                 case Gemm() if op.name != "router" and next(keeps_gemm):
                     size += task.m * task.n * BF16_BYTES
                 case Attention():

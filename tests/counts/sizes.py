@@ -33,6 +33,14 @@ class Sizes:
         return torch.arange(self.tokens) % self.vocab
 
 
+FINE = Sizes(
+    tokens=256, hidden=256, heads=8, kv_heads=1, dense_width=768, expert_width=96, experts=16, q_rank=48, vocab=2048
+)
+"""Many narrow experts, and wide attention."""
+COARSE = Sizes(tokens=128, hidden=256, heads=4, kv_heads=2, dense_width=1024, expert_width=384, experts=8, top_k=2)
+"""Few wide experts, as in Mixtral."""
+
+
 def activations(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
 

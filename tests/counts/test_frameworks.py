@@ -1,16 +1,14 @@
 """What the frameworks' own code launches and keeps. torchtitan and Megatron are skipped where not installed."""
 
-from importlib.util import find_spec
-
 import pytest
 
 from . import megatron_layers, torchtitan_layers, transformers_layers
 from .sizes import Sizes
+from .totals import needs
 
 SIZES = Sizes(tokens=32, hidden=256, heads=4, experts=16, top_k=4, expert_width=64)
 ROUTED_BYTES = SIZES.top_k * SIZES.hidden_bytes
-needs_torchtitan = pytest.mark.skipif(not find_spec("torchtitan"), reason="needs torchtitan")
-needs_megatron = pytest.mark.skipif(not find_spec("megatron"), reason="needs Megatron-Core")
+needs_torchtitan, needs_megatron = needs("torchtitan", "0.5"), needs("megatron_core", "0.21")
 
 
 @pytest.mark.parametrize(
