@@ -8,12 +8,12 @@ import json
 import sys
 from pathlib import Path
 
-import numpy as np
-from accuracy_page import write_page
+from accuracy_page import timed_runs, write_page
 
+from moesim.accuracy.intervals import fit_interval
 from moesim.accuracy.refit import refit
 from moesim.accuracy.rows import read_rows
-from moesim.accuracy.runs import tuned_step, written_scenario
+from moesim.accuracy.tables.runs import job_of
 from moesim.accuracy.validate import validate
 from moesim.base.documents import to_yaml
 from moesim.hardware import constants
@@ -21,29 +21,32 @@ from moesim.results import confidence
 
 VALIDATION = Path(__file__).parents[1] / "validation"
 CROSS_VALIDATION_FILE = VALIDATION / "cross-validation.json"
+DOCUMENTS_FILE = VALIDATION / "constant-documents.yaml"
 GENERATED = "# Written by scripts/refit.py.\n"
+KEPT = (
+    *("id", "table", "section", "topology", "document", "doubt", "model", "measured", "error", "error_by_model"),
+    *("tokens_per_s_per_gpu", "fits", "measured_fits", "exposures"),
+)
 
 
 def refit_everything() -> None:
     result = refit()
     constants.FITTED_FILE.write_text(GENERATED + to_yaml(result.constants))
+    DOCUMENTS_FILE.write_text(GENERATED + to_yaml(result.documents))
     for cached in (constants.fitted, constants.resolve_constants):
         cached.cache_clear()
 
-    runs = [row for row in result.cross_validated if row["table"] == "runs"]
-    half_width = np.quantile([abs(np.log1p(row["error"]["step_time_s"])) for row in runs], 0.9)
-    rows, _ = read_rows([VALIDATION / "runs.csv"])
-    jobs = [tuned_step(written_scenario(row.inputs, row.topology, VALIDATION), {}).job for row in rows]
+    rows, _ = read_rows([VALIDATION / "runs.csv", VALIDATION / "field_runs.csv"])
+    timed = [row for row in rows if "step_time_s" in row.measured and "doubt" not in row.labels]
+    jobs = [job_of(row.inputs, row.topology, VALIDATION) for row in timed]
     measured = sorted({trait for job in jobs for trait in confidence.traits_of(job)})
-    confidence.CONFIDENCE_FILE.write_text(
-        GENERATED + to_yaml({"half_width": round(float(half_width), 4), "measured": measured})
-    )
+    interval = fit_interval(timed_runs(result.cross_validated))
+    confidence.CONFIDENCE_FILE.write_text(GENERATED + to_yaml({**interval, "measured": measured}))
     confidence.published.cache_clear()
 
-    kept = ("id", "table", "section", "topology", "model", "measured", "error", "tokens_per_s_per_gpu", "fits")
     lines = [
         json.dumps(
-            {key: _rounded(row[key]) for key in kept if key in row}
+            {key: _rounded(row[key]) for key in KEPT if key in row}
             | ({"plan": {"seq_len": row["plan"]["seq_len"]}} if "plan" in row else {})
         )
         for row in result.cross_validated

@@ -1,5 +1,6 @@
 """Fits named constants to measured rows: robust Gauss-Newton on logarithms, held near where they started."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,10 @@ class Problem:
         self.low, self.high = np.log([declared()[each.key.rpartition(".")[2]].range for each in free]).reshape(-1, 2).T
         self.row_of = np.array([at for at, row in enumerate(self.rows) for _ in fitted_columns(row)])
         self.noise = np.array([self.rows[at].kind.noise for at in self.row_of])
+        # Runs of one document share a cluster and a stack, so n of them count as the square root of n.
+        rows_of = Counter(row.labels.get("document") for row in self.rows)
+        rows_of[None] = 1
+        self.weight = np.array([rows_of[self.rows[at].labels.get("document")] ** -0.25 for at in self.row_of])
 
     def values(self, point: Floats) -> dict[str, float]:
         return {each.key: float(value) for each, value in zip(self.free, np.exp(point), strict=True)}
@@ -95,7 +100,7 @@ class Problem:
         """Squared, these sum to a loss that is gentle on outliers among the rows and quadratic in the priors."""
         scaled = (errors / self.noise)[used]
         softened = np.sign(scaled) * np.sqrt(2 * (np.sqrt(1 + scaled**2) - 1))
-        return np.concatenate([softened, (point - self.prior) / self.spread])
+        return np.concatenate([softened * self.weight[used], (point - self.prior) / self.spread])
 
     def solve(
         self, start: Floats | None = None, used: NDArray[np.bool_] | None = None, slopes: Floats | None = None

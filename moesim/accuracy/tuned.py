@@ -54,7 +54,7 @@ def tuned_step(scenario: Scenario, shared: Shared) -> Step:
             return min(fitting, key=lambda step: step.seconds) if len(fitting) > 1 else fitting[0]
     if not steps and first_error:
         raise first_error
-    return min(steps, key=lambda each: (each[0], each[1].peak_memory_gib))[1]
+    return min(steps, key=lambda each: (each[0], each[1].peak_reserved_gib))[1]
 
 
 def _memory_savings(plan: Plan) -> Iterator[dict[str, Any]]:

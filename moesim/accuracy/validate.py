@@ -74,6 +74,7 @@ class Validation:
             pairs = ordered_pairs(timed)
             summary["runs"] = {
                 "predicted_not_to_fit": [row["id"] for row in runs if not row["fits"]],
+                **memory_verdicts(runs),
                 "timed": len(timed),
                 "inside_interval": sum(
                     low <= row["measured"]["step_time_s"] <= high
@@ -134,6 +135,9 @@ def report_row(row: Row, topology: Topology | None = None, details: bool = True)
             column: predicted[column] / value - 1 for column, value in row.measured.items() if column in predicted
         },
     }
+    report |= {name: row.labels[name] for name in ("document", "doubt") if name in row.labels}
+    if row.kind.name == "runs" and row.ran is not None:
+        report["measured_fits"] = row.ran
     if row.error:
         return report | {"reason": row.error}
     return report | (row.predictor.details(topology or row.topology) if details and row.predictor.details else {})
@@ -152,6 +156,18 @@ def score(reports: Sequence[dict[str, Any]]) -> list[Score]:
         figures = (sizes.mean(), np.quantile(sizes, 0.9), sizes.max(), 0 if missed.all() else signed[~missed].mean())
         scores.append(Score(*key, len(values), int(missed.sum()), *map(float, figures)))
     return scores
+
+
+def memory_verdicts(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Of the runs that ran out of memory, those that were missed; of the others, those wrongly said not to fit."""
+    known = [run for run in runs if "measured_fits" in run and "doubt" not in run]
+    failed, ran = ([run for run in known if run["measured_fits"] == outcome] for outcome in (False, True))
+    return {
+        "out_of_memory": len(failed),
+        "missed_failures": [run["id"] for run in failed if run["fits"]],
+        "ran": len(ran),
+        "false_alarms": [run["id"] for run in ran if not run["fits"]],
+    }
 
 
 def ordered_pairs(runs: Sequence[dict[str, Any]]) -> list[bool]:

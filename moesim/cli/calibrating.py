@@ -115,6 +115,12 @@ def _show_validation(validation: "Validation") -> None:
     if (runs := validation.summary.get("runs")) and runs["timed"]:
         order = f"; {runs['pairs_in_order']} of {runs['pairs']} comparable pairs are in order" if runs["pairs"] else ""
         console.print(f"{runs['inside_interval']} of {runs['timed']} runs fall inside their 90% interval{order}.")
+    if runs and (runs["out_of_memory"] or runs["false_alarms"]):
+        caught = runs["out_of_memory"] - len(runs["missed_failures"])
+        console.print(
+            f"Predicted not to fit: {caught} of {runs['out_of_memory']} runs that ran out of memory, and "
+            f"{len(runs['false_alarms'])} of {runs['ran']} that did not."
+        )
     show_footnotes(validation.caveat_lines())
     if failed := validation.unpredicted:
         console.print(f"{len(failed)} row(s) could not be predicted, and count as 100% wrong:", style="yellow")

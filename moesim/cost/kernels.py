@@ -76,6 +76,8 @@ class Gpu:
         size = (moved / (c.l2_resident_mb * 1e6 * (max(kernel.launches, 1) if kernel.eager else 1))) ** 4
         # A kernel that fits in L2 ends before its writes reach memory. Row reductions gain nothing from that.
         spilled = 1 if kernel.access == "norm" else size / (1 + size)
-        speed = c.memory_kernel_speed * (1 if kernel.eager or kernel.access == "adam" else c.fused_kernel_speed)
+        speed = c.memory_kernel_speed
+        if not kernel.eager and kernel.access != "adam":
+            speed *= c.cast_kernel_speed if kernel.casts else c.fused_kernel_speed
         in_l2, in_hbm = 1 / min(speed, 1), 1 / min(speed * getattr(c, f"{kernel.access}_efficiency"), 1)
         return floor_s + moved / self.hbm_bytes_per_s * (in_l2 + spilled * (in_hbm - in_l2))

@@ -35,7 +35,7 @@ def migrated(constants: Mapping[Any, Any]) -> dict[Any, Any]:
             if name == "attention_speed":
                 speeds[new_scope, "attention_kernel_speed"].append(ratio)
             else:
-                speeds[new_scope, "fused_kernel_speed"].append(1 / ratio)
+                speeds[new_scope, "cast_kernel_speed" if "cast" in name else "fused_kernel_speed"].append(1 / ratio)
         elif (scope, name) == ("megatron-fused", "expert_gemm_speed"):
             of_profiles["fused_expert_speed"] = value
         elif scope in _PROFILES:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from moesim.results.confidence import interval_of
+from moesim.results.confidence import unmeasured_of
 from moesim.routing.pool import trace_of
 from moesim.train.job import Job
 from moesim.train.step import Step
@@ -20,7 +20,7 @@ def caveats_of(step: Step) -> list[str]:
         caveats += _routing_caveats(job)
     if job.model.assumptions:
         caveats.append(f"assumed architecture: {'; '.join(job.model.assumptions)}")
-    _, uncalibrated = interval_of(job, 1)
+    _, uncalibrated = unmeasured_of(job)
     if uncalibrated:
         caveats.append(f"uncalibrated: {'; '.join(uncalibrated)}")
     return caveats

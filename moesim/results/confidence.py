@@ -1,20 +1,27 @@
-"""How far to trust a step time: the cross-validated error, widened for whatever no measured run covers."""
+"""How far to trust a step time: wider for each thing that the step depends on and that differs between clusters."""
 
+from collections.abc import Mapping
 from functools import cache
 from math import exp, hypot
 from typing import Any
 
 from moesim.base.documents import read_document
+from moesim.cost.extrapolation import extrapolations
 from moesim.hardware.constants import FOLDER
 from moesim.hardware.topology import load_topology
 from moesim.train.job import Job
+from moesim.train.plan.fields import SWITCHES
 from moesim.train.plan.rank_order import USUAL_ORDER
+from moesim.train.step import Step
 
 CONFIDENCE_FILE = FOLDER / "confidence.yaml"
-# Judgements, not fits: what each unmeasured thing adds, in quadrature, to the interval's half-width in logarithms.
+# Judgements, not fits: what each unmeasured thing adds, in quadrature, to the interval's half-width in logarithms;
+# and what is left of a doubt once the user has measured the constant behind it.
 UNMEASURED_GENERATION = 0.3
-UNMEASURED_HARDWARE = 0.15
-UNMEASURED_FEATURE = 0.08
+UNMEASURED_HARDWARE = 0.12
+UNMEASURED_FEATURE = 0.06
+LEFT_AFTER_CALIBRATION = 0.4
+_CALIBRATED_BY = {"software": "fused_kernel_speed", "host": "launch_us", "network": "nic_efficiency"}
 _GPU_FIELDS = ("bf16_tflops", "fp8_tflops", "hbm_tb_per_s", "sms", "nvlink_gb_per_s", "nvlink_kind")
 
 
@@ -36,12 +43,16 @@ def traits_of(job: Job) -> dict[str, float]:
         "expert tensor parallelism": plan.etp > 1,
         "experts without expert parallelism": job.model.experts and plan.ep == 1,
         "TP overlap with experts": job.model.experts and plan.tp > 1 and plan.tp_overlap,
-        "DeepEP on more than 8 GPUs of a domain": plan.dispatcher == "deepep"
-        and min(plan.ep, job.wiring.gpus_per_domain) > 8,
+        f"attention_kernel: {plan.attention_kernel}": True,
+        f"expert_kernel: {plan.expert_kernel}": job.model.experts,
+        f"loss_kernel: {plan.loss_kernel}": True,
+        "training without master weights": not plan.master_weights,
+        f"{topology.transport} between nodes": job.gpus > job.wiring.gpus_per_domain,
+        "this power limit": preset and topology.power_limit_w != preset.power_limit_w,
         "shared-expert overlap": plan.shared_expert_overlap,
         "TP across NVLink domains": plan.tp > job.wiring.gpus_per_domain,
         "a routing trace or synthetic policy": job.model.experts
-        and (routing.trace or routing.policy not in ("natural", "balanced")),
+        and (routing.trace or routing.policy not in ("natural", "young", "balanced")),
         "slowed parts": topology.slow,
         "an oversubscribed or shared-NIC fabric": topology.oversubscription > 1
         or topology.nics_per_node < topology.gpus_per_node,
@@ -56,11 +67,40 @@ def traits_of(job: Job) -> dict[str, float]:
     return traits
 
 
-def interval_of(job: Job, step_time_s: float) -> tuple[tuple[float, float], list[str]]:
-    """The 90% interval, and the reasons why it is wider than usual."""
-    known = published()
-    unmeasured = {name: width for name, width in traits_of(job).items() if name not in known["measured"]}
-    reasons = [f"no published run covers {', '.join(unmeasured)}"] if unmeasured else []
-    widths = list(unmeasured.values())
-    spread = exp(hypot(known["half_width"], *widths))
-    return (step_time_s / spread, step_time_s * spread), reasons
+def unmeasured_of(job: Job) -> tuple[list[float], list[str]]:
+    """What no measurement covers: how much each thing widens the interval, and the reasons to give."""
+    traits = {name: width for name, width in traits_of(job).items() if name not in published()["measured"]}
+    widths, reasons = list(traits.values()), [f"no published run covers {', '.join(traits)}"] if traits else []
+    if job.plan.ep > 1:
+        loads = job.loads(job.first_group.ep_groups[0])
+        if calls := extrapolations(job.plan.dispatcher, loads, job.topology, job.dispatcher_sms, job.model.hidden):
+            widths.append(UNMEASURED_FEATURE)
+            reasons.append(f"no benchmark covers {', '.join(calls)}")
+    return widths, reasons
+
+
+def exposures_of(step: Step, breakdown_s: Mapping[str, float]) -> dict[str, float]:
+    """How far the step is exposed to each source of error, from 0 to 1."""
+    job, share = step.job, {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
+    spans_nodes = job.gpus > job.wiring.gpus_per_domain
+    exposed = share["dp"] + share["pp"] + (share["all_to_all"] if job.plan.ep > 1 and job.ep_domains > 1 else 0)
+    exposures = {
+        "kernels": 1.0,
+        "software": sum(name not in job.setup.plan.model_fields_set for name in SWITCHES) / len(SWITCHES),
+        "host": min(step.host_busy_s / step.seconds, 1) ** 2 * (0.5 if job.plan.cpu_binding else 1),
+        "network": exposed if spans_nodes else 0.0,
+        "routing": share["waiting"] if job.model.experts and job.routing.policy != "balanced" else 0.0,
+    }
+    own = {key.rpartition(".")[2] for key, _ in job.topology.constants}
+    return {
+        name: exposure * (LEFT_AFTER_CALIBRATION if _CALIBRATED_BY.get(name) in own else 1)
+        for name, exposure in exposures.items()
+    }
+
+
+def interval_of(step: Step, breakdown_s: Mapping[str, float]) -> tuple[float, float]:
+    """The 90% interval. Real jobs go wrong more often than right, so it reaches further up than down."""
+    known, (unmeasured, _) = published(), unmeasured_of(step.job)
+    width = hypot(*(known["widths"][name] * each for name, each in exposures_of(step, breakdown_s).items()))
+    below, above = (hypot(known[side] * width, *unmeasured) for side in ("below", "above"))
+    return step.seconds / exp(below), step.seconds * exp(above)

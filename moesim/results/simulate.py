@@ -11,7 +11,7 @@ from moesim.model.layout import format_layout
 from moesim.model.sizes import flops_per_token
 from moesim.results.accounting import account, all_to_all_of, bottleneck_of, imbalance_of
 from moesim.results.caveats import caveats_of
-from moesim.results.confidence import interval_of
+from moesim.results.confidence import interval_of, unmeasured_of
 from moesim.results.explain import assumptions_of, limit_of
 from moesim.results.result import NETWORK_CASES, Result
 from moesim.scenario.scenario import Scenario, load
@@ -50,11 +50,10 @@ def summarise(step: Step) -> Result:
     tokens_per_s = plan.global_batch * plan.seq_len / seconds
     tflops = tokens_per_s / job.gpus * flops_per_token(job.model, plan.seq_len) / 1e12
     hours = scenario.train_tokens / tokens_per_s / 3600
-    interval_s, uncalibrated = interval_of(job, seconds)
     return Result(
         name=scenario.name,
         step_time_s=seconds,
-        step_time_interval_s=interval_s,
+        step_time_interval_s=interval_of(step, time.breakdown_s),
         step_time_by_network_s=by_network_s,
         tokens_per_s=tokens_per_s,
         tokens_per_s_per_gpu=tokens_per_s / job.gpus,
@@ -81,7 +80,7 @@ def summarise(step: Step) -> Result:
         layout=format_layout(job.layout),
         limit=limit_of(step, time.breakdown_s, all_to_all, imbalance, bottleneck),
         assumptions=assumptions_of(step, scenario.train_tokens),
-        uncalibrated=uncalibrated,
+        uncalibrated=unmeasured_of(job)[1],
         caveats=caveats_of(step)
         + [
             f"{case_s / seconds - 1:.0%} slower {NETWORK_CASES[case]}"

@@ -44,5 +44,7 @@ before:
     behaviour: {pads_fp8_rows: true}
   "2025-08":
     tuned: {unfused: [mla_rope+router+upcast]}
+  "2024-07":
+    defaults: {loss_kernel: plain}
   "2025-03":
     defaults: {permute_fusion: false}

@@ -34,6 +34,8 @@ class ChunkTime:
     use: LinkUse
     all_to_all_s: float
     """Hidden or not."""
+    host_s: float
+    """To launch it."""
     parts_s: dict[str, float]
     """If it was explained: means over samples and ranks, which sum to the mean of `seconds`."""
     spans: list[TimedLaunch] | None
@@ -176,6 +178,7 @@ class Chunks:
             link_s=link_s,
             use=link_use(total_link_s, mean_s(seconds), min(exposed_s / transfers_s, 1) if transfers_s else 0),
             all_to_all_s=total_s(ALL_TO_ALL_STREAM),
+            host_s=launches_s,
             parts_s=self._parts_s(priced, losses, costs, streams) if explain else {},
             spans=streams.spans if explain else None,
         )

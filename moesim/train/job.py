@@ -243,7 +243,7 @@ class Job:
     def expert_rows(self) -> ExpertRows:
         return self.shared.get(("rows", *self._routed), self._expert_rows) if self.model.experts else NO_EXPERTS
 
-    def _loads(self, ep_group: range) -> list[Load]:
+    def loads(self, ep_group: range) -> list[Load]:
         return self.shared.get(
             ("loads", *self._sent(ep_group)), lambda: [each.load() for each in self.exchanges(ep_group)]
         )
@@ -274,7 +274,7 @@ class Job:
         pricer = Pricer(self.gpu, self.network, {"tp": group.tp, "cp": group.cp, "etp": group.etp})
         if not routed:
             return pricer
-        loads = [load for each in group.ep_groups for load in self._loads(each)] if self.plan.ep > 1 else []
+        loads = [load for each in group.ep_groups for load in self.loads(each)] if self.plan.ep > 1 else []
         dispatch = Dispatch(self.dispatcher, self.dispatcher_sms, loads)
         kernels: dict[Kernel, Price] = self.shared.get(("kernels", self.gpu, *self._routed), dict)
         return replace(pricer, experts=self.expert_rows, dispatch=dispatch, kernels=kernels)

@@ -132,6 +132,13 @@ class Step:
         runs = (Run(job, self.program, self.weights, each, self.chunks_of(each)) for each in job.pipelines)
         return max(runs, key=lambda run: max(run.reduced_s))
 
+    @property
+    def host_busy_s(self) -> float:
+        """Launching kernels, on the pipeline rank that launches the most."""
+        kinds, chunks = self.program.kinds, self.run.chunks
+        launches_s = [runs * chunk.host_s for runs, chunk in zip(self.program.counts, chunks, strict=True)]
+        return float(np.bincount([kind.rank for kind in kinds], launches_s).max())
+
     @cached_property
     def optimizer_s(self) -> float:
         """Clipping needs the norm of every gradient, so all ranks start together and the slowest counts."""

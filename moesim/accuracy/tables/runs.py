@@ -10,6 +10,7 @@ from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.accuracy.tuned import tuned_step
 from moesim.base.units import setting
 from moesim.hardware.topology import Topology
+from moesim.results.confidence import exposures_of
 from moesim.results.simulate import summarise
 from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
@@ -19,10 +20,13 @@ from moesim.train.step import Step, prepare
 MEASURED = ("step_time_s", "peak_allocated_gib", "peak_reserved_gib")
 
 
+def job_of(row: Any, topology: Topology, folder: Path) -> Job:
+    return (tuned_step if is_tuned(row) else prepare)(written_scenario(row, topology, folder), Shared()).job
+
+
 def _run(row: Any, topology: Topology, folder: Path) -> Predictor:
-    written, shared = written_scenario(row, topology, folder), Shared()
-    job = (tuned_step if is_tuned(row) else prepare)(written, shared).job
-    filled = [name for name in job.setup.plan.given() if name not in written.plan.model_fields_set]
+    job = job_of(row, topology, folder)
+    filled = [name for name in job.setup.plan.given() if not getattr(row, name)]
     notes = [f"plan.{name} = {setting(getattr(job.plan, name))}, as a tuned run would have it" for name in filled]
     if job.model.experts and not row.routing and job.routing.policy == "balanced":
         notes.append("routing is balanced, as published benchmarks force it")
@@ -58,6 +62,7 @@ def _predictor(job: Job, model: str, notes: list[str]) -> Predictor:
         )
         return {name: getattr(result, name) for name in shown} | {
             "model": model,
+            "exposures": exposures_of(result.step, result.breakdown_s),
             "assumptions": notes + result.assumptions,
         }
 
@@ -75,7 +80,6 @@ KINDS = (
         RunRow,
         MEASURED,
         _run,
-        group=lambda row: row.model,
         section=lambda row: row.set.lower(),
         fitted=_fitted,
         noise=0.05,

@@ -1,5 +1,7 @@
 # Written by scripts/refit.py.
-half_width: 0.1053
+widths: {kernels: 0.1, software: 0.2, host: 0.3, network: 0.5, routing: 1}
+below: 1
+above: 1
 measured:
 - ZeRO stage 1
 - ZeRO stage 3

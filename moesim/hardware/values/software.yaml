@@ -28,7 +28,9 @@ step_overhead_ms: {unit: ms, range: [0.01, 500], prior: 8, by_scope: {pytorch: 0
 
 fused_kernel_speed: {unit: ratio, range: [0.1, 1.2], prior: 0.8, by_scope: {pytorch: 1}, spread: 0.3,
   fit: {dualpipe_profile: [deepseek], runs: [all]},
-  about: The framework's fused norms and permutes and casts against the kernels that were timed alone}
+  about: The framework's fused norms and activations and permutes against the kernels that were timed alone}
+cast_kernel_speed: {unit: ratio, range: [0.1, 1.2], prior: 0.6, by_scope: {pytorch: 1}, spread: 0.4, fit: {runs: [all]},
+  about: The same for casts to FP8 with their scales and transposes}
 strided_gb_per_sm_s: {unit: GB/s an SM, range: [0.1, 200], prior: 14, fit: {runs: [all]}, spread: 0.4,
   about: PyTorch's own operators where they broadcast or slice or cast and so are not vectorised}
 index_gb_per_sm_s: {unit: GB/s an SM, range: [0.1, 200], prior: 9, fit: {runs: [all]}, spread: 0.4,
@@ -49,7 +51,8 @@ attention_kernel_speed: {unit: ratio, range: [0.3, 1.5], prior: 1, spread: 0.2,
 
 sm_contention: {unit: ratio, range: [0.2, 4], prior: 1.8, by_scope: {deepseek: 1},
   fit: {contention: [], runs: [megatron]}, about: Slowdown of tensor-core kernels over the share of SMs that communication holds}
-ring_sms: {unit: SMs, range: [1, 64], prior: 16, by_scope: {deepseek: 8}, fit: {runs: [all]}, about: SMs that NCCL holds to gather weights or scatter gradients}
+ring_sms: {unit: SMs, range: [1, 64], prior: 16, by_scope: {cdna3: 64, cdna4: 64, deepseek: 8}, fit: {runs: [all]},
+  about: SMs that NCCL holds to gather weights or scatter gradients}
 overlapped_transfer_slowdown: {unit: ratio, range: [1, 2.5], prior: 1.15, by_scope: {pytorch: 1}, spread: 0.2,
   fit: {dualpipe_profile: [deepseek], runs: [megatron]},
   about: An all-to-all that overlaps with compute against the same one alone}
