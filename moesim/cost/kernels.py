@@ -50,14 +50,11 @@ class Gpu:
                 host_us = ATTENTION_LAUNCHES * kernel.ring * c.launch_us
                 return KernelPrice(self.attention_s(kernel), host_us, "attention")
             case Memory():
-                launch_us = c.operator_us if kernel.eager else c.launch_us
                 separate = load.experts * kernel.expert_launches
-                host_us = kernel.launches * launch_us + separate * (
-                    c.fp8_expert_launch_us if kernel.casts else launch_us
-                )
-                return KernelPrice(
-                    self.memory_s(kernel, load) + separate * c.expert_kernel_us * US, host_us, "elementwise"
-                )
+                seconds = self.memory_s(kernel, load) + separate * c.expert_kernel_us * US
+                launch_us = c.operator_us if kernel.eager else c.launch_us
+                host_us = kernel.launches * launch_us + separate * (c.fp8_expert_launch_us if kernel.casts else launch_us)
+                return KernelPrice(seconds, host_us, "elementwise")
         raise TypeError(f"{type(kernel).__name__} has no price")
 
     def sm_loss(self, sms: float) -> float:

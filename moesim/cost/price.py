@@ -67,7 +67,7 @@ class Pricer:
         if isinstance(task, Collective):
             size = task.bytes + task.row_bytes * self.experts.rows if task.row_bytes else task.bytes
             transfer = self.network.collective(task.op, self.groups[task.group], size)
-            host_s, sms = c.collective_launch_us * host_s_per_us, min(c.ring_sms, self.gpu.sms / 2)
+            host_s, sms = c.collective_launches * c.launch_us * host_s_per_us, min(c.ring_sms, self.gpu.sms / 2)
             return Price(
                 _plain(transfer.seconds), host_s, _TRAFFIC_OF_GROUP.get(task.group, "dp"), _link_s(transfer), sms
             )
@@ -78,7 +78,7 @@ class Pricer:
             transfers = [dispatcher.transfer(self.network, load, size, task.width, sms) for load in own]
             seconds = np.max([each.seconds for each in transfers], 0)
             link_s = np.max([each.link_s for each in transfers], 0).mean(1)
-            host_s = dispatcher.launches * c.launch_us * host_s_per_us
+            host_s = dispatcher.launches * c.dispatch_call_launches * c.launch_us * host_s_per_us
             return Price(
                 float(seconds[0]) if len(seconds) == 1 else seconds[:, None], host_s, "all_to_all", link_s, sms
             )

@@ -5,8 +5,10 @@ operator_us: {unit: us, range: [1, 200], prior: 12, fit: {launch: [], runs: [all
   about: Host time for one of PyTorch's own operators with its autograd node}
 launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, torchtitan: 20, automodel: 25, pytorch: 12},
   fit: {launch: [], runs: [megatron]}, about: Host time to launch one fused kernel through the framework's wrappers}
-collective_launch_us: {unit: us, range: [1, 1000], prior: 100, by_scope: {deepseek: 20, pytorch: 24}, spread: 0.8,
-  fit: {runs: [megatron]}, about: Host time to issue a TP or CP collective with its buffers and stream waits}
+dispatch_call_launches: {unit: launches, range: [0.5, 20], prior: 1, by_scope: {megatron: 2}, spread: 0.7,
+  fit: {runs: [megatron]}, about: Host time of each call that a dispatch or a combine makes}
+collective_launches: {unit: launches, range: [0.5, 20], prior: 2, spread: 0.7,
+  fit: {runs: [megatron]}, about: Host time of a TP or CP collective with its buffers and stream waits}
 checkpoint_us: {unit: us, range: [1, 3000], prior: 150, by_scope: {deepseek: 20, pytorch: 20},
   about: Host time to enter each recomputed stretch of a layer}
 expert_launch_us: {unit: us, range: [0.01, 200], prior: 12,
