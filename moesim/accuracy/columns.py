@@ -70,7 +70,7 @@ _SETTING_STEMS = re.compile(
     "parr?al|pipeline|virtual|interleav|ulysses|shard|fsdp|batch|accum|recomput|checkpointing|(act|grad)ckpt|"
     "activation|offload|overlap|wgrad|dispatch|deepep|hybridep|expert|router|routing|capacity|balanc|topk|precision|"
     "dtype|datatype|cudagraph|compile|optimizer|layer|hidden|vocab|attention|querygroups|layout|placement|framework|"
-    "masterweight|losskernel|rankorder|pernode|perdomain|lowlatency|transpose|nvlink|oversubscription|powerlimit|"
+    "masterweight|losskernel|unfused|cpubind|paramgather|rankorder|pernode|perdomain|lowlatency|transpose|nvlink|oversubscription|powerlimit|"
     "bsz|localbs|maxlen|blocksize|tokensper(step|iter|update)|distopt|groupedgemm|permute|dualpipe|"
     "intermediate|embd|^d(model|ff)$|nproc|并行|批|重计算"
 )

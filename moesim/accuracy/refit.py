@@ -65,7 +65,9 @@ def refit(tables: Iterable[str] = KINDS, say: Callable[[str], None] = print, cro
         reports = _cross_validate(problem, rows, _group, point, slopes)
         if slopes is not None:
             by_model = _cross_validate(problem, rows, lambda row: row.inputs.model, point, slopes)
-            reports = [report | {"error_by_model": other["error"]} for report, other in zip(reports, by_model, strict=True)]
+            reports = [
+                report | {"error_by_model": other["error"]} for report, other in zip(reports, by_model, strict=True)
+            ]
             for each, column in zip(free, slopes.T, strict=True):
                 behind = problem.row_of[np.abs(column) > LEAST_SLOPE]
                 documents[each.key] = sorted({problem.rows[at].labels["document"] for at in behind})

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.cost.kernels import US, Seconds, soft_max
+from moesim.cost.limits import US, Seconds, soft_max
 from moesim.hardware.constants import Constants
 from moesim.hardware.fabric import LINKS
 from moesim.hardware.routes import Ring, Routes

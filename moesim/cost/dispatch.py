@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from moesim.cost import dispatch_buffers as buffers
 from moesim.cost.collectives import Network, Transfer, ramped
-from moesim.cost.kernels import US, Gpu, soft_max
+from moesim.cost.kernels import Gpu
+from moesim.cost.limits import US, soft_max
 from moesim.hardware.fabric import LINKS, Wiring
 from moesim.hardware.routes import Routes, compile_routes
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES
@@ -233,7 +234,7 @@ DISPATCHERS = {
         _one_per_domain,
         _hybridep_s,
         buffers.hybridep_bytes,
-        launches=4,
+        launches=2,
         sms=HYBRIDEP_SMS,
         sms_alone=2 * HYBRIDEP_SMS,
         speeds="hybridep",

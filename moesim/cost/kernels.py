@@ -3,13 +3,11 @@
 from typing import NamedTuple
 
 from moesim.cost.attention import AttentionModel
-from moesim.cost.gemm import NO_EXPERTS, ExpertRows, GemmModel, expert_rows
-from moesim.cost.limits import US, Seconds, soft_max
+from moesim.cost.gemm import NO_EXPERTS, ExpertRows, GemmModel
+from moesim.cost.limits import US, Seconds
 from moesim.hardware.constants import Constants
 from moesim.hardware.topology import Topology
 from moesim.model.tasks import Attention, Gemm, GroupedGemm, Kernel, Memory
-
-__all__ = ["GEMM_LAUNCHES", "NO_EXPERTS", "US", "ExpertRows", "Gpu", "Seconds", "expert_rows", "soft_max"]
 
 GEMM_LAUNCHES = 2  # a library call costs the host about twice a plain kernel
 ATTENTION_LAUNCHES = 4
@@ -53,7 +51,9 @@ class Gpu:
                 separate = load.experts * kernel.expert_launches
                 seconds = self.memory_s(kernel, load) + separate * c.expert_kernel_us * US
                 launch_us = c.operator_us if kernel.eager else c.launch_us
-                host_us = kernel.launches * launch_us + separate * (c.fp8_expert_launch_us if kernel.casts else launch_us)
+                host_us = kernel.launches * launch_us + separate * (
+                    c.fp8_expert_launch_us if kernel.casts else launch_us
+                )
                 return KernelPrice(seconds, host_us, "elementwise")
         raise TypeError(f"{type(kernel).__name__} has no price")
 

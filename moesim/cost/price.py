@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from moesim.cost.collectives import Network, Transfer
 from moesim.cost.dispatch import Dispatcher, Load, token_bytes
-from moesim.cost.kernels import NO_EXPERTS, US, ExpertRows, Gpu, Seconds
+from moesim.cost.gemm import NO_EXPERTS, ExpertRows
+from moesim.cost.kernels import Gpu
+from moesim.cost.limits import US, Seconds
 from moesim.hardware.fabric import LINKS
 from moesim.hardware.routes import Ring
 from moesim.model.tasks import Collective, Kernel, Task, TokenExchange

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moesim.base.files import atomic_output
-from moesim.cost.kernels import Seconds
+from moesim.cost.limits import Seconds
 from moesim.cost.price import TRANSFERS
 from moesim.sim.links import Flow
 from moesim.sim.streams import COMPUTE

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moesim.cost.dispatch import DISPATCHERS
-from moesim.cost.kernels import US, Seconds
+from moesim.cost.limits import US, Seconds
 from moesim.cost.price import TRANSFERS, LinkSeconds, Pricer
 from moesim.hardware.constants import Constants
 from moesim.model.blocks import Block
@@ -22,7 +22,6 @@ from moesim.train.recompute import recomputation
 
 PHASES = ("F", "R", "B", "W")
 GRAPH_REPLAY_LAUNCHES = 3
-PROXY_TRIPS = 3  # the counts travel between two barriers
 _LAYER_SCOPES = ("attn", "mlp", "moe_router", "moe_preprocess", "moe")
 
 
@@ -42,7 +41,7 @@ class Host(NamedTuple):
     """To swap the random state and enter autograd again, for each stretch that is recomputed."""
 
 
-def host_of(plan: Plan, c: Constants, has_capacity: bool, padded: bool, through_proxy: bool) -> Host:
+def host_of(plan: Plan, c: Constants, has_capacity: bool, padded: bool, proxy_trips: int) -> Host:
     if "full_iteration" in plan.cuda_graphs:
         return Host(frozenset({*_LAYER_SCOPES, "ends"}), serial_share=c.host_serial_share)
     graphed: set[str] = set(plan.cuda_graphs)
@@ -56,9 +55,7 @@ def host_of(plan: Plan, c: Constants, has_capacity: bool, padded: bool, through_
         graphed=frozenset(graphed),
         graph_replay_s=GRAPH_REPLAY_LAUNCHES * c.launch_us * host_us,
         scheduling_s=c.overlap_node_us * host_us if plan.a2a_overlap else 0.0,
-        sync_s=c.sync_us * host_us + (PROXY_TRIPS * c.proxy_trip_us * US if through_proxy else 0)
-        if reads_counts
-        else None,
+        sync_s=c.sync_us * host_us + (proxy_trips * c.proxy_trip_us * US) if reads_counts else None,
         serial_share=c.host_serial_share,
         pace=c.bound_host_share if plan.cpu_binding else 1.0,
         checkpoint_s=c.checkpoint_us * host_us,

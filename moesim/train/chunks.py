@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moesim.cost.kernels import Seconds
+from moesim.cost.limits import Seconds
 from moesim.cost.price import IDLE_LINKS, LinkSeconds
 from moesim.model.blocks import Block
 from moesim.model.operators import ALL_TO_ALLS

@@ -11,7 +11,8 @@ import numpy as np
 from moesim.base.errors import InputError
 from moesim.cost.collectives import Network
 from moesim.cost.dispatch import DISPATCHERS, Exchange, Load, domains_of, exchanges, token_bytes
-from moesim.cost.kernels import NO_EXPERTS, ExpertRows, Gpu, expert_rows
+from moesim.cost.gemm import NO_EXPERTS, ExpertRows, expert_rows
+from moesim.cost.kernels import Gpu
 from moesim.cost.price import Dispatch, Price, Pricer
 from moesim.hardware.fabric import wire
 from moesim.hardware.routes import Ring, ring_of
@@ -251,8 +252,8 @@ class Job:
     def costs(self, group: RankGroup, routed: bool = True) -> BlockCosts:
         """Unless `routed`, no routing is sampled, and the routed experts have no price."""
         if (group, routed) not in self._costs:
-            drops, proxied = self.routing.capacity_factor is not None, self._dispatches_through_proxy
-            host = host_of(self.plan, self.constants, drops, bool(self.padded_rows), proxied)
+            drops = self.routing.capacity_factor is not None
+            host = host_of(self.plan, self.constants, drops, bool(self.padded_rows), self._proxy_trips)
             tokens = (self._routed, self.plan.dispatcher, self.dispatcher_sms) if routed else None
             # Equal shards give the same block objects, so the last block stands for them all.
             key = ("costs", self.gpu, self.wiring, self.blocks[-1], group, self.grid.group_size, host, tokens)
@@ -267,8 +268,9 @@ class Job:
         return int(domains_of(self.wiring, self.first_group.ep_groups[0])[-1]) + 1
 
     @property
-    def _dispatches_through_proxy(self) -> bool:
-        return self.network.needs_proxy and self.dispatcher.gpu_posts_rdma and self.ep_domains > 1
+    def _proxy_trips(self) -> int:
+        """Through a host thread, before the token counts are known."""
+        return self.dispatcher.proxy_trips if self.network.needs_proxy and self.ep_domains > 1 else 0
 
     def _pricer(self, group: RankGroup, routed: bool) -> Pricer:
         pricer = Pricer(self.gpu, self.network, {"tp": group.tp, "cp": group.cp, "etp": group.etp})

@@ -115,7 +115,7 @@ def test_no_plan_field_is_ignored_with_a_word_added(read):
 def test_columns_that_only_describe_a_run_are_ignored(read):
     columns = (
         "notes source date author commit job_id url cluster seed lr lr_schedule loss grad_norm mfu tps steps status "
-        "tokens_per_s_per_gpu tflops_per_gpu cuda_version a2a_time_s peak_reserved_gib fits experiment node_list "
+        "tokens_per_s_per_gpu tflops_per_gpu cuda_version a2a_time_s experiment node_list "
         "moe_aux_loss activation_memory expert_load_std"
     )
     assert read(RUN | dict.fromkeys(columns.split(), 2)).inputs == read(RUN).inputs

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moesim.base.errors import InputError
-from moesim.cost.kernels import US, Gpu, expert_rows
-from moesim.cost.limits import power_speed
+from moesim.cost.gemm import expert_rows
+from moesim.cost.kernels import Gpu
+from moesim.cost.limits import US, power_speed
 from moesim.hardware.constants import Constants, declared
 from moesim.hardware.topology import constants_for, load_topology
 from moesim.model.tasks import Attention, Gemm, GroupedGemm, Memory, Sequences

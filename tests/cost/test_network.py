@@ -12,7 +12,7 @@ from moesim.cost.collectives import Network
 from moesim.cost.dispatch import DISPATCHERS, Dispatcher, Load, exchanges
 from moesim.cost.dispatch_buffers import MIB, Group
 from moesim.cost.extrapolation import extrapolations
-from moesim.cost.kernels import US
+from moesim.cost.limits import US
 from moesim.hardware.constants import Constants, declared
 from moesim.hardware.fabric import wire
 from moesim.hardware.routes import ring_of

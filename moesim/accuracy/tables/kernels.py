@@ -9,7 +9,9 @@ from moesim.accuracy.tables.kind import TableKind, direct
 from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, Count, CountOrZero, Positive, Record
 from moesim.cost.collectives import Network
-from moesim.cost.kernels import US, Gpu, expert_rows
+from moesim.cost.gemm import expert_rows
+from moesim.cost.kernels import Gpu
+from moesim.cost.limits import US
 from moesim.cost.price import Pricer
 from moesim.hardware.topology import Topology, constants_for
 from moesim.model.architecture import MAX_EXPERTS

@@ -11,7 +11,7 @@ from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, Count, CountOrZero, NonNegative, Record, parse
 from moesim.cost.collectives import Network
 from moesim.cost.dispatch import DISPATCHERS, domains_of, exchanges, token_bytes
-from moesim.cost.kernels import US
+from moesim.cost.limits import US
 from moesim.hardware.fabric import Wiring, wire
 from moesim.hardware.routes import ring_of
 from moesim.hardware.topology import MAX_GPUS, Topology, constants_for

@@ -12,7 +12,8 @@ from moesim.accuracy.tables.kind import Predictor, TableKind, direct
 from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, CountOrZero, Record
 from moesim.cost.dispatch import DISPATCHERS
-from moesim.cost.kernels import US, expert_rows
+from moesim.cost.gemm import expert_rows
+from moesim.cost.limits import US
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import MAX_EXPERTS
 from moesim.model.layers.mlp import Mlp

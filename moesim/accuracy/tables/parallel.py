@@ -13,7 +13,8 @@ from moesim.accuracy.tables.network import network_of, wiring_of
 from moesim.base.errors import InputError
 from moesim.base.schema import Count, Record
 from moesim.cost.dispatch import DISPATCHERS, exchanges
-from moesim.cost.kernels import US, Seconds, expert_rows
+from moesim.cost.gemm import expert_rows
+from moesim.cost.limits import US, Seconds
 from moesim.cost.price import Dispatch
 from moesim.hardware.fabric import wire
 from moesim.hardware.topology import Topology, constants_for

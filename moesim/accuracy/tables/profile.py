@@ -11,7 +11,7 @@ from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.base.errors import InputError, suggest_name
 from moesim.base.files import shipped
 from moesim.base.schema import AnyCase, CountOrZero, Record
-from moesim.cost.kernels import US
+from moesim.cost.limits import US
 from moesim.hardware.topology import Topology
 from moesim.scenario.scenario import Scenario, load
 from moesim.sim.streams import COMPUTE
