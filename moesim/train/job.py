@@ -120,7 +120,7 @@ class Job:
             receiver_permutes=(regroups and not arrives_in_order) or pads_rows,
             dispatcher_sorts=dispatcher.stages_tokens and spread,
             sliced_experts=self.local_experts if loops and self.software.stacks_experts else 0,
-            arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if spread else 1,
+            arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if spread or plan.etp > 1 else 1,
             fp8_dispatch=self.fp8_dispatch and spread,
             fp8_saves=self.software.fp8_saves,
             fp32_router_input=self.software.fp32_router_input,

@@ -40,7 +40,11 @@ CASES = {
     "plan.dispatcher": ("deepep", {}), "plan.dispatcher_sms": (4, {"plan.dispatcher": "deepep"}),
     "plan.a2a_overlap": (True, {}), "plan.shared_expert_overlap": (True, {}), "plan.dp_overlap": (False, {}),
     "plan.tp_overlap": (True, {"plan.cuda_graphs": "full_iteration"}), "plan.framework": ("torchtitan", {}),
-    "plan.release": ("2025", {}), "plan.rank_order": ("tp-cp-dp-ep-pp", {"plan.ep": 8}),
+    "plan.compile": (True, {}), "plan.attention_kernel": ("flash2", {"plan.cuda_graphs": "full_iteration"}),
+    "plan.expert_kernel": ("loop", {}), "plan.loss_kernel": ("plain", {}), "plan.permute_fusion": (False, {}),
+    "plan.unfused": ("none", {}), "plan.master_weights": (False, {}), "plan.cpu_binding": (True, {}),
+    "plan.fp8_param_gather": (False, {"plan.precision": "fp8"}),
+    "plan.release": ("2024", {}), "plan.rank_order": ("tp-cp-dp-ep-pp", {"plan.ep": 8}),
 
     "model.name": ("mine", {}), "model.layers": (8, {}), "model.hidden": (1024, {}), "model.vocab": (1000, {}),
     "model.tied_embeddings": (True, {}), "model.mtp_layers": (1, {}), "model.heads": (32, {}),

@@ -94,6 +94,10 @@ def test_links_lead_somewhere(page):
 def test_stored_scenarios_and_calibrations_open_whole():
     scenario = moesim.load(ROOT / "tests/fixtures/scenario-v1.yaml")
     stored = yaml.safe_load((ROOT / "tests/fixtures/calibration-v1.yaml").read_text())
-    assert dict(scenario.topology.constants) == stored["constants"]
+    retired = r"(elementwise|permute|cast|bias|loss)_passes|^attention_speed|megatron-"
+    kept = {key: value for key, value in stored["constants"].items() if not re.search(retired, key)}
+    opened = dict(scenario.topology.constants)
+    assert {key: opened.pop(key) for key in kept} == kept
+    assert opened.keys() == {"fused_kernel_speed", "cast_kernel_speed", "attention_kernel_speed"}
     result = moesim.simulate(scenario)
     assert (result.name, result.layout, result.train_tokens) == ("stored", "Ett|tt|tt|ttL", 2e12)

@@ -22,7 +22,7 @@ class Scanner:
 
     def operators(self, shard):
         scan = Scan(shard.tokens)
-        return [norm("scan norm", shard.tokens, self.hidden), Operator("scan", (scan,), (scan,))]
+        return [norm(shard, "scan norm", shard.tokens, self.hidden), Operator("scan", (scan,), (scan,))]
 """
 KERNEL = """class Scan(NamedTuple):
     tokens: int
@@ -42,7 +42,7 @@ EDITS = {  # file: (a place, and what goes before it)
         ("        if not self.kv_lora_rank:\n", "        if self.scans:\n            return Scanner(self.hidden)\n"),
     ],
     "cost/kernels.py": [
-        ("US = 1e-6", "from moesim.model.tasks import Scan\n"),
+        ("GEMM_LAUNCHES = 2", "from moesim.model.tasks import Scan\n"),
         (
             "            case Gemm():",
             '            case Scan():\n                return KernelPrice(0.01, 5, "attention")\n',
