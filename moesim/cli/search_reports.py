@@ -84,8 +84,6 @@ def _show_ranking(found: "Search") -> None:
     low, high = map(units.seconds, best.step_time_interval_s)
     close = " ~ marks plans too close to it to call." if any(each.too_close_to_call for each in found.plans) else ""
     console.print(f"\nPlan 1 has a 90% interval of {low} to {high}.{close}")
-    if warning := found.near_limit_warning():
-        console.print(warning, style="bold")
     listed = [each.scenario for each in found.plans]
     numbers = [str(listed.index(each.scenario) + 1) if each.scenario in listed else "" for each in found.pareto]
     title = f"Pareto front of time, memory and cost among {found.pareto_covers}"

@@ -56,7 +56,7 @@ def search(
     ] = None,
     rank_by: Annotated[str, typer.Option(metavar="time|cost", help="What comes first across clusters.")] = "time",
     headroom: Annotated[
-        float, typer.Option(help="Share of memory to keep free, not counting the allocator's cache.")
+        float, typer.Option(help="Share of memory to leave unreserved.")
     ] = 0.03,
     any_framework: Annotated[
         bool, typer.Option("--any-framework", help="Include plans that plan.framework cannot run.")

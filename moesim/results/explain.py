@@ -11,7 +11,7 @@ from moesim.train.step import Step
 
 _COMPUTE = ("attention", "dense_gemm", "expert_gemm")
 _REMEDIES = {
-    "elementwise": "Wider experts or newer, more fused software would shrink it.",
+    "elementwise": "`moesim what-if` prices the fusions that are off.",
     "recompute": "Recompute fewer modules if memory allows.",
     "sm_contention": "Give the dispatcher fewer SMs, or keep EP inside one NVLink domain.",
     "tp": "Lower tp, keep it inside one NVLink domain, or set tp_overlap.",
@@ -19,7 +19,7 @@ _REMEDIES = {
     "dp": "BF16 gradients, or more tokens for each exchange of weights, would shrink it.",
     "pp": "Fewer stages would send less.",
     "waiting": "Better balance, or a placement from `moesim place`, would shrink it.",
-    "host": "CUDA graphs, a larger micro_batch or fewer experts on each GPU would shrink it.",
+    "host": "CUDA graphs, cpu_binding, a larger micro_batch or fewer experts on each GPU would shrink it.",
     "optimizer": "A larger batch or more sharding would shrink it.",
 }
 _LINK_NAMES = {"nvlink": "NVLink limits", "pcie": "PCIe limits", "nic": "The NICs limit", "uplink": "The uplinks limit"}
@@ -205,7 +205,8 @@ def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:
     if not plan.a2a_overlap:
         options.append("a2a_overlap")
     proxied = step.job.network.needs_proxy and all_to_all.nic_s > 0
-    if step.job.topology.has_nvlink and not step.job.dispatcher.needs_nvlink and not proxied:
+    can_run = step.job.topology.has_nvlink and step.job.topology.generation in ("hopper", "blackwell")
+    if can_run and not step.job.dispatcher.needs_nvlink and not proxied:
         options.append("deepep or hybridep")
     if on_nics:
         options.append("a faster network")

@@ -58,7 +58,7 @@ class Explorer:
         self._own_s: dict[tuple[Group, Index], float] = {}
         self._turns = count()
         self._gib: dict[tuple[Group, Index], float] = {}
-        """The least that a plan can reserve, which `cap_gib` limits."""
+        """Reserved memory, which `cap_gib` limits."""
 
     def _job(self, group: Group, at: Index) -> Job | None:
         """The space checks plans part by part; this checks the whole."""
@@ -73,8 +73,8 @@ class Explorer:
             return None
         step = Step(job)
         if (group, at) not in self._gib:
-            self._gib[group, at] = step.least_reserved_gib
-            self.too_large += step.least_reserved_gib > self.cap_gib
+            self._gib[group, at] = step.peak_reserved_gib
+            self.too_large += step.peak_reserved_gib > self.cap_gib
         return step
 
     def _fits(self, group: Group, at: Index) -> bool:

@@ -54,7 +54,7 @@ def search_plans(
 ) -> Search:
     """The `top` plans of each cluster, merged. `gpus` and `topologies` replace the scenario's own.
 
-    `headroom` is the share of memory that stays free once the allocator has emptied its cache. `full_front` makes the
+    `headroom` is the share of memory that a plan must leave unreserved. `full_front` makes the
     Pareto front cover every plan that fits, and not only those listed. `max_simulations` applies to each cluster.
     """
     _check(top, rank_by, headroom, max_simulations)

@@ -136,25 +136,12 @@ class Search:
         if self.closest:
             step = self.closest.result.step
             words += (
-                f" The closest needs {step.least_reserved_gib:,.1f} GiB, where {step.memory_limit_gib:.1f} less "
+                f" The closest needs {step.peak_reserved_gib:,.1f} GiB, where {step.memory_limit_gib:.1f} less "
                 f"{self.headroom:.0%} headroom are free: {self.closest.summary}."
             )
         if larger := self.with_more_gpus:
             return f"{words} {larger.scenario.gpus:,} GPUs would do, with {larger.summary}."
         return f"{words} Use more or larger GPUs, a shorter sequence, or leave more of the plan open."
-
-    def near_limit_warning(self) -> str | None:
-        """If the first plan's memory is close to the limit: that, and the way to a plan that has room."""
-        if not self.plans or not self.best.result.step.is_near_limit:
-            return None
-        words = "Plan 1 is so close to the memory limit that it may slow down or fail."
-        for number, plan in enumerate(self.plans, 1):
-            if not plan.result.step.is_near_limit:
-                return f"{words} Plan {number} is the best with room, at {units.seconds(plan.step_time_s)}."
-        step = self.best.result.step
-        cache_share = (step.wanted_gib - step.least_reserved_gib) / step.memory_limit_gib
-        headroom = ceil(100 * max(cache_share, NEAR_LIMIT)) / 100
-        return f"{words} No listed plan has room for the allocator's cache. Try a headroom of {headroom:g}."
 
     def table(self) -> "pd.DataFrame":
         return _table(self.plans)

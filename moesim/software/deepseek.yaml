@@ -7,6 +7,7 @@ runs:
   zero_stages: [0, 1]
   a2a_overlap: true
   drops_tokens: true
+  switches: {compile: [false], expert_kernel: [grouped], loss_kernel: [fused]}
 defaults:
   schedule: dualpipe
   dispatcher: deepep

@@ -84,15 +84,6 @@ class Step:
         """Allocated."""
         return max(rank.gib for rank in self.memory)
 
-    @property
-    def least_reserved_gib(self) -> float:
-        return max(rank.gib + rank.unallocated.least / GIB for rank in self.memory)
-
-    @property
-    def wanted_gib(self) -> float:
-        """Reserved on a GPU with room to spare."""
-        return max(rank.gib + rank.unallocated.wanted / GIB for rank in self.memory)
-
     def reserved_gib(self, rank: RankMemory) -> float:
         wanted_gib, least_gib = (rank.gib + size / GIB for size in rank.unallocated)
         return max(min(wanted_gib, self.memory_limit_gib), least_gib)
@@ -112,8 +103,7 @@ class Step:
     @property
     def is_near_limit(self) -> bool:
         """It fits only if the allocator keeps emptying its cache, or by less than the error of this prediction."""
-        room_gib = self.memory_limit_gib - self.least_reserved_gib
-        return self.fits and (self.wanted_gib > self.memory_limit_gib or room_gib < NEAR_LIMIT * self.memory_limit_gib)
+        return self.fits and self.peak_reserved_gib > (1 - NEAR_LIMIT) * self.memory_limit_gib
 
     def chunks_of(self, pipeline: Pipeline, explain: bool = False) -> list[ChunkTime]:
         """For each kind of action in the program."""

@@ -123,16 +123,13 @@ def test_no_layout_by_name_beats_the_search():
     assert moesim.search_plans(given, top=1).best.step_time_s <= moesim.simulate(given).step_time_s
 
 
-def test_a_winner_near_the_memory_limit_is_named_as_such(cli, tmp_path):
+def test_a_winner_is_near_the_memory_limit_only_without_headroom(cli, tmp_path):
     roomy = moesim.search_plans(narrow(topology__memory_gib=80), top=1)
-    assert roomy.near_limit_warning() is None
     step = roomy.best.result.step
-    memory_gib = 80 - step.memory_limit_gib + 1.01 * step.least_reserved_gib
+    memory_gib = 80 - step.memory_limit_gib + 1.001 * step.peak_reserved_gib
     (tmp_path / "run.yaml").write_text(narrow(topology__memory_gib=memory_gib).to_yaml())
-    assert "Plan 1 is so close to the memory limit" in cli("search", tmp_path / "run.yaml", "--headroom", 0).out
-    advice = moesim.search_plans(tmp_path / "run.yaml", top=1, headroom=0).near_limit_warning()
-    advised = float(advice.split()[-1].removesuffix("."))
-    assert moesim.search_plans(tmp_path / "run.yaml", top=1, headroom=advised).near_limit_warning() is None
+    assert "close to the limit" in cli("search", tmp_path / "run.yaml", "--headroom", 0).out
+    assert "close to the limit" not in cli("search", tmp_path / "run.yaml").out
     found = cli("search", tmp_path / "run.yaml", "--top", 1, "--json").json
     assert found["headroom"] == HEADROOM
     assert found["plans"][0]["plan"] != roomy.best.plan
@@ -175,7 +172,7 @@ def test_ranking_and_front_equal_an_exhaustive_run(changes):
     space, shared, fastest, fitting = Space(given), Shared(), {}, set()
     for group, at in places(space):
         step = step_at(space, group, at, shared)
-        if step.least_reserved_gib <= (1 - HEADROOM) * step.memory_limit_gib:
+        if step.peak_reserved_gib <= (1 - HEADROOM) * step.memory_limit_gib:
             fitting.add(point := (step.seconds, step.peak_reserved_gib))
             fastest[group, at[:3]] = min(fastest.get((group, at[:3]), point), point, key=lambda each: each[0])
     found = moesim.search_plans(given)
@@ -205,8 +202,8 @@ def test_when_nothing_fits_it_names_the_closest_and_enough_gpus():
     given = narrow(topology__memory_gib=9, gpus=2)
     found, space = moesim.search_plans(given), Space(given)
     assert not found.plans
-    assert found.closest.result.step.least_reserved_gib == min(
-        step_at(space, *at, None).least_reserved_gib for at in places(space)
+    assert found.closest.result.step.peak_reserved_gib == min(
+        step_at(space, *at, None).peak_reserved_gib for at in places(space)
     )
     assert found.with_more_gpus.result.fits
     assert found.with_more_gpus.scenario.gpus > 2

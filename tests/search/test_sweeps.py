@@ -112,13 +112,13 @@ def test_what_if_lifts_a_power_cap(small):
 @pytest.mark.parametrize("command", ["simulate", "compare", "sweep", "what-if"])
 def test_a_plan_that_only_its_slack_puts_over_the_limit_shows_what_it_reserves(cli, even, tmp_path, command):
     step = moesim.simulate(even).step
-    limit_gib = (step.peak_memory_gib + step.least_reserved_gib) / 2
+    limit_gib = step.peak_memory_gib + 0.001
     tight = even.override({"topology.memory_gib": even.topology.memory_gib - step.memory_limit_gib + limit_gib})
     (path := tmp_path / "run.yaml").write_text(tight.to_yaml())
     arguments = (command, path, *{"compare": [path], "sweep": ["--vary", "plan.recompute=none"]}.get(command, []))
     shown = cli(*arguments).out
     assert "does not fit" in shown
-    assert f"{step.least_reserved_gib:.1f}" in shown and f"{step.peak_memory_gib:.1f}" in shown
+    assert f"{moesim.simulate(tight).peak_reserved_gib:.1f}" in shown and f"{step.peak_memory_gib:.1f}" in shown
     assert '"peak_reserved_gib"' in cli(*arguments, "--json").out
 
 

@@ -43,7 +43,7 @@ def _search(visit: Visit, result: Result) -> None:
             key="held",
             persist_state="session",
         )
-        about = "The share of memory that stays free once the allocator has emptied its cache."
+        about = "The share of memory that a plan must leave unreserved."
         headroom = st.number_input("Headroom", 0.0, 0.9, HEADROOM, 0.01, help=about, width=140)
         about = "Also try schedules and dispatchers that the plan's framework lacks."
         any_framework = st.toggle("Any framework", help=about)
@@ -79,8 +79,6 @@ def _search(visit: Visit, result: Result) -> None:
             f"Click a point to open it. ≈ is too close to the first to call.{unfinished}"
         )
     )
-    if warning := found.near_limit_warning():
-        st.warning(plain(warning))
     messages(visit, "search")
 
     def clicked() -> None:
