@@ -23,7 +23,7 @@ def run(schedule, pp, vp, count, overlap=False, pair=F + B):
     activities = [Activity([lengths[kind.name]], sends=(free,) * len(kind.sends)) for kind in program.kinds]
     starts, ends, _ = Simulation().run([Worker(rank.steps, activities) for rank in program.ranks])
     idle = max(max(map(max, ends)) - sum(own_ends) + sum(own) for own, own_ends in zip(starts, ends, strict=True))
-    return idle, max(peak_held(rank, [np.ones((1, 1))] * 2 * vp, np.ones(1))[0] for rank in program.ranks)
+    return idle, max(peak_held(rank, [np.ones((1, 1))] * 2 * vp, np.ones(1), np.zeros(1))[0] for rank in program.ranks)
 
 
 @pytest.mark.parametrize("stages", [2, 4, 8, 16])

@@ -28,10 +28,10 @@ sync_us: {unit: us, range: [5, 3000], prior: 100, by_scope: {deepseek: 20, pytor
 step_overhead_ms: {unit: ms, range: [0.01, 500], prior: 8, by_scope: {pytorch: 0.01},
   about: Host work once a step such as loading data and logging}
 
-fused_kernel_speed: {unit: ratio, range: [0.1, 1.2], prior: 0.8, by_scope: {pytorch: 1}, spread: 0.3,
-  fit: {dualpipe_profile: [deepseek], runs: [all]},
+fused_kernel_speed: {unit: ratio, range: [0.1, 1.2], prior: 0.8, by_scope: {pytorch: 1}, spread: 0.3, fit: {runs: [all]},
   about: The framework's fused norms and activations and permutes against the kernels that were timed alone}
-cast_kernel_speed: {unit: ratio, range: [0.1, 1.2], prior: 0.6, by_scope: {pytorch: 1}, spread: 0.4, fit: {runs: [all]},
+cast_kernel_speed: {unit: ratio, range: [0.1, 1.2], prior: 0.6, by_scope: {pytorch: 1}, spread: 0.4,
+  fit: {dualpipe_profile: [deepseek], runs: [all]},
   about: The same for casts to FP8 with their scales and transposes}
 strided_gb_per_sm_s: {unit: GB/s an SM, range: [0.1, 200], prior: 14, fit: {runs: [all]}, spread: 0.4,
   about: PyTorch's own operators where they broadcast or slice or cast and so are not vectorised}
