@@ -8,17 +8,17 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import moesim
+from moesim.accuracy.intervals import cross_validated_intervals
 from moesim.accuracy.refit import shipped_free
 from moesim.accuracy.report import COLOURS
 from moesim.accuracy.tables import KINDS
-from moesim.accuracy.validate import Validation, ordered_pairs, score
+from moesim.accuracy.validate import Validation, memory_verdicts, ordered_pairs, score
 from moesim.base.documents import read_document
 from moesim.hardware.constants import declared, fitted, priors
 from moesim.results.confidence import published
 
 ROOT = Path(__file__).parents[1]
-OUTLIER = "qwen3-235b-a22b-h100-4"
-WORST_RUNS = 10
+WORST_RUNS = 12
 # Table 4 of arXiv:2505.09343, with the actions of ours that each figure covers.
 DEEPSEEK_STEP = {
     "1F": (1.13, ["F"]),
@@ -34,32 +34,50 @@ def markdown(headers: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(cells) + " |" for cells in [headers, ["---"] * len(headers), *rows])
 
 
+def timed_runs(cross_validated: list[dict]) -> list[dict]:
+    return [row for row in cross_validated if "step_time_s" in row["error"] and "doubt" not in row]
+
+
 def _scores(cross_validated: list[dict], validation: Validation) -> str:
     shipped = {each.name: each for each in validation.scores}
     rows = []
     for each in score(cross_validated):
-        if each.table != "dualpipe_profile":
+        if each.table not in ("dualpipe_profile", "runs"):
             figures = (each.mean_error, each.p90_error, shipped[each.name].mean_error)
             rows.append([each.name, str(each.rows), *(f"{figure:.1%}" for figure in figures)])
     headers = ["Table and column", "Rows", "Cross-validated: mean", "Cross-validated: 90th percentile", "Shipped: mean"]
     return markdown(headers, rows)
 
 
-def _coverage(runs: list[dict]) -> float:
-    """Each group against an interval taken from the other groups."""
-    sizes = np.array([abs(np.log1p(run["error"]["step_time_s"])) for run in runs])
-    groups = np.array([f"{run['model'].split()[0]} {run['topology']}" for run in runs])
-    return float(
-        np.mean([size <= np.quantile(sizes[groups != group], 0.9) for size, group in zip(sizes, groups, strict=True)])
-    )
+def _run_scores(runs: list[dict], validation: Validation) -> str:
+    shipped = {each.name: each for each in validation.scores}
+    by_model = {each.name: each for each in score([run | {"error": run["error_by_model"]} for run in runs])}
+    rows = []
+    for each in sorted(score(runs), key=lambda each: (each.column != "step_time_s", each.section != "field")):
+        figures = (each.p90_error, by_model[each.name].mean_error, shipped[each.name].mean_error)
+        cells = [f"**{each.mean_error:.1%}**", f"{each.bias:+.1%}", *(f"{figure:.1%}" for figure in figures)]
+        rows.append([f"{each.section} `{each.column}`", str(each.rows), *cells])
+    headers = ["Runs", "Rows", "By document: mean", "Bias", "90th percentile", "By model: mean", "Shipped: mean"]
+    return markdown(headers, rows)
+
+
+def _intervals(runs: list[dict]) -> str:
+    low, high = np.array(cross_validated_intervals(runs)).T
+    real = np.array([1 / (1 + run["error"]["step_time_s"]) for run in runs])
+    rows = []
+    for section in ("field", "cluster", "one-node"):
+        own = np.array([run["section"] == section for run in runs])
+        typical = f"{np.median(low[own]) - 1:+.0%} to {np.median(high[own]) - 1:+.0%}"
+        rows.append([section, f"{np.mean(((low <= real) & (real <= high))[own]):.0%}", typical])
+    return markdown(["Runs", "Inside", "Median interval"], rows)
 
 
 def _plot(runs: list[dict]) -> None:
     figure, axes = plt.subplots(figsize=(6.4, 4.8), layout="constrained")
     ends = np.array([0.2, 110])
     axes.fill_between(ends, 0.9 * ends, 1.1 * ends, color="#ddd", label="within 10%")
-    for at, name in enumerate(sorted({run["topology"] for run in runs})):
-        own = [(run["measured"]["step_time_s"], run["error"]["step_time_s"]) for run in runs if run["topology"] == name]
+    for at, name in enumerate(("field", "cluster", "one-node")):
+        own = [(run["measured"]["step_time_s"], run["error"]["step_time_s"]) for run in runs if run["section"] == name]
         measured, error = np.array(own).T
         axes.loglog(measured, measured * (1 + error), "osD^v"[at % 5], color=COLOURS[at % 6], ms=4, label=name)
     axes.set(xlabel="Measured step time (s)", ylabel="Cross-validated prediction (s)", xlim=ends, ylim=ends)
@@ -105,24 +123,31 @@ def _constants() -> str:
 
 
 def write_page(cross_validated: list[dict], validation: Validation) -> None:
-    runs = [row for row in cross_validated if row["table"] == "runs"]
-    pairs = ordered_pairs([run for run in runs if run["id"] != OUTLIER])
+    runs = [row for row in cross_validated if row["table"] == "runs" and "doubt" not in row]
+    timed, memory, interval = timed_runs(runs), memory_verdicts(runs), published()
+    pairs = ordered_pairs(timed)
     diagnoses = read_document(ROOT / "validation/diagnoses.yaml")
     step, phases = _deepseek(validation)
-    _plot(runs)
+    _plot(timed)
     page = (
         Path(__file__)
         .with_name("accuracy_page.md")
         .read_text()
         .format(
             scores=_scores(cross_validated, validation),
-            fitting=len(runs) - len(validation.summary["runs"]["predicted_not_to_fit"]),
-            runs=len(runs),
+            runs=_run_scores(runs, validation),
+            failures=memory["out_of_memory"],
+            caught=memory["out_of_memory"] - len(memory["missed_failures"]),
+            ran=memory["ran"],
+            false_alarms=len(memory["false_alarms"]),
             in_order=f"{sum(pairs)} of {len(pairs)} ({np.mean(pairs):.0%})",
-            interval=f"{np.expm1(-published()['half_width']):+.0%} to {np.expm1(published()['half_width']):+.0%}",
-            coverage=f"{_coverage(runs):.0%}",
+            **interval["widths"],
+            below=interval["below"],
+            above=interval["above"],
+            intervals=_intervals(timed),
+            least_documents=min(map(len, read_document(ROOT / "validation/constant-documents.yaml").values())),
             run_constants=len(shipped_free("runs")),
-            worst=_worst(runs, diagnoses["runs"]),
+            worst=_worst(timed, diagnoses["runs"]),
             other_tables="\n".join(f"- `{table}.csv`: {text}" for table, text in diagnoses["tables"].items()),
             step=step,
             phases=phases,

@@ -55,9 +55,7 @@ def search(
         list[str] | None, typer.Option(metavar="NAMES", help="Presets or files to try, as in h100,b200.")
     ] = None,
     rank_by: Annotated[str, typer.Option(metavar="time|cost", help="What comes first across clusters.")] = "time",
-    headroom: Annotated[
-        float, typer.Option(help="Share of memory to leave unreserved.")
-    ] = 0.03,
+    headroom: Annotated[float, typer.Option(help="Share of memory to leave unreserved.")] = 0.03,
     any_framework: Annotated[
         bool, typer.Option("--any-framework", help="Include plans that plan.framework cannot run.")
     ] = False,

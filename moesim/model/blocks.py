@@ -88,7 +88,7 @@ def _loss(model: Model, shard: Shard) -> Block:
     for _ in range(1 + model.mtp_layers):  # each MTP depth runs the same head again
         head = linear(shard, "output head", model.hidden, model.vocab, "column", precision="bf16")
         logits = next(kernel.m * kernel.n for kernel in head.forward if isinstance(kernel, Gemm))
-        head.scratch_bytes = (head.parameters + (shard.tokens * model.hidden if shard.tp > 1 else 0)) * BF16_BYTES
+        head.scratch_bytes += (head.parameters + (shard.tokens * model.hidden if shard.tp > 1 else 0)) * BF16_BYTES
         operators += [head, _cross_entropy(shard, logits)]
         if (chunks := shard.kernels.loss_chunks) > 1:  # each further chunk's GEMM adds to the head's gradient
             moved = shard.grad_bytes + (chunks - 1) * 2 * BF16_BYTES

@@ -37,6 +37,8 @@ COPY = Counts(Chain(4, 1, "stream"), Chain(4, 1, "stream"))
 """Of a tensor that is joined from pieces, or split into them."""
 SLICE_GRADIENT = Chain(8, 0, "stream", expert_launches=2)
 """Of all experts' weights: the gradient of one expert's slice is written among zeros, and added to the others."""
+REORDER = Chain(4, 1)
+"""Of a tensor whose chunks are joined in another order."""
 FP8_CAST = Chain(35, 12)
 """Of the input. An estimate."""
 NORM = Counts(Chain(36, 8), Chain(92, 16), saved_bytes=6, scratch_bytes=12)

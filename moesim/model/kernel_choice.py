@@ -27,6 +27,8 @@ class Kernels(NamedTuple):
     """Where queries, keys and values, or gate and up, are a GEMM each: in `dense` layers, in `experts`."""
     copies_qkv: bool = False
     """Out of their one projection, and their gradients back."""
+    dtensor_tp: bool = False
+    """TP is PyTorch's DTensor, and not Megatron's own layers."""
     pads_fp8_rows: bool = False
     weight_copy_bytes: int = 0
     """Moved for each weight before it is used, in forward and again in backward."""

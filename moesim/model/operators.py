@@ -217,20 +217,44 @@ def linear(
         *adds(len(widths) - 1, tokens * k),
     )
     weight: tuple[Task, ...] = tuple(Gemm(width, k, tokens, dtype, "tn", shard.grad_bytes) for width in widths)
+    saved_bytes_each = BF16_BYTES if dtype == "bf16" else FP8_SAVED_BYTES
+    operator = Operator(name, forward, backward, weight, n * k, saved_bytes=held_tokens * k * saved_bytes_each)
     if split and shard.tp > 1:
         size = tokens * (inputs if split == "column" else outputs) * BF16_BYTES
         gathered = size / 2 if dtype in ("fp8", "mxfp8") else size
         gather = Collective("all_gather", "tp", gathered, overlapped=shard.tp_overlap)
-        reduce = Collective("reduce_scatter" if shard.sequence_parallel else "all_reduce", "tp", size)
-        if split == "row":
-            forward += (reduce._replace(overlapped=shard.tp_overlap),)
-            backward = (gather, *backward) if shard.sequence_parallel else backward
-        else:  # the two transfers of backward always overlap with its two GEMMs
-            backward += (reduce._replace(overlapped=True),)
-            if shard.sequence_parallel:
-                forward, weight = (gather, *forward), (gather._replace(overlapped=True), *weight)
-    saved = held_tokens * k * (BF16_BYTES if dtype == "bf16" else FP8_SAVED_BYTES)
-    return Operator(name, forward, backward, weight, parameters=n * k, saved_bytes=saved)
+        reduce = Collective(
+            "reduce_scatter" if shard.sequence_parallel else "all_reduce", "tp", size, 0, shard.tp_overlap
+        )
+        (_split_by_rows if split == "row" else _split_by_columns)(shard, operator, gather, reduce)
+    return operator
+
+
+def _reordered(shard: Shard, transfer: Collective) -> tuple[Task, ...]:
+    """DTensor splits the sequence inside the batch, so it copies the tensor into or out of the order of ranks."""
+    if shard.kernels.dtensor_tp and shard.sequence_parallel and not shard.tp_overlap:
+        return transfer, eager.REORDER.over(transfer.bytes / BF16_BYTES)
+    return (transfer,)
+
+
+def _split_by_rows(shard: Shard, operator: Operator, gather: Collective, reduce: Collective) -> None:
+    operator.forward += _reordered(shard, reduce)
+    if shard.sequence_parallel:
+        operator.backward = _reordered(shard, gather) + operator.backward
+
+
+def _split_by_columns(shard: Shard, operator: Operator, gather: Collective, reduce: Collective) -> None:
+    if shard.sequence_parallel:
+        operator.forward = _reordered(shard, gather) + operator.forward
+    if shard.kernels.dtensor_tp:  # it keeps the gathered input, and waits for the reduction of its gradient
+        operator.backward += _reordered(shard, reduce)
+        operator.saved_bytes *= shard.tokens / shard.residual_tokens
+        operator.scratch_bytes = 3 * reduce.bytes  # the gradient, one more projection's part of it, and their copy
+        return
+    # Megatron gathers the input again, and both transfers of backward overlap with its two GEMMs.
+    operator.backward += (reduce._replace(overlapped=True),)
+    if shard.sequence_parallel:
+        operator.weight = (gather._replace(overlapped=True), *operator.weight)
 
 
 def expert_linear(

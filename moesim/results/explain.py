@@ -42,7 +42,6 @@ def _moot_fields(job: Job) -> dict[str, str]:
         (not plan.fsdp, "without FSDP", ("fsdp_reshard",)),
         (not FRAMEWORKS[plan.framework].before, f"for {plan.framework}, whose releases count as one", ("release",)),
         (not job.model.experts, "without experts", ("expert_kernel", "permute_fusion")),
-        (plan.compile, "with compile", ("unfused",)),
         (plan.precision == "bf16", "in BF16", ("fp8_param_gather",)),
     )
     return {name: why for moot, why, names in reasons if moot for name in names}

@@ -4,11 +4,9 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moesim.base import units
 from moesim.base.documents import to_comments
 from moesim.base.errors import InputError
 from moesim.base.files import is_stream, write_text
@@ -19,7 +17,6 @@ from moesim.routing.placement import NAMED_PLACEMENTS
 from moesim.routing.spec import POLICIES
 from moesim.scenario.scenario import Scenario
 from moesim.search.wording import describe_plan
-from moesim.train.step import NEAR_LIMIT
 
 if TYPE_CHECKING:
     import pandas as pd

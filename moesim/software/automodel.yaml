@@ -20,4 +20,5 @@ behaviour:
   trains_mtp: false
   recompute_stops_early: true
   fsdp2: true
+  dtensor_tp: true
   separate_projections: [dense]

@@ -54,7 +54,8 @@ class Software(NamedTuple):
     moe_style: Literal["chunks", "indexing", "scatter"] = "indexing"
     separate_projections: tuple[str, ...] = ()
     copies_qkv: bool = False
-    """All three as in `Kernels`."""
+    dtensor_tp: bool = False
+    """All four as in `Kernels`."""
     stacks_experts: bool = True
     """A loop over experts takes slices of one parameter."""
     sums_in_fp32: bool = False

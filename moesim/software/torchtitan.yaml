@@ -27,6 +27,7 @@ behaviour:
   trains_mtp: false
   fp32_router_input: true
   fsdp2: true
+  dtensor_tp: true
   moe_style: scatter
   copies_qkv: true
   plain_loss: compiled

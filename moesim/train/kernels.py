@@ -27,6 +27,7 @@ def kernels_of(plan: Plan, generation: str) -> Kernels:
         moe_style=software.moe_style,
         separate_projections=software.separate_projections,
         copies_qkv=software.copies_qkv,
+        dtensor_tp=software.dtensor_tp,
         pads_fp8_rows=software.pads_fp8_rows,
         weight_copy_bytes=_weight_copy_bytes(plan),
         checkpointing=Checkpointing(software.recompute_stops_early or plan.compile, software.selective_keeps),
