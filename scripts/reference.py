@@ -14,7 +14,8 @@ from moesim.model.architecture import Model
 from moesim.model.load import Derivation, model_presets
 from moesim.routing.spec import POLICIES, Routing
 from moesim.scenario.scenario import ScenarioFile
-from moesim.train.plan.fields import Plan
+from moesim.software.frameworks import FRAMEWORKS, release_of
+from moesim.train.plan.fields import SWITCHES, Plan
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- Written by `python scripts/reference.py`. -->"
@@ -58,6 +59,25 @@ def _fields(*records: type[BaseModel]) -> str:
             default = "required" if field.is_required() else setting(field.default)
             rows.append([f"`{name}`", _values(schema), default, field.description or ""])
     return _table(["Field", "Values", "Default", "Meaning"], rows)
+
+
+def _software() -> str:
+    """Each framework's defaults, with those of its older releases."""
+    rows = []
+    for name, framework in FRAMEWORKS.items():
+        usual = release_of(name, "latest").defaults
+        cells = []
+        for switch in SWITCHES:
+            older = [
+                f"before {date}: {setting(tuple(value) if isinstance(value, list) else value)}"
+                for date, changes in sorted(framework.before.items(), reverse=True)
+                if (value := changes.get("defaults", {}).get(switch)) is not None
+            ]
+            cells.append("<br>".join([setting(usual.get(switch, Plan.model_fields[switch].default)), *older]))
+        rows.append(cells)
+    return _table(
+        ["Switch", *FRAMEWORKS], [[f"`{switch}`", *own] for switch, *own in zip(SWITCHES, *rows, strict=True)]
+    )
 
 
 def _spelling(parameter: Any) -> str:
@@ -117,6 +137,7 @@ def pages() -> dict[Path, str]:
         notice=NOTICE,
         top=_fields(ScenarioFile),
         plan=_fields(Plan),
+        software=_software(),
         model=_fields(Derivation, Model),
         routing=_fields(Routing),
         topology=_fields(Topology),

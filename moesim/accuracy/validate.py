@@ -124,7 +124,7 @@ def validate(
 
 def report_row(row: Row, topology: Topology | None = None, details: bool = True) -> dict[str, Any]:
     predicted = row.predict(topology)
-    report = {
+    report: dict[str, Any] = {
         "id": row.id,
         "table": row.kind.name,
         "section": row.section,
