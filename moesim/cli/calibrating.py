@@ -92,7 +92,7 @@ def _show_validation(validation: "Validation") -> None:
         (row, column)
         for row in validation.rows
         for column in row["predicted"]
-        if column in row["measured"] or not row["measured"]
+        if column in row["measured"] or not (row["measured"] or "measured_fits" in row)
     ]
     cells.sort(key=lambda cell: -abs(cell[0]["error"].get(cell[1], float("inf"))))
     rows = table("row", "column", "measured", "predicted", "error", left=2)

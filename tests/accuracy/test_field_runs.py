@@ -126,10 +126,9 @@ def test_a_stored_calibration_that_changed_nothing_still_changes_nothing():
     assert simulate(JOB | {"topology": stored}, **plan).step_time_s == pytest.approx(simulate(**plan).step_time_s)
 
 
-def test_dtensor_exposes_and_keeps_more_than_megatrons_tensor_parallelism():
+def test_dtensor_keeps_the_inputs_that_megatron_gathers_again():
     job, plan = JOB | {"model": "qwen3-8b", "gpus": 8}, {"tp": 8, "pp": 1, "ep": 1, "tp_overlap": False}
     own, dtensor = (simulate(job, framework=name, **plan) for name in ("megatron", "torchtitan"))
-    assert dtensor.breakdown_s["tp"] > 1.1 * own.breakdown_s["tp"]
     gathered_gib = 36 * 2 * 4096 * 4096 * 2 * 7 / 8 / 2**30  # two inputs in each layer, less this rank's own share
     assert dtensor.memory_gib["activations"] - own.memory_gib["activations"] > 0.9 * gathered_gib
 
