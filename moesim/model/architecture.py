@@ -1,22 +1,32 @@
 """A decoder's sizes, and the mechanisms that each of its layers holds."""
 
-from typing import Annotated, Literal, Self
+import re
+from collections.abc import Mapping
+from itertools import cycle, islice
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    WithJsonSchema,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
-from moesim.base.errors import InputError, divisors, suggest_number
-from moesim.base.schema import AnyCase, Count, CountOrZero, Record
-from moesim.model.layers.attention import GroupedAttention
-from moesim.model.layers.latent_attention import LatentAttention
-from moesim.model.layers.mlp import Mlp
-from moesim.model.layers.moe import Moe
-from moesim.model.operators import Mechanism
+from moesim.base.errors import InputError, divisors, suggest_name, suggest_number
+from moesim.base.schema import AnyCase, Count, CountOrZero, Record, parse, tidy_keys
+from moesim.model.layers import KINDS
+from moesim.model.layers.part import Heads, Part
+from moesim.model.pattern import MAX_LAYERS, NAME, expand, tidy_pattern
+from moesim.model.structure import OWN_PARTS, Layer, structure_of
 
-MAX_LAYERS = 1024
 MAX_EXPERTS = 16384
+MAX_PARTS = 128
 
-
-Layer = tuple[Mechanism, ...]
+Pattern = Annotated[tuple[str, ...], BeforeValidator(tidy_pattern)]
+Parts = Annotated[tuple[tuple[str, InstanceOf[Part]], ...], WithJsonSchema({"type": "object"})]
 
 
 class Model(Record):
@@ -26,12 +36,24 @@ class Model(Record):
     vocab: Count = Field(le=2**24, description="Rows of the embedding.")
     tied_embeddings: bool = Field(False, description="The output head shares the embedding's weights.")
     mtp_layers: CountOrZero = Field(0, le=8, description="Multi-token prediction layers.")
+    tied_mtp: bool = Field(False, description="The MTP layers are one layer that runs several times.")
+    extra_embedding_parameters: int = Field(
+        0, ge=0, le=2**44, description="Of further lookup tables, such as those of n-grams."
+    )
 
-    heads: Count = Field(le=4096, description="Query heads.")
+    pattern: Pattern = Field(
+        ("attention+moe",), min_length=1, description="The [parts](layers.md) of each layer, repeated to fill `layers`."
+    )
+    mtp_pattern: Pattern = Field((), max_length=1, description="The parts of an MTP layer, if not the last layer's.")
+    parts: Parts = Field((), description="Further parts by name, each with its `kind` and sizes.")
+
+    heads: CountOrZero = Field(0, le=4096, description="Query heads; required where a layer has `attention`.")
     kv_heads: CountOrZero = Field(0, description="Key and value heads; 0 for as many as `heads`.")
     head_dim: CountOrZero = Field(0, le=2**16, description="Query and key width of a head; 0 for `hidden / heads`.")
     v_head_dim: CountOrZero = Field(0, le=2**16, description="Value width of a head; 0 for `head_dim`.")
     qk_norm: bool = Field(False, description="Queries and keys are normalised.")
+    output_gate: bool = Field(False, description="A further projection gates attention's output.")
+    sinks: bool = Field(False, description="Each head has a learned logit that takes a share of its softmax.")
     kv_lora_rank: CountOrZero = Field(0, le=2**16, description="MLA's key-value latent; 0 without MLA.")
     q_lora_rank: CountOrZero = Field(0, le=2**16, description="MLA's query latent; 0 for a direct projection.")
     rope_dim: CountOrZero = Field(0, description="The part of MLA's `head_dim` that carries position.")
@@ -49,6 +71,12 @@ class Model(Record):
     expert_bias: bool = Field(
         False, description="Routed experts add biases and clamp their activation, as gpt-oss's do."
     )
+    latent_width: CountOrZero = Field(
+        0, le=2**18, description="Tokens travel to the routed experts at this width; 0 for `hidden`."
+    )
+    zero_experts: CountOrZero = Field(
+        0, le=MAX_EXPERTS, description="Further experts that compute nothing; `top_k` is then the mean of the others."
+    )
     shared_experts: CountOrZero = Field(0, le=1024, description="Experts that every token uses.")
     shared_width: CountOrZero = Field(0, le=2**22, description="Inner width of each; 0 for `expert_width`.")
     dense_layers: CountOrZero = Field(0, description="Dense layers before the first MoE layer.")
@@ -59,34 +87,57 @@ class Model(Record):
     score: Annotated[Literal["softmax", "sigmoid"], AnyCase] = Field("softmax", description="The router's scores.")
     assumptions: tuple[str, ...] = Field((), exclude=True, description="What was assumed in reading a config.")
 
+    @field_validator("parts", mode="before")
+    @classmethod
+    def _parts_by_kind(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping | tuple) or len(value) > MAX_PARTS:
+            raise InputError(f"should be up to {MAX_PARTS} lines such as `mixer: {{kind: attention, heads: 8}}`.")
+        return tuple((name, _read_part(name, part)) for name, part in sorted(tidy_keys(dict(value)).items()))
+
+    @field_serializer("parts")
+    def _parts_by_name(self, parts: Parts) -> dict[str, Any]:
+        return {name: {"kind": part.kind, **part.given()} for name, part in parts}
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._check_attention()
+        self._check_pattern()
         if self.experts:
             self._check_experts()
-        elif extra := [name for name in _MOE_ONLY if getattr(self, name) != Model.model_fields[name].default]:
+        elif extra := self._given(_MOE_ONLY):
             raise InputError(f"{', '.join(extra)} given, but experts is 0. Set experts, or use `upcycle`.")
-        if not self.dense_width and len(self.moe_layer_ids) < self.layers:
-            raise InputError("the model has dense layers, but dense_width is 0. Give their MLP's inner width.")
+        for name, part in structure_of(self).parts:
+            try:
+                part.check()
+            except InputError as error:
+                raise InputError(f"parts.{name}: {error}" if name not in OWN_PARTS else str(error)) from None
+            if name == "mlp" and not self.dense_width:
+                raise InputError("the model has dense layers, but dense_width is 0. Give their MLP's inner width.")
         return self
 
-    def _check_attention(self) -> None:
-        if not self.head_dim and self.hidden % self.heads:
-            raise InputError(
-                f"heads = {self.heads} does not divide hidden = {self.hidden}. Set head_dim, or change heads. "
-                + suggest_number(self.heads, divisors(self.hidden))
-            )
-        if self.heads % self.key_heads:
-            raise InputError(
-                f"kv_heads = {self.kv_heads} does not divide heads = {self.heads}. "
-                + suggest_number(self.kv_heads, divisors(self.heads))
-            )
+    def _given(self, names: tuple[str, ...]) -> list[str]:
+        return [name for name in names if getattr(self, name) != Model.model_fields[name].default]
+
+    def _check_pattern(self) -> None:
+        layers, known = expand((*self.pattern, *self.mtp_pattern)), (*OWN_PARTS, *dict(self.parts))
+        used = {name for layer in layers for name in layer}
+        for name in sorted(used.difference(known)):
+            raise InputError(f"the pattern names {name!r}, which is not in parts. {suggest_name(name, known)}")
+        for name in sorted(dict(self.parts).keys() - used):
+            raise InputError(f"parts.{name} is in no layer. Name it in pattern, or leave it out.")
+        if any("moe" in layer[:-1] for layer in layers):
+            raise InputError("a layer of the pattern has a part after moe. Put moe last, and only once.")
+        if len(expand(self.mtp_pattern)) > 1:
+            raise InputError("mtp_pattern is one layer. Leave its * out, and set mtp_layers.")
+        if "attention" in used:
+            self._check_own_attention()
+        elif extra := self._given(_ATTENTION_ONLY):
+            raise InputError(f"{', '.join(extra)} given, but no layer has attention. Set them in a part instead.")
+
+    def _check_own_attention(self) -> None:
+        if not self.heads:
+            raise InputError("heads is required. Add it.")
         if not self.kv_lora_rank and (self.q_lora_rank or self.rope_dim):
             raise InputError("q_lora_rank and rope_dim belong to MLA. Set kv_lora_rank too, or set them to 0.")
-        if self.kv_lora_rank and self.key_heads != self.heads:
-            raise InputError(f"MLA has a key for every head, not kv_heads = {self.kv_heads}. Leave kv_heads out.")
-        if self.rope_dim >= self.qk_dim:
-            raise InputError(f"rope_dim = {self.rope_dim} is part of head_dim = {self.qk_dim}. Make it smaller.")
         if not self.window and (self.window_kind, self.window_pattern) != ("sliding", "w"):
             raise InputError("window_kind and window_pattern need a window. Set window, or leave them out.")
 
@@ -108,6 +159,8 @@ class Model(Record):
                 f"top_groups = {self.top_groups} cannot give top_k = {self.top_k} experts from {self.groups} groups of "
                 f"{self.experts // self.groups}. Choose {least} to {self.groups}."
             )
+        if not any("moe" in layer for layer in islice(cycle(expand(self.pattern)), self.layers)):
+            raise InputError(f"none of the {self.layers} layers has moe. Name it in pattern, or give more layers.")
         if not self.moe_layer_ids:
             raise InputError(
                 f"dense_layers = {self.dense_layers} leaves no MoE layer among layers = {self.layers}. "
@@ -120,7 +173,7 @@ class Model(Record):
 
     @property
     def qk_dim(self) -> int:
-        return self.head_dim or self.hidden // self.heads
+        return self.head_dim or self.hidden // max(self.heads, 1)
 
     @property
     def v_dim(self) -> int:
@@ -131,9 +184,27 @@ class Model(Record):
         return self.shared_experts * (self.shared_width or self.expert_width)
 
     @property
+    def token_width(self) -> int:
+        """At which tokens travel to their experts."""
+        return self.latent_width or self.hidden
+
+    @property
     def moe_layer_ids(self) -> tuple[int, ...]:
-        candidates = range(self.dense_layers, self.layers, self.moe_every) if self.experts else ()
-        return tuple(layer for layer in candidates if layer not in self.dense_layer_ids)
+        return structure_of(self).moe_layer_ids
+
+    @property
+    def head_counts(self) -> tuple[Heads, ...]:
+        return structure_of(self).head_counts
+
+    @property
+    def modules(self) -> frozenset[str]:
+        """Of those that `recompute` and `cuda_graphs` can name only in some models."""
+        return structure_of(self).modules
+
+    @property
+    def used_parts(self) -> tuple[Part, ...]:
+        """Each once."""
+        return tuple(part for _, part in structure_of(self).parts)
 
     @property
     def layer_windows(self) -> tuple[int, ...]:
@@ -142,23 +213,32 @@ class Model(Record):
         return tuple(self.window if pattern[layer % len(pattern)] == "w" else 0 for layer in range(self.layers))
 
     def decoder_layers(self) -> tuple[Layer, ...]:
-        mixers = {window: self._mixer(window) for window in set(self.layer_windows)}
-        dense, moe_ids = Mlp(self.hidden, self.dense_width, self.gated), set(self.moe_layer_ids)
-        sizes = (self.hidden, self.experts, self.top_k, self.expert_width, self.shared_total_width)
-        moe = Moe(*sizes, self.gated, self.expert_bias)
-        return tuple((mixers[window], moe if at in moe_ids else dense) for at, window in enumerate(self.layer_windows))
+        return structure_of(self).layers
 
-    def _mixer(self, window: int) -> Mechanism:
-        sizes = (self.hidden, self.heads, self.key_heads, self.qk_dim, self.v_dim, window)
-        chunked = bool(window) and self.window_kind == "chunked"
-        if not self.kv_lora_rank:
-            return GroupedAttention(*sizes, chunked, self.qk_norm)
-        return LatentAttention(
-            *sizes, chunked, kv_rank=self.kv_lora_rank, q_rank=self.q_lora_rank, rope_dim=self.rope_dim
+    def mtp_layer(self) -> Layer:
+        return structure_of(self).mtp_layer
+
+
+def _read_part(name: str, part: Any) -> Part:
+    if name in OWN_PARTS or not re.fullmatch(NAME, name):
+        raise InputError(
+            f"{name[:60]!r} cannot name a part. Use letters, digits and _, and none of {', '.join(OWN_PARTS)}."
         )
+    if isinstance(part, Part):
+        return part
+    sizes = tidy_keys(part) if isinstance(part, Mapping) else {}
+    if (kind := str(sizes.pop("kind", "")).strip().lower()) not in KINDS:
+        raise InputError(f"{name} needs a known kind, not {kind[:60]!r}. {suggest_name(kind, KINDS)}")
+    if "hidden" in sizes:
+        raise InputError(f"{name} has hidden, which belongs to the model. Leave it out.")
+    return parse(KINDS[kind], sizes, name)
 
 
+_ATTENTION_ONLY = (
+    *("heads", "kv_heads", "head_dim", "v_head_dim", "qk_norm", "output_gate", "sinks", "kv_lora_rank", "q_lora_rank"),
+    *("rope_dim", "window", "window_kind", "window_pattern"),
+)
 _MOE_ONLY = (
     *("top_k", "expert_width", "shared_experts", "shared_width", "dense_layers", "moe_every", "dense_layer_ids"),
-    *("groups", "top_groups", "score", "expert_bias"),
+    *("groups", "top_groups", "score", "expert_bias", "latent_width", "zero_experts"),
 )

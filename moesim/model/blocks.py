@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from moesim.model import eager
-from moesim.model.architecture import Layer, Model
+from moesim.model.architecture import Model
 from moesim.model.kernel_choice import Checkpointing
 from moesim.model.operators import Operator, Shard, linear, norm, unfused
+from moesim.model.structure import Layer
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory
 
 CHUNK_LAUNCHES = 12
@@ -49,9 +50,9 @@ def model_blocks(model: Model, shard: Shard) -> tuple[Block, ...]:
     """One block for each letter of a layout, in order. `table_parameters` counts the two vocabulary tables."""
     layers = model.decoder_layers()
     blocks = {layer: _layer(model, shard, layer) for layer in dict.fromkeys(layers)}
-    embedding = Block("embedding", (_embedding(model, shard),), is_layer=False)
-    mtp = (_mtp(model, shard, layers[-1]),) * model.mtp_layers if model.mtp_layers else ()
-    return (embedding, *(blocks[layer] for layer in layers), *mtp, _loss(model, shard))
+    lookup = replace(_embedding(model, shard), parameters=model.extra_embedding_parameters // shard.tp)
+    embedding = Block("embedding", (lookup,), is_layer=False)
+    return (embedding, *(blocks[layer] for layer in layers), *_mtp_blocks(model, shard), _loss(model, shard))
 
 
 def table_parameters(model: Model, tp: int) -> int:
@@ -60,7 +61,7 @@ def table_parameters(model: Model, tp: int) -> int:
 
 
 def _layer(model: Model, shard: Shard, layer: Layer) -> Block:
-    name = " ".join(each.name for each in layer if each.name)
+    name = " ".join(each.name for each in layer if each.name) or "attention"
     operators = tuple(operator for each in layer for operator in each.operators(shard))
     input_bytes = shard.residual_tokens * model.hidden * BF16_BYTES
     even_rows = shard.residual_tokens * model.top_k * shard.etp
@@ -76,11 +77,19 @@ def _embedding(model: Model, shard: Shard) -> Operator:
     return Operator("embedding", (Memory(2 * size, launches=3), *spread), collect, (gradient,), scope="ends")
 
 
-def _mtp(model: Model, shard: Shard, layer: Layer) -> Block:
+def _mtp_blocks(model: Model, shard: Shard) -> tuple[Block, ...]:
+    if not model.mtp_layers:
+        return ()
     norms = [norm(shard, "MTP norm", shard.residual_tokens, model.hidden) for _ in range(3)]
     merge = linear(shard, "MTP projection", 2 * model.hidden, model.hidden, "column")
-    block = _layer(model, shard, layer)
-    return replace(block, name="MTP layer", operators=(*norms, _embedding(model, shard), merge, *block.operators))
+    block = _layer(model, shard, model.mtp_layer())
+    first = replace(block, name="MTP layer", operators=(*norms, _embedding(model, shard), merge, *block.operators))
+    again = (
+        replace(first, operators=tuple(replace(op, parameters=0) for op in first.operators))
+        if model.tied_mtp
+        else first
+    )
+    return (first, *[again] * (model.mtp_layers - 1))
 
 
 def _loss(model: Model, shard: Shard) -> Block:

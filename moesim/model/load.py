@@ -15,6 +15,7 @@ from moesim.base.files import is_confined, locate
 from moesim.base.schema import Count, Record, parse, tidy_keys
 from moesim.model.architecture import Model
 from moesim.model.config import model_from_config
+from moesim.model.pattern import NAME
 
 ModelSource = Model | str | Path | Mapping[str, Any]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -89,11 +90,25 @@ def _derive(changes: dict[str, Any], folder: Path) -> Model:
     fields = dict(load_model(changes.pop("base"), folder).__dict__) if "base" in changes else {}
     if fields and (changes or steps.given()):
         fields["name"] += " (modified)"
+    if "pattern" in changes and fields:  # the base's parts stay only where they are still in use
+        named = re.findall(NAME, f"{changes['pattern']} {(fields | changes)['mtp_pattern']}".lower())
+        fields["parts"] = tuple(each for each in fields["parts"] if each[0] in named)
+    if isinstance(changes.get("parts"), Mapping):
+        changes["parts"] = _changed_parts(dict(fields.get("parts", ())), tidy_keys(changes["parts"]))
     if steps.upcycle:
         if fields.get("experts"):
             raise InputError("model.upcycle: the base already has experts. Use a dense base, or split_experts.")
         fields |= {**steps.upcycle.__dict__, "expert_width": (fields | changes).get("dense_width")}
     return _split_experts(parse(Model, fields | changes, "model"), steps.split_experts)
+
+
+def _changed_parts(parts: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A change that gives no `kind` alters some sizes of the base's part."""
+    for name, change in changes.items():
+        if name in parts and isinstance(change, Mapping) and "kind" not in tidy_keys(change):
+            change = {"kind": parts[name].kind, **parts[name].given(), **tidy_keys(change)}
+        parts[name] = change
+    return parts
 
 
 def _split_experts(model: Model, ways: int) -> Model:

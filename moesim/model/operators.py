@@ -4,7 +4,7 @@ This one description yields time, memory, parameters and FLOPs.
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from moesim.model import eager
 from moesim.model.kernel_choice import Kernels
@@ -83,6 +83,8 @@ class Operator:
     scratch_bytes: float = 0
     """Alive only while its backward runs."""
     scratch_row_bytes: float = 0
+    products: float = 0
+    """Multiply-adds of its forward that neither its weights nor an `Attention` kernel account for."""
     segment: Segment = "main"
     scope: str = "attn"
     """The CUDA graph scope that captures it."""
@@ -97,15 +99,6 @@ class Operator:
         self.rerun_by += (module,)
         self.freed_by += (module,)
         return self
-
-
-class Mechanism(Protocol):
-    """One residual branch of a layer, with its norm: a token mixer or an MLP. Equal mechanisms compare equal."""
-
-    @property
-    def name(self) -> str: ...
-
-    def operators(self, shard: Shard) -> list[Operator]: ...
 
 
 def placed(operators: list[Operator], segment: Segment, scope: str) -> list[Operator]:
@@ -150,6 +143,12 @@ def norm(shard: Shard, name: str, tokens: int, width: int, weights: int | None =
         return replace(unfused(name, eager.NORM, tokens * width), parameters=weights or width)
     forward, backward = Memory(2 * size, access="norm"), Memory(3 * size, access="norm", launches=2)
     return Operator(name, (forward,), (backward,), parameters=weights or width, saved_bytes=size)
+
+
+def gating(name: str, elements: int, gate_share: float = 1) -> Operator:
+    """One fused kernel multiplies a tensor by a gate, which has `gate_share` as many elements, and keeps the gate."""
+    size, gate = elements * BF16_BYTES, elements * gate_share * BF16_BYTES
+    return Operator(name, (Memory(2 * size + gate),), (Memory(3 * size + 2 * gate),), saved_bytes=gate)
 
 
 def residual_add(tokens: int, width: int, inputs: int = 2) -> Operator:

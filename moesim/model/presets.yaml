@@ -17,7 +17,7 @@ glm-4.5-air: {layers: 46, hidden: 4096, vocab: 151552, heads: 96, kv_heads: 8, h
   dense_layers: 1, experts: 128, top_k: 8, expert_width: 1408, shared_experts: 1, score: sigmoid, mtp_layers: 1}
 
 gpt-oss-20b: {layers: 24, hidden: 2880, vocab: 201088, heads: 64, kv_heads: 8, head_dim: 64, window: 128,
-  window_pattern: wf, dense_width: 2880, experts: 32, top_k: 4, expert_width: 2880, expert_bias: true}
+  window_pattern: wf, dense_width: 2880, experts: 32, top_k: 4, expert_width: 2880, expert_bias: true, sinks: true}
 gpt-oss-120b: {base: gpt-oss-20b, layers: 36, experts: 128}
 
 granite-3.1-1b-a400m: {layers: 24, hidden: 1024, vocab: 49155, tied_embeddings: true, heads: 16, kv_heads: 8,

@@ -19,6 +19,7 @@ CONFIDENCE_FILE = FOLDER / "confidence.yaml"
 # and what is left of a doubt once the user has measured the constant behind it.
 UNMEASURED_GENERATION = 0.3
 UNMEASURED_HARDWARE = 0.12
+UNMEASURED_MECHANISM = 0.15
 UNMEASURED_FEATURE = 0.06
 LEFT_AFTER_CALIBRATION = 0.4
 _CALIBRATED_BY = {"software": "fused_kernel_speed", "host": "launch_us", "network": "nic_efficiency"}
@@ -53,6 +54,8 @@ def traits_of(job: Job) -> dict[str, float]:
         "TP across NVLink domains": plan.tp > job.wiring.gpus_per_domain,
         "a routing trace or synthetic policy": job.model.experts
         and (routing.trace or routing.policy not in ("natural", "young", "balanced")),
+        "latent experts": job.model.latent_width,
+        "zero-computation experts": job.model.zero_experts,
         "slowed parts": topology.slow,
         "an oversubscribed or shared-NIC fabric": topology.oversubscription > 1
         or topology.nics_per_node < topology.gpus_per_node,
@@ -62,6 +65,7 @@ def traits_of(job: Job) -> dict[str, float]:
         "more than 4,096 GPUs": job.gpus > 4096,
     }
     traits = {name: UNMEASURED_FEATURE for name, present in features.items() if present}
+    traits |= {f"{part.kind} layers": UNMEASURED_MECHANISM for part in job.model.used_parts}
     traits[f"{topology.generation} GPUs"] = UNMEASURED_GENERATION
     traits[f"the {topology.preset}" if is_preset else "this GPU"] = UNMEASURED_HARDWARE
     return traits
@@ -73,7 +77,7 @@ def unmeasured_of(job: Job) -> tuple[list[float], list[str]]:
     widths, reasons = list(traits.values()), [f"no published run covers {', '.join(traits)}"] if traits else []
     if job.plan.ep > 1:
         loads = job.loads(job.first_group.ep_groups[0])
-        if calls := extrapolations(job.plan.dispatcher, loads, job.topology, job.dispatcher_sms, job.model.hidden):
+        if calls := extrapolations(job.plan.dispatcher, loads, job.topology, job.dispatcher_sms, job.model.token_width):
             widths.append(UNMEASURED_FEATURE)
             reasons.append(f"no benchmark covers {', '.join(calls)}")
     return widths, reasons

@@ -54,7 +54,7 @@ def ignored_choices(job: Job) -> list[str]:
         for name, why in _moot_fields(job).items()
         if name in plan.model_fields_set and getattr(plan, name) != Plan.model_fields[name].default
     ]
-    absent = {"mlp": len(model.moe_layer_ids) == model.layers, "shared_experts": not model.shared_experts}
+    absent = {"mlp": "mlp" not in model.modules, "shared_experts": not model.shared_experts}
     notes += [f"recomputing {name} has no effect, as the model has none" for name in plan.recompute if absent.get(name)]
     if job.topology.qps_per_connection > 1 and job.topology.load_balancing != "ecmp":
         notes.append("topology.qps_per_connection has no effect without ECMP")

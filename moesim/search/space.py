@@ -21,7 +21,7 @@ from moesim.scenario.scenario import Scenario
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.defaults import complete_plan
 from moesim.train.plan.fields import Plan
-from moesim.train.plan.legality import MAX_EXPERT_RANKS, IllegalPlan
+from moesim.train.plan.legality import MAX_EXPERT_RANKS, IllegalPlan, modules_lacking
 from moesim.train.schedules import SCHEDULES
 
 MAX_TP = 8
@@ -133,9 +133,8 @@ class Space:
     def _recomputes(self) -> list[tuple[str, ...]]:
         """Subsets come before their supersets."""
         model = self.model
-        applies = {"mla_up_proj": model.kv_lora_rank, "moe_act": model.experts, "moe": model.experts}
-        applies["mlp"] = len(model.moe_layer_ids) < model.layers
-        offered = [name for name in self._offered("recompute") if applies.get(name, True)]
+        lacking = modules_lacking(model) | ({"mlp"} - model.modules)
+        offered = [name for name in self._offered("recompute") if name not in lacking]
         cheap = [name for name in CHEAP_MODULES if name in offered]
         found = [names for size in range(len(cheap) + 1) for names in combinations(cheap, size)]
         if "mlp" in offered:
@@ -148,7 +147,9 @@ class Space:
     def _shapes(self) -> Iterator[Shape]:
         model, gpus, seq_len = self.model, self.gpus, self.scenario.plan.seq_len
         sizes = divisors(gpus)
-        tps = [n for n in sizes if n <= MAX_TP and model.heads % n == 0]
+        tps = [
+            n for n in sizes if n <= MAX_TP and all(each.copied or each.number % n == 0 for each in model.head_counts)
+        ]
         cps = [n for n in sizes if n == 1 or (seq_len // n >= MIN_CP_TOKENS and seq_len % n == 0)]
         eps = [n for n in sizes if n <= MAX_EXPERT_RANKS and (self.slots or 1) % n == 0 and self._suits_placement(n)]
         splits = any(each.expert_tp for each in self._frameworks)

@@ -23,7 +23,7 @@ def unallocated_bytes(job: Job, passing_bytes: float, has_experts: bool) -> Unal
     c, plan, slack, buffers = job.constants, job.plan, job.constants.allocator_slack, 0
     if has_experts and plan.ep > 1:
         group = Group(
-            plan.ep, job.ep_domains, job.batch.tokens, job.model.hidden, job.local_experts, job.dispatcher_sms
+            plan.ep, job.ep_domains, job.batch.tokens, job.model.token_width, job.local_experts, job.dispatcher_sms
         )
         buffers = job.dispatcher.own_buffer_bytes(group)
         if (job.routing.trace or job.routing.policy != "balanced") and not job.padded_rows:

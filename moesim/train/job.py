@@ -231,7 +231,7 @@ class Job:
 
     def token_bytes(self, returns: bool) -> int:
         exchange = self.moe_block.segments.get("combine" if returns else "dispatch")
-        task: Any = exchange[0].forward[0] if exchange else TokenExchange(self.model.hidden)
+        task: Any = exchange[0].forward[0] if exchange else TokenExchange(self.model.token_width)
         return token_bytes(task.width, task.fp8)
 
     def _expert_rows(self) -> ExpertRows:

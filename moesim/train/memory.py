@@ -64,5 +64,5 @@ def buffer_bytes(job: Job, blocks: Iterable[Block]) -> float:
     size = sum(sizes) if job.software.keeps_placeholder_gradients else max(sizes, default=0)
     if any(block.moe for block in layers) and job.plan.ep > 1:
         copies = job.dispatcher.gathered_copies(job.local_experts)
-        size += copies * job.plan.ep * job.batch.tokens * job.model.hidden * BF16_BYTES
+        size += copies * job.plan.ep * job.batch.tokens * job.model.token_width * BF16_BYTES
     return size

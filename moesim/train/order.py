@@ -47,6 +47,7 @@ _PAIRED = (
     ("recompute", "R"),
     ("tail", "B"),
     ("combine", "B"),
+    ("tail", "W"),
     ("main", "W"),
     ("tail", "F"),
     ("main", "F"),
@@ -89,7 +90,7 @@ def _backward(block: Block, weights: bool, options: OverlapOptions) -> Steps:
     else:
         middle = of("shared") + weight("shared") + combine + of("experts") + weight("experts") + dispatch
     again = [step for step in _forward("R", options) if step[0] in recomputed.rerun] if repeats else []
-    return again + of("tail") + middle + of("main") + weight("main")
+    return again + of("tail") + weight("tail") + middle + of("main") + weight("main")
 
 
 def _chain(chain: int, blocks: Sequence[Block], phases: str, options: OverlapOptions) -> list[list[Item]]:
@@ -100,7 +101,7 @@ def _chain(chain: int, blocks: Sequence[Block], phases: str, options: OverlapOpt
         if phases == "F":
             steps = _forward("F", options)
         elif phases == "W":
-            steps = [(segment, "W", True) for segment in ("experts", "shared", "main")]
+            steps = [(segment, "W", True) for segment in ("tail", "experts", "shared", "main")]
         else:
             steps = _backward(blocks[at], "W" in phases, options)
         items = [Item(chain, at, *step) for step in steps if step[0] in blocks[at].segments]

@@ -24,7 +24,7 @@ MOST_GIVERS = 4
 def _block_work(block: Block, model: Model, tokens: int, dispatches: bool) -> float:
     rows = tokens * model.top_k
     kernels: list[Any] = [task for op in block.operators for task in (*op.forward, *op.backward, *op.weight)]
-    sent_bytes = 4 * rows * model.hidden * BF16_BYTES if block.moe and dispatches else 0
+    sent_bytes = 4 * rows * model.token_width * BF16_BYTES if block.moe and dispatches else 0
     return sum(kernel.nominal_flops(rows) for kernel in kernels) + sent_bytes * FLOPS_PER_DISPATCHED_BYTE
 
 

@@ -24,6 +24,7 @@ THIN = {"topology.oversubscription": 16, "plan.ep": 32}
 SLOW = {"topology.slow": {"part": "nic", "rank": 0, "speed": 0.5}}
 TRACE = str(shipped("examples") / "granite-trace.npz")
 HOSTS = {"topology.allocation": "n[1-4]", "topology.leaf_hosts": ["n[1-2]", "n[3-4]"]}
+TWO_MLPS = {"model.pattern": "attention+extra+moe", "model.parts": {"extra": {"kind": "mlp", "width": 128}}}
 REFUSED = "refused"
 
 # Field: (a new value, and what the scenario needs for it to matter).
@@ -46,6 +47,10 @@ CASES = {
     "plan.fp8_param_gather": (False, {"plan.precision": "fp8"}),
     "plan.release": ("2024", {}), "plan.rank_order": ("tp-cp-dp-ep-pp", {"plan.ep": 8}),
 
+    "model.pattern": ("attention+moe, moe", {}), "model.mtp_pattern": ("attention", {"model.mtp_layers": 1}),
+    "model.parts": ({"extra": {"kind": "mlp", "width": 64}}, TWO_MLPS), "model.tied_mtp": (True, {"model.mtp_layers": 2}),
+    "model.extra_embedding_parameters": (10**8, {}), "model.output_gate": (True, {}), "model.sinks": (True, {}),
+    "model.latent_width": (512, {}), "model.zero_experts": (32, {}),
     "model.name": ("mine", {}), "model.layers": (8, {}), "model.hidden": (1024, {}), "model.vocab": (1000, {}),
     "model.tied_embeddings": (True, {}), "model.mtp_layers": (1, {}), "model.heads": (32, {}),
     "model.kv_heads": (8, GQA), "model.head_dim": (256, {}), "model.v_head_dim": (64, {}), "model.qk_norm": (True, GQA),

@@ -11,41 +11,38 @@ import moesim
 
 ROOT = Path(moesim.__file__).parents[1]
 MECHANISM = """
-from dataclasses import dataclass
+from moesim.model.layers.part import Part
 from moesim.model.operators import Operator, norm
-from moesim.model.tasks import Scan
+from moesim.model.tasks import Probe
 
-@dataclass(frozen=True)
-class Scanner:
-    hidden: int
-    name = "scan"
+class Scanner(Part):
+    kind = "scanner"
 
     def operators(self, shard):
-        scan = Scan(shard.tokens)
+        scan = Probe(shard.tokens)
         return [norm(shard, "scan norm", shard.tokens, self.hidden), Operator("scan", (scan,), (scan,))]
 """
-KERNEL = """class Scan(NamedTuple):
+KERNEL = """class Probe(NamedTuple):
     tokens: int
 
     def nominal_flops(self, expert_rows):
         return 1e9 * self.tokens
 
 
-Kernel = Scan | """
+Kernel = Probe | """
 FRAMEWORK = (
     "runs: {schedules: [1f1b, flush], dispatchers: [alltoall], recompute: [full], precisions: [bf16], zero_stages: [1]}"
 )
 EDITS = {  # file: (a place, and what goes before it)
-    "model/architecture.py": [
-        ("MAX_LAYERS =", "from moesim.model.layers.scanner import Scanner\n"),
-        ("    gated: bool", "    scans: bool = False\n"),
-        ("        if not self.kv_lora_rank:\n", "        if self.scans:\n            return Scanner(self.hidden)\n"),
+    "model/layers/__init__.py": [
+        ("KINDS:", "from moesim.model.layers.scanner import Scanner\n"),
+        ("        Mlp,", "        Scanner,\n"),
     ],
     "cost/kernels.py": [
-        ("GEMM_LAUNCHES = 2", "from moesim.model.tasks import Scan\n"),
+        ("GEMM_LAUNCHES = 2", "from moesim.model.tasks import Probe\n"),
         (
             "            case Gemm():",
-            '            case Scan():\n                return KernelPrice(0.01, 5, "attention")\n',
+            '            case Probe():\n                return KernelPrice(0.01, 5, "attention")\n',
         ),
     ],
     "train/schedules.py": [('    "gpipe":', '    "flush": Schedule(gpipe),\n')],
@@ -53,7 +50,9 @@ EDITS = {  # file: (a place, and what goes before it)
 USE = """
 import json, moesim
 plan = {"global_batch": 8, "pp": 2, "tp": 1, "cp": 1, "framework": "ours", "schedule": "flush"}
-job = {"model": {"base": "llama3-8b", "layers": 4, "scans": True}, "topology": "h100", "gpus": 2, "plan": plan}
+model = {"layers": 4, "hidden": 512, "vocab": 999, "dense_width": 64}
+model |= {"pattern": "ours+mlp", "parts": {"ours": {"kind": "scanner"}}}
+job = {"model": model, "topology": "h100", "gpus": 2, "plan": plan}
 print(json.dumps([moesim.simulate(job).breakdown_s["attention"], moesim.search_plans(job).best.plan["schedule"]]))
 """
 

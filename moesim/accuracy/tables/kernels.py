@@ -110,7 +110,8 @@ class LayerRow(Record):
         if self.top_k > self.experts:
             raise InputError(f"top_k = {self.top_k} of {self.experts} experts. Choose 1 to {self.experts}.")
         measured = Shard(whole_sequences(1, self.tokens), grad_bytes=BF16_BYTES, fp32_router_input=True)
-        return Moe(self.hidden, self.experts, self.top_k, self.expert_width).mixture(measured._replace(**shard))  # type: ignore[arg-type]
+        moe = Moe(hidden=self.hidden, experts=self.experts, top_k=self.top_k, expert_width=self.expert_width)
+        return moe.mixture(measured._replace(**shard))  # type: ignore[arg-type]
 
 
 def _layer(row: LayerRow, topology: Topology) -> dict[str, float]:

@@ -33,7 +33,7 @@ def _launch(row: LaunchRow, topology: Topology) -> dict[str, float]:
     operators = {
         "linear": [linear(shard, "linear", 1, 1, None)],
         "norm": [norm(shard, "norm", 1, 1)],
-        "mlp": Mlp(1, 1).projections(shard, "mlp", "mlp"),
+        "mlp": Mlp(hidden=1, width=1).projections(shard, "mlp", "mlp"),
     }[row.operator]
     kernels = [kernel for op in operators for kernel in (*op.forward, *op.backward, *op.weight)]
     return {"time_us": sum(pricer.price(kernel).host_s for kernel in kernels) / US}

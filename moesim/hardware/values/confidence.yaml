@@ -3,6 +3,10 @@ widths: {kernels: 0.1, software: 0.2, host: 0.3, network: 0.5, routing: 1}
 below: 1
 above: 1
 measured:
+- attention layers
+- mla layers
+- mlp layers
+- moe layers
 - ZeRO stage 1
 - ZeRO stage 3
 - blackwell GPUs

@@ -13,9 +13,9 @@ from moesim.interop.launch.flags import (
     write_flags,
 )
 from moesim.model.architecture import Model
+from moesim.model.layers.moe import Moe
 from moesim.model.layout import COUNT_ENDS, EVEN, Layout, even_layout, format_layout, parse_layout, splits_evenly
 from moesim.train.plan.fields import Plan
-from moesim.train.plan.legality import MOE_MODULES
 from moesim.train.plan.rank_order import USUAL_ORDER
 from moesim.train.plan.support import graph_scopes
 
@@ -138,7 +138,7 @@ def read_plan(
         elif model.mtp_layers and arguments.get("recompute-method") == "block":
             notes.append("--recompute-method block skips the MTP layers, but they are priced as recomputed too")
     for field, modules in (("recompute", recompute), ("cuda_graphs", _read_graphs(arguments))):
-        if kept := [module for module in modules if model.experts or module not in MOE_MODULES]:
+        if kept := [module for module in modules if model.experts or module not in Moe.modules]:
             plan[field] = kept
     if stages:
         vp = max(len(stages) // plan["pp"], 1)

@@ -1,10 +1,18 @@
 """Softmax attention, full or windowed: multi-head and grouped-query attention, and what they share with MLA."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
 
+from pydantic import Field
+
+from moesim.base.errors import InputError, divisors, suggest_number
+from moesim.base.schema import AnyCase, Count, CountOrZero
 from moesim.model import eager
-from moesim.model.operators import FP8_SAVED_BYTES, Operator, Shard, linear, norm, residual_add, unfused
+from moesim.model.layers.part import Cache, Heads, Part
+from moesim.model.operators import FP8_SAVED_BYTES, Operator, Shard, gating, linear, norm, residual_add, unfused
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Attention, Collective, Memory, Task
+
+KERNELS_WITH_SINKS = ("cudnn", "flash3", "flash4")
 
 
 def fused_rope(moved_bytes: float, launches: int) -> Operator:
@@ -17,20 +25,64 @@ def unfused_rope(shard: Shard, *elements: int) -> list[Operator]:
     return [unfused("rotary embedding", counts, each) for each in elements]
 
 
-@dataclass(frozen=True)
-class GroupedAttention:
-    hidden: int
-    heads: int
-    kv_heads: int
-    qk_dim: int
-    v_dim: int
-    window: int = 0
-    chunked: bool = False
-    qk_norm: bool = False
+class GroupedAttention(Part):
+    """Multi-head or grouped-query attention."""
+
+    kind: ClassVar[str] = "attention"
+    modules: ClassVar[tuple[str, ...]] = ("core_attn",)
+    heads: Count = Field(le=4096, description="Query heads.")
+    kv_heads: CountOrZero = Field(0, description="Key and value heads; 0 for as many as `heads`.")
+    head_dim: CountOrZero = Field(0, le=2**16, description="Query and key width of a head; 0 for `hidden / heads`.")
+    v_head_dim: CountOrZero = Field(0, le=2**16, description="Value width of a head; 0 for `head_dim`.")
+    qk_norm: bool = Field(False, description="Queries and keys are normalised.")
+    window: CountOrZero = Field(0, description="Tokens that a query attends to; 0 for all.")
+    window_kind: Annotated[Literal["sliding", "chunked"], AnyCase] = Field("sliding", description="How it moves.")
+    output_gate: bool = Field(False, description="A further projection gates each value of the output.")
+    sinks: bool = Field(False, description="Each head has a learned logit that takes a share of its softmax.")
+    k_equals_v: bool = Field(False, description="The keys serve as values too, which then have no projection.")
 
     @property
     def name(self) -> str:
         return "windowed" if self.window else ""
+
+    @property
+    def label(self) -> str:
+        return f"windowed_{self.kind}" if self.window else self.kind
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def qk_dim(self) -> int:
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def v_dim(self) -> int:
+        return self.v_head_dim or self.qk_dim
+
+    def check(self) -> None:
+        if not self.head_dim and self.hidden % self.heads:
+            raise InputError(
+                f"heads = {self.heads} does not divide hidden = {self.hidden}. Set head_dim, or change heads. "
+                + suggest_number(self.heads, divisors(self.hidden))
+            )
+        if self.heads % self.key_heads:
+            raise InputError(
+                f"kv_heads = {self.kv_heads} does not divide heads = {self.heads}. "
+                + suggest_number(self.kv_heads, divisors(self.heads))
+            )
+        if self.k_equals_v and self.v_dim != self.qk_dim:
+            raise InputError("k_equals_v needs values as wide as the keys. Leave v_head_dim out.")
+        if not self.window and self.window_kind != "sliding":
+            raise InputError("window_kind needs a window. Set window, or leave it out.")
+
+    def head_counts(self) -> tuple[Heads, ...]:
+        return Heads("the attention heads", self.heads), Heads("the key-value heads", self.key_heads, True, "a2a")
+
+    def caches(self) -> tuple[Cache, ...]:
+        """Keys are rotated and values are not, so both are kept even where they share a projection."""
+        return (Cache(self.key_heads * (self.qk_dim + self.v_dim) * BF16_BYTES, self.window),)
 
     def operators(self, shard: Shard) -> list[Operator]:
         first = norm(shard, "attention norm", shard.residual_tokens, self.hidden)
@@ -38,17 +90,36 @@ class GroupedAttention:
         projections = self._projections(shard)
         projections[0].freed_by += ("layernorm",)
         output = linear(shard, "attention output", self.heads * self.v_dim, self.hidden, "row")
-        if (shard.cp == 1 or shard.cp_ring) and (not shard.fp8 or shard.fp8_saves):
+        if not self.output_gate and (shard.cp == 1 or shard.cp_ring) and (not shard.fp8 or shard.fp8_saves):
             output.saved_bytes = 0  # it shares the tensor that attention keeps
-        return [first, *projections, *self._core(shard), output, residual_add(shard.residual_tokens, self.hidden)]
+        last = residual_add(shard.residual_tokens, self.hidden)
+        return [first, *projections, *self._core(shard), *self._sinks(shard), *self._gate(shard), output, last]
+
+    def _sinks(self, shard: Shard) -> list[Operator]:
+        """Kernels that do not take sinks have their output rescaled from its log-sum-exp."""
+        if not self.sinks:
+            return []
+        heads = self._local_heads(shard)[0]
+        if shard.kernels.attention in KERNELS_WITH_SINKS:
+            return [Operator("sinks", (), (), parameters=heads)]
+        return [replace(gating("sinks", shard.tokens * heads * self.v_dim, gate_share=0), parameters=heads)]
+
+    def _gate(self, shard: Shard) -> list[Operator]:
+        return (
+            [gating("output gate", shard.tokens * self._local_heads(shard)[0] * self.v_dim)] if self.output_gate else []
+        )
 
     def _local_heads(self, shard: Shard) -> tuple[int, int]:
-        return self.heads // shard.tp, max(self.kv_heads // shard.tp, 1)
+        return self.heads // shard.tp, max(self.key_heads // shard.tp, 1)
 
     def _projections(self, shard: Shard) -> list[Operator]:
         heads, kv_heads = self._local_heads(shard)
         rotated = (heads + kv_heads) * self.qk_dim
-        parts = (heads * self.qk_dim, kv_heads * self.qk_dim, kv_heads * self.v_dim)
+        parts: tuple[int, ...] = (heads * self.qk_dim, kv_heads * self.qk_dim)
+        if not self.k_equals_v:
+            parts += (kv_heads * self.v_dim,)
+        if self.output_gate:
+            parts += (heads * self.v_dim,)
         operators = [linear(shard, "qkv projection", self.hidden, sum(parts) * shard.tp, "column", parts=parts)]
         if shard.kernels.copies_qkv:
             operators.append(unfused("split heads", eager.COPY, shard.tokens * sum(parts)))
@@ -66,10 +137,10 @@ class GroupedAttention:
         key_value = shard.tokens * kv_heads * (self.qk_dim + self.v_dim) * BF16_BYTES
         ring, split = (shard.cp, 1) if shard.cp_ring else (1, shard.cp)
         sizes = (heads // split, kv_heads // split, self.qk_dim, self.v_dim)
-        name = shard.kernels.attention
+        name, chunked = shard.kernels.attention, self.window_kind == "chunked"
         if name == "sdpa":  # its FlashAttention needs heads of one width
             name = "flash2" if self.qk_dim == self.v_dim else "efficient"
-        kernels = [Attention(each, *sizes, False, self.window, self.chunked, ring, name) for each in shard.batch]
+        kernels = [Attention(each, *sizes, False, self.window, chunked, ring, name) for each in shard.batch]
         forward: tuple[Task, ...] = tuple(kernels)
         backward: tuple[Task, ...] = tuple(kernel._replace(backward=True) for kernel in kernels)
         if ring > 1:  # keys circle the ring, in backward with their gradients; partial results are merged at each turn

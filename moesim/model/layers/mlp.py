@@ -1,8 +1,12 @@
 """A dense MLP."""
 
-from dataclasses import dataclass
+from typing import ClassVar
 
+from pydantic import Field
+
+from moesim.base.schema import Count
 from moesim.model import eager
+from moesim.model.layers.part import Part
 from moesim.model.operators import Operator, Shard, activation, linear, norm, placed, residual_add
 
 
@@ -12,12 +16,17 @@ def mlp_norm(shard: Shard, hidden: int) -> Operator:
     return operator
 
 
-@dataclass(frozen=True)
-class Mlp:
-    hidden: int
-    width: int
-    gated: bool = True
-    name = "dense"
+class Mlp(Part):
+    """A dense MLP."""
+
+    kind: ClassVar[str] = "mlp"
+    modules: ClassVar[tuple[str, ...]] = ("mlp",)
+    width: Count = Field(le=2**22, description="Its inner width.")
+    gated: bool = Field(True, description="It has a gate (SwiGLU): three matrices, not two.")
+
+    @property
+    def name(self) -> str:
+        return "dense"
 
     def operators(self, shard: Shard) -> list[Operator]:
         first, last = mlp_norm(shard, self.hidden), residual_add(shard.residual_tokens, self.hidden)

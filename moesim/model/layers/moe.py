@@ -1,9 +1,11 @@
 """A router with its routed and shared experts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import ClassVar
 
 from moesim.model import eager
 from moesim.model.layers.mlp import Mlp, mlp_norm
+from moesim.model.layers.part import Part
 from moesim.model.layers.permutes import chunk_sorts, sort_routed_tokens, token_permutes
 from moesim.model.operators import (
     Operator,
@@ -12,6 +14,8 @@ from moesim.model.operators import (
     adds,
     chained,
     expert_linear,
+    gating,
+    linear,
     placed,
     residual_add,
     unfused,
@@ -22,9 +26,11 @@ from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory,
 ROUTER_LAUNCHES = 12
 
 
-@dataclass(frozen=True)
-class Moe:
-    hidden: int
+class Moe(Part):
+    """Made from the model's own fields, since its routing and placement hold for every layer."""
+
+    kind: ClassVar[str] = "moe"
+    modules: ClassVar[tuple[str, ...]] = ("moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts")
     experts: int
     top_k: int
     expert_width: int
@@ -32,7 +38,16 @@ class Moe:
     """Of all shared experts together."""
     gated: bool = True
     expert_bias: bool = False
-    name = "MoE"
+    latent_width: int = 0
+    zero_experts: int = 0
+
+    @property
+    def name(self) -> str:
+        return "MoE"
+
+    @property
+    def token_width(self) -> int:
+        return self.latent_width or self.hidden
 
     def operators(self, shard: Shard) -> list[Operator]:
         first = mlp_norm(shard, self.hidden)
@@ -41,24 +56,32 @@ class Moe:
 
     def mixture(self, shard: Shard) -> list[Operator]:
         """Without the norm and the residual."""
-        elements = shard.residual_tokens * self.hidden
+        elements = shard.residual_tokens * self.token_width
         before, after = [sort_routed_tokens(shard, shard.residual_tokens * self.top_k)], []
         if shard.sender_permutes:
             permute, *after = token_permutes(shard, (elements, 0), (elements * self.top_k, 0))
             before.append(permute)
+        if self.latent_width:
+            before.insert(0, linear(shard, "latent down", self.hidden, self.latent_width, None))
+            after.append(linear(shard, "latent up", self.latent_width, self.hidden, None))
+        if self.zero_experts:  # a token's own input, weighted, stands in for those of its experts that compute nothing
+            after.append(gating("zero experts", shard.residual_tokens * self.hidden, gate_share=0))
         routed = placed(self._on_receiver(shard), "experts", "moe")
         if shard.exchanges_tokens:  # backward mirrors forward: the combine's gradient travels as a dispatch
-            out, back = TokenExchange(self.hidden, shard.fp8_dispatch), TokenExchange(self.hidden, returns=True)
+            out, back = (
+                TokenExchange(self.token_width, shard.fp8_dispatch),
+                TokenExchange(self.token_width, returns=True),
+            )
             routed.insert(0, Operator("dispatch", (out,), (back,), segment="dispatch", scope="moe"))
             if shard.gathers_tokens and shard.sums_in_fp32:
-                out, back = out._replace(width=2 * self.hidden), back._replace(width=2 * self.hidden)
+                out, back = out._replace(width=2 * self.token_width), back._replace(width=2 * self.token_width)
             routed.append(Operator("combine", (back,), (out,), segment="combine", scope="moe"))
         inner = placed(before, "main", "moe_preprocess") + self._shared_experts(shard) + routed
         inner += placed(after, "tail", "moe")
         return [self._router(shard), *(operator.within("moe") for operator in inner)]
 
     def _router(self, shard: Shard) -> Operator:
-        tokens, hidden, experts = shard.residual_tokens, self.hidden, self.experts
+        tokens, hidden, experts = shard.residual_tokens, self.hidden, self.experts + self.zero_experts
         scores = gradients = Memory(6 * tokens * experts * FP32_BYTES, launches=ROUTER_LAUNCHES, eager=True)
         if "router" in shard.kernels.unfused:
             counts = eager.MOE[shard.kernels.moe_style].router
@@ -82,23 +105,24 @@ class Moe:
     def _shared_experts(self, shard: Shard) -> list[Operator]:
         if not self.shared_width:
             return []
-        shared = Mlp(self.hidden, self.shared_width, self.gated).projections(shard, "shared_experts", "shared expert")
+        mlp = Mlp.model_construct(hidden=self.hidden, width=self.shared_width, gated=self.gated)
+        shared = mlp.projections(shard, "shared_experts", "shared expert")
         if not shard.fp8 and not shard.fp32_router_input:
             shared[0].saved_bytes = 0  # the router keeps the same tensor
         return placed(shared, "shared", "moe_router")
 
     def _on_receiver(self, shard: Shard) -> list[Operator]:
         """The experts, inside the steps that bring their rows into order and take them back."""
-        operators, row = self._experts(shard), self.hidden * BF16_BYTES
-        arrived = self.hidden * shard.arrivals_per_row  # elements for each row
+        operators, row = self._experts(shard), self.token_width * BF16_BYTES
+        arrived = self.token_width * shard.arrivals_per_row  # elements for each row
         if shard.fp8 and shard.kernels.pads_fp8_rows and shard.kernels.experts != "fused":
             copy = Memory(0, 2 * row, launches=2)
             operators = [Operator("pad rows", (copy,), (copy,)), *operators, Operator("unpad rows", (copy,), (copy,))]
         if shard.receiver_permutes:
             first, last = (
-                chunk_sorts(shard, self.hidden)
+                chunk_sorts(shard, self.token_width)
                 if shard.sender_permutes
-                else token_permutes(shard, (0, arrived), (0, self.hidden))
+                else token_permutes(shard, (0, arrived), (0, self.token_width))
             )
             operators = [first, *operators, last]
         sum_bytes = FP32_BYTES if shard.sums_in_fp32 else BF16_BYTES
@@ -120,19 +144,19 @@ class Moe:
         outer_casts, inner_casts = not shard.fp8_dispatch, kernel != "fused"
         inner = (2 if self.gated else 1) * width
         separate = self.gated and not self.expert_bias and "experts" in shard.kernels.separate_projections
-        up = expert_linear(shard, "expert up", self.hidden, inner, outer_casts, inner_casts, 2 if separate else 1)
-        down = expert_linear(shard, "expert down", width, self.hidden, inner_casts, outer_casts)
+        up = expert_linear(shard, "expert up", self.token_width, inner, outer_casts, inner_casts, 2 if separate else 1)
+        down = expert_linear(shard, "expert down", width, self.token_width, inner_casts, outer_casts)
         act = self._activation(shard, width, separate)
         act.rerun_by, down.freed_by = ("moe_act",), ("moe_act",)
         operators = [up, act, down]
         if kernel == "loop":
             act.forward, act.backward, up.backward = map(_for_each_expert, (act.forward, act.backward, up.backward))
-            operators.append(unfused("join experts", eager.COPY, 0, self.hidden))
+            operators.append(unfused("join experts", eager.COPY, 0, self.token_width))
         if self.expert_bias and kernel != "fused":
             if shard.kernels.moe_style == "chunks":
-                operators.append(unfused("expert bias", eager.WEIGHTED_BIAS, 0, self.hidden))
+                operators.append(unfused("expert bias", eager.WEIGHTED_BIAS, 0, self.token_width))
             else:
-                operators.append(unfused("expert bias", eager.GATHERED_BIAS, 0, inner + self.hidden))
+                operators.append(unfused("expert bias", eager.GATHERED_BIAS, 0, inner + self.token_width))
         return operators
 
     def _activation(self, shard: Shard, width: int, separate: bool) -> Operator:

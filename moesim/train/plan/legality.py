@@ -6,6 +6,8 @@ from moesim.base.errors import InputError, divisors, suggest_multiple, suggest_n
 from moesim.cost.dispatch import DISPATCHERS
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
+from moesim.model.layers import KINDS
+from moesim.model.layers.moe import Moe
 from moesim.model.layout import AUTO, COUNT_ENDS, check_layout, is_layout_string, parse_layout, splits_evenly
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.fields import Plan
@@ -18,7 +20,8 @@ MAX_EXPERT_RANKS = 1024
 MAX_ROUTES = 2**20
 TOO_MANY_MICRO_BATCHES = "micro-batches stay within the limit"
 ATTENTION_GENERATIONS = {"flash3": ("hopper",), "flash4": ("hopper", "blackwell")}
-MOE_MODULES = ("moe", "moe_act", "moe_router", "moe_preprocess", "shared_experts")
+# A model without a dense MLP may still name it, as launch presets do.
+MODULES_OF_SOME_MODELS = frozenset(Moe.modules).union(*(kind.modules for kind in KINDS.values())) - {"mlp"}
 
 
 class IllegalPlan(InputError):
@@ -62,11 +65,13 @@ def check_degrees(plan: Plan, model: Model, gpus: int, slots: int = 0) -> None:
         fields = "ep" if plan.ep > 1 else "etp"
         if plan.ep * plan.etp > 1:
             raise _broken(fields, "plan.ep and plan.etp need a model with experts", "Set both to 1.")
-    _divides("tp", plan.tp, model.heads, "the attention heads", also=gpus)
-    if plan.tp % model.key_heads:
-        _divides("tp", plan.tp, model.key_heads, "the key-value heads", also=gpus)
+    for heads in (head_counts := model.head_counts):
+        if not heads.copied or plan.tp % heads.number:
+            _divides("tp", plan.tp, heads.number, heads.what, also=gpus)
     _divides("pp", plan.pp, gpus, "gpus")
-    _divides("tp", plan.tp, gpus // plan.pp, "gpus / pp", also=model.heads)
+    _divides(
+        "tp", plan.tp, gpus // plan.pp, "gpus / pp", also=gcd(*(each.number for each in head_counts if not each.copied))
+    )
     _divides("cp", plan.cp, gpus // (plan.pp * plan.tp), "gpus / (pp x tp)")
     _divides("etp", plan.etp, gpus // plan.pp, "gpus / pp", also=model.expert_width)
     _divides("ep", plan.ep, gpus // (plan.pp * plan.etp), "gpus / (pp x etp)", also=slots)
@@ -74,9 +79,11 @@ def check_degrees(plan: Plan, model: Model, gpus: int, slots: int = 0) -> None:
         raise _broken("ep etp", f"plan.ep x etp is over the limit of {MAX_EXPERT_RANKS}", "Lower it.")
     if plan.ep * model.experts > MAX_ROUTES:
         raise _broken("ep", f"plan.ep x experts is over the limit of {MAX_ROUTES:,}", "Lower ep.")
-    if plan.cp_comm == "a2a":
-        heads = max(model.key_heads // plan.tp, 1)
-        _divides("cp cp_comm", plan.cp, heads, "the key-value heads of a TP rank, as a2a needs")
+    for heads in head_counts:
+        if heads.split_by_cp == "always":
+            _divides("cp tp", plan.cp, max(heads.number // plan.tp, 1), f"{heads.what} of a TP rank")
+        elif heads.split_by_cp == plan.cp_comm:
+            _divides("cp cp_comm", plan.cp, max(heads.number // plan.tp, 1), f"{heads.what} of a TP rank, as a2a needs")
     pieces = lcm(2 * plan.cp if plan.cp > 1 else 1, plan.cp * plan.tp if plan.sequence_parallel else 1)
     if plan.seq_len % pieces:
         raise IllegalPlan(
@@ -235,4 +242,4 @@ def _check_options(plan: Plan, model: Model, topology: Topology) -> None:
 
 def modules_lacking(model: Model) -> set[str]:
     """Of those that `recompute` and `cuda_graphs` can name."""
-    return (set() if model.experts else set(MOE_MODULES)) | (set() if model.kv_lora_rank else {"mla_up_proj"})
+    return set(MODULES_OF_SOME_MODELS - model.modules)

@@ -95,7 +95,7 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
 
 def megatron_fuses_experts(model: Model, precision: str, etp: int) -> bool:
     """Whether Transformer Engine has a fused kernel for these experts."""
-    whole_tiles = model.hidden % FUSED_EXPERT_TILE == model.expert_width % FUSED_EXPERT_TILE == 0
+    whole_tiles = model.token_width % FUSED_EXPERT_TILE == model.expert_width % FUSED_EXPERT_TILE == 0
     return precision == "mxfp8" and etp == 1 and model.gated and whole_tiles
 
 
@@ -119,7 +119,7 @@ def graph_scopes(plan: Plan, model: Model, drops_tokens: bool) -> set[str]:
     """`plan.cuda_graphs`, with `on` spelled out as every module whose shapes are fixed."""
     if "on" not in plan.cuda_graphs:
         return set(plan.cuda_graphs)
-    dense = {"attn", "mlp"} if len(model.moe_layer_ids) < model.layers else {"attn"}
+    dense = {"attn", "mlp"} if "mlp" in model.modules else {"attn"}
     return dense | (set() if not model.experts else {"moe"} if drops_tokens else {"moe_router", "moe_preprocess"})
 
 
@@ -135,7 +135,7 @@ def _megatron_graphs(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[s
         yield "graphs moe only with an expert capacity, and then without moe_router"
     if "moe_preprocess" in scopes and ("moe_router" not in scopes or (drops_tokens and plan.dispatcher == "alltoall")):
         yield "graphs moe_preprocess only with moe_router, and not where alltoall drops tokens"
-    if "mlp" in scopes and len(model.moe_layer_ids) == model.layers:
+    if "mlp" in scopes and "mlp" not in model.modules:
         yield "graphs mlp only in a model with dense layers"
     if plan.a2a_overlap and scopes & {"moe", "mlp"}:
         yield "cannot graph moe or mlp under a2a_overlap"
@@ -153,7 +153,7 @@ def _fsdp_native(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Ite
         yield "needs cp to divide fsdp, and ep to divide fsdp x tp"
     if model.experts and plan.ep < plan.tp:
         yield "needs an ep of at least tp"
-    if model.key_heads % plan.tp:
+    if any(each.number % plan.tp for each in model.head_counts):
         yield "needs tp to divide the key-value heads"
     if plan.dispatcher != "alltoall" and plan.ep == 1:
         yield "needs expert parallelism for deepep and hybridep"
