@@ -13,7 +13,7 @@ from moesim.dashboard.portable import model_entry, named_files, topology_entry
 from moesim.dashboard.text import messages, plain
 from moesim.dashboard.visit import Visit, choices_of
 from moesim.hardware.topology import load_topology, topology_presets
-from moesim.model.config import model_from_config
+from moesim.model.families.read import model_from_config
 from moesim.model.load import load_model, model_presets
 from moesim.scenario.scenario import ScenarioFile
 from moesim.train.plan.defaults import complete_plan

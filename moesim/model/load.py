@@ -14,7 +14,7 @@ from moesim.base.errors import InputError, divisors, suggest_name, suggest_numbe
 from moesim.base.files import is_confined, locate
 from moesim.base.schema import Count, Record, parse, tidy_keys
 from moesim.model.architecture import Model
-from moesim.model.config import model_from_config
+from moesim.model.families.read import model_from_config
 from moesim.model.pattern import NAME
 
 ModelSource = Model | str | Path | Mapping[str, Any]

@@ -10,7 +10,7 @@ from moesim.dashboard.charts.step import memory
 from moesim.dashboard.link import to_link
 from moesim.dashboard.portable import model_entry
 from moesim.dashboard.visit import Visit
-from moesim.model.config import model_from_config
+from moesim.model.families.read import model_from_config
 from moesim.results.simulate import simulate
 from moesim.train.plan.fields import SWITCHES
 

@@ -20,7 +20,7 @@ from moesim.measure.router import RouterOptions
 from moesim.measure.suites.case import Case, chosen, ids_with, picks_per_expert, spaced
 from moesim.measure.transformer import Trainer, Transformer
 from moesim.model.architecture import Model
-from moesim.model.config import model_from_config
+from moesim.model.families.read import model_from_config
 
 SKEW = 0.5
 # Hidden, expert width, experts, top-k and tokens, after DeepSeek-V2-Lite, Qwen3-235B, DeepSeek-V3, Mixtral and Granite.

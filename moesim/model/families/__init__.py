@@ -1,0 +1,1 @@
+"""Reads a config.json as data, by its family. Nothing in it is executed."""
