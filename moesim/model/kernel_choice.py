@@ -27,6 +27,8 @@ class Kernels(NamedTuple):
     """Where queries, keys and values, or gate and up, are a GEMM each: in `dense` layers, in `experts`."""
     copies_qkv: bool = False
     """Out of their one projection, and their gradients back."""
+    sequence_first: bool = False
+    """Activations are laid out [sequence, batch, width]."""
     dtensor_tp: bool = False
     """TP is PyTorch's DTensor, and not Megatron's own layers."""
     pads_fp8_rows: bool = False

@@ -84,6 +84,26 @@ class Attention(NamedTuple):
         return scores * (self.qk_dim + self.v_dim) * (7 if self.backward else 2.5)
 
 
+ScanRule = Literal["gdn", "kda", "lightning", "ssd", "selective"]
+
+
+class Scan(NamedTuple):
+    """The kernels of a recurrent mixer's forward or backward pass, by their work. `scans` counts it from shapes."""
+
+    rule: ScanRule
+    bytes: float
+    """Moved by the kernels that take all chunks at once."""
+    walk_bytes: float
+    """Moved by those that take a sequence's chunks in order."""
+    walk_chunks: int
+    """That these take one after another."""
+    products: float
+    launches: int
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return 2 * self.products + (self.bytes + self.walk_bytes) * NOMINAL_FLOPS_PER_HBM_BYTE
+
+
 class Memory(NamedTuple):
     """Memory-bound kernels that move `bytes`, and `row_bytes` more for each expert row."""
 
@@ -122,5 +142,5 @@ class TokenExchange(NamedTuple):
     returns: bool = False
 
 
-Kernel = Gemm | GroupedGemm | Attention | Memory
+Kernel = Gemm | GroupedGemm | Attention | Scan | Memory
 Task = Kernel | Collective | TokenExchange

@@ -54,8 +54,9 @@ class Software(NamedTuple):
     moe_style: Literal["chunks", "indexing", "scatter"] = "indexing"
     separate_projections: tuple[str, ...] = ()
     copies_qkv: bool = False
+    sequence_first: bool = False
     dtensor_tp: bool = False
-    """All four as in `Kernels`."""
+    """All five as in `Kernels`."""
     stacks_experts: bool = True
     """A loop over experts takes slices of one parameter."""
     sums_in_fp32: bool = False

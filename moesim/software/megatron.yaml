@@ -2,10 +2,10 @@
 runs:
   schedules: [1f1b, interleaved]
   dispatchers: [alltoall, allgather, deepep, hybridep]
-  recompute: [full, core_attn, layernorm, mla_up_proj, moe_act, mlp, moe, shared_experts]
+  recompute: [full, core_attn, layernorm, mla_up_proj, moe_act, mlp, moe, shared_experts, gdn]
   precisions: [bf16, fp8, fp8-blockwise, mxfp8]
   zero_stages: [0, 1, 2, 3]
-  cuda_graphs: ["on", full_iteration, attn, mlp, moe, moe_router, moe_preprocess]
+  cuda_graphs: ["on", full_iteration, attn, mamba, mlp, moe, moe_router, moe_preprocess]
   rank_orders: [tp-cp-ep-dp-pp, tp-cp-ep-pp-dp]
   a2a_overlap: true
   shared_expert_overlap: true
@@ -35,6 +35,7 @@ behaviour:
   grouped_gemm: streams
   moe_style: chunks
   copies_qkv: true
+  sequence_first: true
   stacks_experts: false
   sums_in_fp32: true
   plain_loss: vocab_parallel

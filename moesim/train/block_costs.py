@@ -22,7 +22,7 @@ from moesim.train.recompute import recomputation
 
 PHASES = ("F", "R", "B", "W")
 GRAPH_REPLAY_LAUNCHES = 3
-_LAYER_SCOPES = ("attn", "mlp", "moe_router", "moe_preprocess", "moe")
+_LAYER_SCOPES = ("attn", "mamba", "mlp", "moe_router", "moe_preprocess", "moe")
 
 
 class Host(NamedTuple):

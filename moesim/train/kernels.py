@@ -27,6 +27,7 @@ def kernels_of(plan: Plan, generation: str) -> Kernels:
         moe_style=software.moe_style,
         separate_projections=software.separate_projections,
         copies_qkv=software.copies_qkv,
+        sequence_first=software.sequence_first,
         dtensor_tp=software.dtensor_tp,
         pads_fp8_rows=software.pads_fp8_rows,
         weight_copy_bytes=_weight_copy_bytes(plan),

@@ -36,6 +36,7 @@ def predictions(path, **options):
         "gemm_by_gpu",
         "prefill_attention",
         "fp8_casts",
+        "scans",
         "collectives",
         "dispatch",
         "runs",

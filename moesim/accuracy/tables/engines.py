@@ -7,6 +7,7 @@ from moesim.accuracy.tables.kind import TableKind, direct
 from moesim.base.schema import AnyCase, Count, CountOrZero, Record
 from moesim.cost.limits import US
 from moesim.hardware.topology import Topology
+from moesim.model.scans import ScanShape
 from moesim.model.tasks import BF16_BYTES, Attention, Gemm, Memory, Sequences
 
 TRAINING_TOKENS = 1024
@@ -88,6 +89,20 @@ def _prefill(row: PrefillRow, topology: Topology) -> dict[str, float]:
     return {"time_us": seconds / US}
 
 
+class ScanRow(Record):
+    rule: Annotated[Literal["gdn", "kda"], AnyCase]
+    heads: Count
+    head_dim: Count
+    v_head_dim: Count
+    batch: Count
+    seq_len: Count
+
+
+def _scan(row: ScanRow, topology: Topology) -> dict[str, float]:
+    shape = ScanShape(row.rule, row.heads, row.heads, row.head_dim, row.v_head_dim)
+    return {"time_us": gpu_of(topology).scan_s(shape.kernels(Sequences(row.batch, row.seq_len, row.seq_len))) / US}
+
+
 KINDS = (
     TableKind("fp8_casts", CastRow, ("time_us",), direct(_cast), group=lambda row: row.columns, noise=0.1),
     TableKind(
@@ -109,4 +124,5 @@ KINDS = (
         section=lambda row: row.section,
         noise=0.04,
     ),
+    TableKind("scans", ScanRow, ("time_us",), direct(_scan), group=lambda row: row.seq_len, noise=0.1),
 )

@@ -113,6 +113,18 @@ flex_backward_speed: {unit: ratio, range: [0.05, 1.5], prior: 0.65, about: FlexA
 efficient_speed: {unit: ratio, range: [0.05, 1.5], prior: 0.55, about: PyTorch's memory-efficient kernel}
 efficient_backward_speed: {unit: ratio, range: [0.05, 1.5], prior: 0.38, about: PyTorch's memory-efficient kernel in backward}
 
+# The scans of recurrent mixers. Tables time only their forward kernels, and none of Mamba's.
+gdn_gb_per_sm_s: {unit: GB/s on one SM, range: [2, 200], prior: 30, fit: {scans: [all]},
+  about: Traffic of the chunk kernels of Gated DeltaNet and of lightning attention}
+kda_gb_per_sm_s: {unit: GB/s on one SM, range: [2, 200], prior: 20, fit: {scans: [all]},
+  about: Traffic of KDA's chunk kernels}
+scan_chunk_us: {unit: us, range: [0.05, 20], prior: 1.3, fit: {scans: [all]},
+  about: Carrying a state over one chunk while SMs are idle}
+ssd_gb_per_sm_s: {unit: GB/s on one SM, range: [2, 200], prior: 24, fit: {runs: [all]},
+  about: Traffic of Mamba-2's chunk kernels; the prior lies between those of fla's similar Triton kernels}
+selective_scan_ps: {unit: ps an element of the state on one SM, range: [10, 2000], prior: 100, by_scope: {ampere: 220},
+  about: The first Mamba's scan at about 20 FP32 instructions an element}
+
 # What an inference engine adds to the kernel in prefill_attention.csv. No training step uses these.
 engine_call_us: {unit: us, range: [0.1, 200], prior: 5, fit: {prefill_attention: [all]},
   about: The small kernels around an engine's attention}

@@ -24,9 +24,19 @@ else:  # their own tables name them
     ScheduleName, DispatcherName, FrameworkName = (Literal[*names] for names in (SCHEDULES, DISPATCHERS, FRAMEWORKS))
 StatePrecision = Literal["fp32", "bf16"]
 Recompute = Literal[
-    "none", "full", "selective", "core_attn", "layernorm", "mla_up_proj", "moe_act", "mlp", "moe", "shared_experts"
+    "none",
+    "full",
+    "selective",
+    "core_attn",
+    "layernorm",
+    "mla_up_proj",
+    "moe_act",
+    "mlp",
+    "moe",
+    "shared_experts",
+    "gdn",
 ]
-GraphScope = Literal["none", "on", "full_iteration", "attn", "mlp", "moe", "moe_router", "moe_preprocess"]
+GraphScope = Literal["none", "on", "full_iteration", "attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess"]
 AttentionKernel = Literal["cudnn", "flash2", "flash3", "flash4", "flex", "sdpa"]
 Unfused = Literal["none", "norm", "rope", "mla_rope", "activation", "router", "cast", "upcast"]
 SWITCHES = (

@@ -119,7 +119,7 @@ def graph_scopes(plan: Plan, model: Model, drops_tokens: bool) -> set[str]:
     """`plan.cuda_graphs`, with `on` spelled out as every module whose shapes are fixed."""
     if "on" not in plan.cuda_graphs:
         return set(plan.cuda_graphs)
-    dense = {"attn", "mlp"} if "mlp" in model.modules else {"attn"}
+    dense = {"attn"} | ({"mlp", "mamba"} & model.modules)
     return dense | (set() if not model.experts else {"moe"} if drops_tokens else {"moe_router", "moe_preprocess"})
 
 
