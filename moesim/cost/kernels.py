@@ -6,9 +6,10 @@ from moesim.cost.attention import AttentionModel
 from moesim.cost.gemm import NO_EXPERTS, ExpertRows, GemmModel
 from moesim.cost.limits import US, Seconds
 from moesim.cost.scan import ScanModel
+from moesim.cost.sparse_attention import SparseAttentionModel
 from moesim.hardware.constants import Constants
 from moesim.hardware.topology import Topology
-from moesim.model.tasks import Attention, Gemm, GroupedGemm, Kernel, Memory, Scan
+from moesim.model.tasks import Attention, Gemm, GroupedGemm, IndexScores, Kernel, Memory, Scan, SparseAttention
 
 GEMM_LAUNCHES = 2  # a library call costs the host about twice a plain kernel
 ATTENTION_LAUNCHES = 4
@@ -31,6 +32,7 @@ class Gpu:
         gemms = GemmModel(topology, constants)
         self.gemms_s, self.grouped_gemm_s = gemms.gemms_s, gemms.grouped_gemm_s
         self.attention_s = AttentionModel(topology, constants).attention_s
+        self.sparse = SparseAttentionModel(topology, constants)
         self.scan_s = ScanModel(topology, constants).scan_s
 
     def price(self, kernel: Kernel, load: ExpertRows = NO_EXPERTS) -> KernelPrice:
@@ -51,6 +53,10 @@ class Gpu:
                 return KernelPrice(self.attention_s(kernel), host_us, "attention")
             case Scan():
                 return KernelPrice(self.scan_s(kernel), kernel.launches * c.launch_us, "attention")
+            case SparseAttention():
+                return KernelPrice(self.sparse.attention_s(kernel), ATTENTION_LAUNCHES * c.launch_us, "attention")
+            case IndexScores():
+                return KernelPrice(self.sparse.indexer_s(kernel), ATTENTION_LAUNCHES * c.launch_us, "attention")
             case Memory():
                 separate = load.experts * kernel.expert_launches
                 seconds = self.memory_s(kernel, load) + separate * c.expert_kernel_us * US

@@ -33,6 +33,7 @@ class Model(Record):
     name: str = Field("custom", description="Shown in reports.")
     layers: Count = Field(le=MAX_LAYERS, description="Decoder layers, without MTP.")
     hidden: Count = Field(le=2**18, description="Width of the residual stream.")
+    residual_streams: Count = Field(1, le=16, description="Residual streams, which hyper-connections (mHC) mix.")
     vocab: Count = Field(le=2**24, description="Rows of the embedding.")
     tied_embeddings: bool = Field(False, description="The output head shares the embedding's weights.")
     mtp_layers: CountOrZero = Field(0, le=8, description="Multi-token prediction layers.")
@@ -184,6 +185,11 @@ class Model(Record):
         return self.shared_experts * (self.shared_width or self.expert_width)
 
     @property
+    def residual_width(self) -> int:
+        """Of what passes from layer to layer."""
+        return self.residual_streams * self.hidden
+
+    @property
     def token_width(self) -> int:
         """At which tokens travel to their experts."""
         return self.latent_width or self.hidden
@@ -199,7 +205,7 @@ class Model(Record):
     @property
     def modules(self) -> frozenset[str]:
         """Of those that `recompute` and `cuda_graphs` can name only in some models."""
-        return structure_of(self).modules
+        return structure_of(self).modules | ({"mhc"} if self.residual_streams > 1 else set())
 
     @property
     def used_parts(self) -> tuple[Part, ...]:

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from moesim.model import eager
 from moesim.model.architecture import Model
 from moesim.model.kernel_choice import Checkpointing
+from moesim.model.layers.hyper_connections import Streams
 from moesim.model.operators import Operator, Shard, linear, norm, unfused
 from moesim.model.structure import Layer
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory
@@ -51,7 +52,7 @@ def model_blocks(model: Model, shard: Shard) -> tuple[Block, ...]:
     layers = model.decoder_layers()
     blocks = {layer: _layer(model, shard, layer) for layer in dict.fromkeys(layers)}
     lookup = replace(_embedding(model, shard), parameters=model.extra_embedding_parameters // shard.tp)
-    embedding = Block("embedding", (lookup,), is_layer=False)
+    embedding = Block("embedding", (lookup, *_streams(model, shard).expand()), is_layer=False)
     return (embedding, *(blocks[layer] for layer in layers), *_mtp_blocks(model, shard), _loss(model, shard))
 
 
@@ -60,10 +61,14 @@ def table_parameters(model: Model, tp: int) -> int:
     return -(-model.vocab // tp) * model.hidden
 
 
+def _streams(model: Model, shard: Shard) -> Streams:
+    return Streams(shard, model.residual_streams, model.hidden)
+
+
 def _layer(model: Model, shard: Shard, layer: Layer) -> Block:
     name = " ".join(each.name for each in layer if each.name) or "attention"
-    operators = tuple(operator for each in layer for operator in each.operators(shard))
-    input_bytes = shard.residual_tokens * model.hidden * BF16_BYTES
+    operators = _streams(model, shard).around([each.operators(shard) for each in layer])
+    input_bytes = shard.residual_tokens * model.residual_width * BF16_BYTES
     even_rows = shard.residual_tokens * model.top_k * shard.etp
     return Block(f"{name} layer", operators, True, input_bytes, shard.kernels.checkpointing, even_rows)
 
@@ -83,7 +88,9 @@ def _mtp_blocks(model: Model, shard: Shard) -> tuple[Block, ...]:
     norms = [norm(shard, "MTP norm", shard.residual_tokens, model.hidden) for _ in range(3)]
     merge = linear(shard, "MTP projection", 2 * model.hidden, model.hidden, "column")
     block = _layer(model, shard, model.mtp_layer())
-    first = replace(block, name="MTP layer", operators=(*norms, _embedding(model, shard), merge, *block.operators))
+    streams = _streams(model, shard)
+    operators = (*norms, _embedding(model, shard), merge, *streams.further_mtp_inputs(), *block.operators)
+    first = replace(block, name="MTP layer", operators=(*operators, *streams.contract(after=operators[-1])))
     again = (
         replace(first, operators=tuple(replace(op, parameters=0) for op in first.operators))
         if model.tied_mtp
@@ -93,7 +100,7 @@ def _mtp_blocks(model: Model, shard: Shard) -> tuple[Block, ...]:
 
 
 def _loss(model: Model, shard: Shard) -> Block:
-    operators = [norm(shard, "final norm", shard.residual_tokens, model.hidden)]
+    operators = [*_streams(model, shard).contract(), norm(shard, "final norm", shard.residual_tokens, model.hidden)]
     for _ in range(1 + model.mtp_layers):  # each MTP depth runs the same head again
         head = linear(shard, "output head", model.hidden, model.vocab, "column", precision="bf16")
         logits = next(kernel.m * kernel.n for kernel in head.forward if isinstance(kernel, Gemm))

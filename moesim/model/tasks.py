@@ -104,6 +104,41 @@ class Scan(NamedTuple):
         return 2 * self.products + (self.bytes + self.walk_bytes) * NOMINAL_FLOPS_PER_HBM_BYTE
 
 
+class SparseAttention(NamedTuple):
+    """Each query attends to its own list of keys. Without values, it gives only the scores of those keys."""
+
+    queries: int
+    keys_per_query: float
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int
+    block: int = 1
+    """Neighbouring keys that are listed together."""
+    values_in_keys: bool = False
+    backward: bool = False
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        scores = self.queries * self.heads * self.keys_per_query
+        return scores * (self.qk_dim + self.v_dim) * (12 if self.backward else 3)
+
+
+class IndexScores(NamedTuple):
+    """Narrow heads score every earlier key. Their scores make `lists` rankings, of which the top is taken."""
+
+    queries: int
+    keys_per_query: float
+    selected: float
+    heads: int
+    dim: int
+    lists: int = 1
+    block: int = 1
+    """Neighbouring keys that are ranked by their best score."""
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return 3 * self.queries * self.keys_per_query * self.heads * self.dim
+
+
 class Memory(NamedTuple):
     """Memory-bound kernels that move `bytes`, and `row_bytes` more for each expert row."""
 
@@ -142,5 +177,5 @@ class TokenExchange(NamedTuple):
     returns: bool = False
 
 
-Kernel = Gemm | GroupedGemm | Attention | Scan | Memory
+Kernel = Gemm | GroupedGemm | Attention | SparseAttention | IndexScores | Scan | Memory
 Task = Kernel | Collective | TokenExchange

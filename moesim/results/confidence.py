@@ -54,6 +54,7 @@ def traits_of(job: Job) -> dict[str, float]:
         "TP across NVLink domains": plan.tp > job.wiring.gpus_per_domain,
         "a routing trace or synthetic policy": job.model.experts
         and (routing.trace or routing.policy not in ("natural", "young", "balanced")),
+        "hyper-connections": job.model.residual_streams > 1,
         "latent experts": job.model.latent_width,
         "zero-computation experts": job.model.zero_experts,
         "slowed parts": topology.slow,

@@ -33,7 +33,7 @@ USUAL_VP = (2, 3, 4, 6, 8, 12)
 MAX_VP = 24
 MAX_GROUPS = 200_000
 REASONS_SHOWN = 3
-CHEAP_MODULES = ("layernorm", "mla_up_proj", "moe_act")
+CHEAP_MODULES = ("layernorm", "mhc", "mla_up_proj", "moe_act")
 OVERLAPS = ((False, False), (False, True), (True, False))  # a2a_overlap, shared_expert_overlap
 SEARCHED = (
     *("tp", "cp", "ep", "etp", "micro_batch", "zero", "fsdp", "fsdp_reshard", "pp", "schedule", "vp"),
@@ -139,6 +139,7 @@ class Space:
         found = [names for size in range(len(cheap) + 1) for names in combinations(cheap, size)]
         if "mlp" in offered:
             found += [("mlp",), ("mla_up_proj", "mlp") if "mla_up_proj" in cheap else ("mlp",), (*cheap, "mlp")]
+            found = [names for names in found if not {"mhc", "mlp"} <= set(names)]
         if "moe" in offered:
             found += [tuple(name for name in offered if name in ("layernorm", "mla_up_proj", "mlp", "moe"))]
         found += [(name,) for name in ("selective", "full") if name in offered]

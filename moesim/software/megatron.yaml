@@ -2,7 +2,7 @@
 runs:
   schedules: [1f1b, interleaved]
   dispatchers: [alltoall, allgather, deepep, hybridep]
-  recompute: [full, core_attn, layernorm, mla_up_proj, moe_act, mlp, moe, shared_experts, gdn]
+  recompute: [full, core_attn, layernorm, mla_up_proj, moe_act, mlp, moe, shared_experts, gdn, mhc]
   precisions: [bf16, fp8, fp8-blockwise, mxfp8]
   zero_stages: [0, 1, 2, 3]
   cuda_graphs: ["on", full_iteration, attn, mamba, mlp, moe, moe_router, moe_preprocess]

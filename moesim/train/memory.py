@@ -49,7 +49,7 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
             layer_scratch, scratch, unrecomputed = scratch, scratch - plan.kept.bytes, unrecomputed - plan.kept.bytes
         scratch = np.maximum(scratch, plan.scratch.at(most_rows))
         unrecomputed = np.maximum(unrecomputed, plan.scratch.at(most_rows) - plan.restored.at(most_rows))
-    passing = 2 * job.plan.tokens_per_rank * job.model.hidden * BF16_BYTES  # the gradients that enter and leave a block
+    passing = 2 * job.plan.tokens_per_rank * job.model.residual_width * BF16_BYTES  # gradients into and out of a block
     deferred = np.maximum(deferred, kept)
     return StageMemory(kept, deferred, one_layer, scratch + passing, scratch - unrecomputed, layer_scratch + passing)
 

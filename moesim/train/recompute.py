@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 from moesim.model.blocks import Block
 from moesim.model.operators import Operator
-from moesim.model.tasks import BF16_BYTES, Attention, Collective, Gemm, GroupedGemm, Task, TokenExchange
+from moesim.model.tasks import (
+    BF16_BYTES,
+    Attention,
+    Collective,
+    Gemm,
+    GroupedGemm,
+    SparseAttention,
+    Task,
+    TokenExchange,
+)
 
 _PERMUTES = ("sort routed tokens", "permute", "group by expert", "group by rank", "unpermute")
 _ONLY_ADDED = ("mlp down", "shared expert down")  # to the residual, so backward never reads their results
@@ -100,7 +109,7 @@ def _selective(block: Block) -> tuple[list[Operator], Size]:
                     size += 0 if op.name in _ONLY_ADDED else task.m * task.n * task.output_bytes
                 case Gemm() if op.name != "router" and next(keeps_gemm):
                     size += task.m * task.n * BF16_BYTES
-                case Attention():
+                case Attention() | SparseAttention():
                     size += following.saved_bytes
                     break
                 case Collective(op="reduce_scatter", group="tp"):

@@ -31,7 +31,7 @@ def send_price(job: Job, pipeline: Pipeline, rank: int, to_rank: int) -> Price:
     """Of one micro-batch's activations, or their gradients."""
     link = Ring(1, 1, 0) if rank == to_rank else pipeline.links[min(rank, to_rank) if abs(rank - to_rank) == 1 else -1]
     pricer = job.shared.get(("sends", job.gpu, link), lambda: Pricer(job.gpu, job.network, {"pp": link}))
-    return pricer.price(Collective("sendrecv", "pp", job.plan.tokens_per_rank * job.model.hidden * BF16_BYTES))
+    return pricer.price(Collective("sendrecv", "pp", job.plan.tokens_per_rank * job.model.residual_width * BF16_BYTES))
 
 
 class Run:

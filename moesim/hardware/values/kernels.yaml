@@ -125,6 +125,15 @@ ssd_gb_per_sm_s: {unit: GB/s on one SM, range: [2, 200], prior: 24, fit: {runs: 
 selective_scan_ps: {unit: ps an element of the state on one SM, range: [10, 2000], prior: 100, by_scope: {ampere: 220},
   about: The first Mamba's scan at about 20 FP32 instructions an element}
 
+# Sparse attention, from the timings of single kernels in NVIDIA's AIConfigurator 0.12 on the H200 and B200: FlashMLA's
+# sparse forward, DeepGEMM's indexer scores (in FP8, so BF16's share is an estimate) and SGLang's top-k. None times backward.
+sparse_attention_efficiency: {unit: share of peak, range: [0.02, 1], prior: 0.65,
+  by_scope: {ampere: 0.5, ada: 0.45, blackwell: 0.54, cdna3: 0.3, cdna4: 0.33}, about: Rate of the products over listed keys}
+sparse_attention_backward_speed: {unit: ratio, range: [0.1, 2], prior: 0.8, fit: {runs: [all]},
+  about: Backward against its products at forward's rate and its scattered sums at HBM's}
+indexer_efficiency: {unit: share of peak, range: [0.02, 1], prior: 0.6, about: Rate of an indexer's scores}
+indexer_top_k_passes: {unit: passes, range: [1, 20], prior: 4, about: Reads of the scores to find the best}
+
 # What an inference engine adds to the kernel in prefill_attention.csv. No training step uses these.
 engine_call_us: {unit: us, range: [0.1, 200], prior: 5, fit: {prefill_attention: [all]},
   about: The small kernels around an engine's attention}

@@ -35,6 +35,7 @@ Recompute = Literal[
     "moe",
     "shared_experts",
     "gdn",
+    "mhc",
 ]
 GraphScope = Literal["none", "on", "full_iteration", "attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess"]
 AttentionKernel = Literal["cudnn", "flash2", "flash3", "flash4", "flex", "sdpa"]

@@ -21,7 +21,7 @@ MAX_ROUTES = 2**20
 TOO_MANY_MICRO_BATCHES = "micro-batches stay within the limit"
 ATTENTION_GENERATIONS = {"flash3": ("hopper",), "flash4": ("hopper", "blackwell")}
 # A model without a dense MLP may still name it, as launch presets do.
-MODULES_OF_SOME_MODELS = frozenset(Moe.modules).union(*(kind.modules for kind in KINDS.values())) - {"mlp"}
+MODULES_OF_SOME_MODELS = frozenset((*Moe.modules, "mhc")).union(*(kind.modules for kind in KINDS.values())) - {"mlp"}
 
 
 class IllegalPlan(InputError):

@@ -68,6 +68,10 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         yield "needs expert parallelism for deepep and hybridep"
     if plan.dispatcher == "hybridep" and plan.release < "2025-10":
         yield "has no hybridep in releases before 2025-10"
+    if {"mhc", "mlp"} <= set(plan.recompute):
+        yield "cannot recompute both mhc and mlp"
+    if plan.tp > 1 and any(part.kind == "compressed_attention" for part in model.used_parts):
+        yield "has no tensor parallelism for compressed attention"
     if model.expert_bias and plan.etp > 1:
         yield "has no expert tensor parallelism for experts with biases"
     if model.v_dim != model.qk_dim and not model.kv_lora_rank:
