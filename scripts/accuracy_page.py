@@ -62,7 +62,7 @@ def _run_scores(runs: list[dict], validation: Validation) -> str:
 
 
 def _intervals(runs: list[dict]) -> str:
-    low, high = np.array(cross_validated_intervals(runs)).T
+    low, high = cross_validated_intervals(runs).T
     real = np.array([1 / (1 + run["error"]["step_time_s"]) for run in runs])
     rows = []
     for section in ("field", "cluster", "one-node"):
@@ -141,9 +141,7 @@ def write_page(cross_validated: list[dict], validation: Validation) -> None:
             ran=memory["ran"],
             false_alarms=len(memory["false_alarms"]),
             in_order=f"{sum(pairs)} of {len(pairs)} ({np.mean(pairs):.0%})",
-            **interval["widths"],
-            below=interval["below"],
-            above=interval["above"],
+            **{name: f"{width:.2f} | {interval['above'][name]:.2f}" for name, width in interval["below"].items()},
             intervals=_intervals(timed),
             least_documents=min(map(len, read_document(ROOT / "validation/constant-documents.yaml").values())),
             run_constants=len(shipped_free("runs")),

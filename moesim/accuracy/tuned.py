@@ -9,7 +9,7 @@ from moesim.base.errors import InputError, divisors
 from moesim.model.layout import COUNT_ENDS, format_layout, is_layout_string
 from moesim.scenario.scenario import Scenario
 from moesim.software.frameworks import FRAMEWORKS, is_before, release_of
-from moesim.train.plan.fields import Plan
+from moesim.train.plan.fields import SWITCHES, Plan
 from moesim.train.plan.support import unsupported
 from moesim.train.shared import Shared
 from moesim.train.step import Step, prepare
@@ -35,6 +35,13 @@ _RECOMPUTE = (
 
 
 def tuned_step(scenario: Scenario, shared: Shared) -> Step:
+    """A benchmark's software is known, so every switch counts as given."""
+    plan = _fastest(scenario, shared).job.plan
+    given = {name: getattr(plan, name) for name in (*plan.model_fields_set, *SWITCHES)}
+    return prepare(scenario.with_plan(scenario.plan.replace(**given)), shared)
+
+
+def _fastest(scenario: Scenario, shared: Shared) -> Step:
     """The fastest way to fill the open cells that fits and that the framework can run, saving no more than it must."""
     steps: list[tuple[int, Step]] = []
     first_error, fewest = None, inf

@@ -15,6 +15,7 @@ from moesim.train.plan.rank_order import USUAL_ORDER
 from moesim.train.step import Step
 
 CONFIDENCE_FILE = FOLDER / "confidence.yaml"
+SIDES = ("below", "above")
 # Judgements, not fits: what each unmeasured thing adds, in quadrature, to the interval's half-width in logarithms;
 # and what is left of a doubt once the user has measured the constant behind it.
 UNMEASURED_GENERATION = 0.3
@@ -103,9 +104,12 @@ def exposures_of(step: Step, breakdown_s: Mapping[str, float]) -> dict[str, floa
     }
 
 
+def width_of(widths: Mapping[str, float], exposures: Mapping[str, float]) -> float:
+    return hypot(*(widths[name] * exposure for name, exposure in exposures.items()))
+
+
 def interval_of(step: Step, breakdown_s: Mapping[str, float]) -> tuple[float, float]:
     """The 90% interval. Real jobs go wrong more often than right, so it reaches further up than down."""
-    known, (unmeasured, _) = published(), unmeasured_of(step.job)
-    width = hypot(*(known["widths"][name] * each for name, each in exposures_of(step, breakdown_s).items()))
-    below, above = (hypot(known[side] * width, *unmeasured) for side in ("below", "above"))
+    exposures, (unmeasured, _) = exposures_of(step, breakdown_s), unmeasured_of(step.job)
+    below, above = (hypot(width_of(published()[side], exposures), *unmeasured) for side in SIDES)
     return step.seconds / exp(below), step.seconds * exp(above)

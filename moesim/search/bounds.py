@@ -175,7 +175,7 @@ class Bounds:
         space, (tp, cp, ep, etp, size) = self.space, group.shape
         sharding = (job.plan.scatters_every_micro_batch, job.plan.gathers_every_micro_batch)
         attention = (tp, cp, size, place.tp, place.cp, sharding)
-        tokens = (job.batch, etp, place.etp, place.ep_groups, job.wiring, job.grid.group_size) if routed else ep > 1
+        tokens = (job.batch, etp, place.etp, place.ep_groups, job.wiring) if routed else ep > 1
         if (key := ("totals", attention, tokens)) in self._known:
             return self._known[key]
 
@@ -194,7 +194,7 @@ class Bounds:
         times_s = np.array([[each.times_s for each in dense]] * len(space.overlaps))
         sm_loss, rows, jitter = np.zeros(times_s.shape[:2]), 0.0, 0.0
         if routed:
-            jitter = rank_jitter(job.constants, job.grid.group_size)
+            jitter = rank_jitter(job.constants, job.gpus)
         if routed and space.model.experts:
             times_s += [priced(("experts",), (tokens, sharding, name), name).times_s for name in names]
             rows = np.atleast_2d(job.expert_rows.rows).mean(1).min()

@@ -256,9 +256,9 @@ class Job:
             host = host_of(self.plan, self.constants, drops, bool(self.padded_rows), self._proxy_trips)
             tokens = (self._routed, self.plan.dispatcher, self.dispatcher_sms) if routed else None
             # Equal shards give the same block objects, so the last block stands for them all.
-            key = ("costs", self.gpu, self.wiring, self.blocks[-1], group, self.grid.group_size, host, tokens)
+            key = ("costs", self.gpu, self.wiring, self.blocks[-1], group, self.gpus, host, tokens)
             self._costs[group, routed] = self.shared.get(
-                key, lambda: BlockCosts(self._pricer(group, routed), host, self.grid.group_size, group.slowdown)
+                key, lambda: BlockCosts(self._pricer(group, routed), host, self.gpus, group.slowdown)
             )
         return self._costs[group, routed]
 

@@ -96,14 +96,13 @@ def test_the_interval_narrows_with_each_thing_that_is_known():
 def test_an_interval_is_recovered_from_errors_of_known_widths():
     rng = np.random.default_rng(0)
     exposures = rng.uniform(size=2000)
-    misses = rng.laplace(scale=np.hypot(0.03, 0.2 * exposures))
+    misses = rng.normal(scale=np.hypot(0.1, 0.3 * exposures))
     runs = [
-        {"exposures": {"always": 1, "host": exposure}, "error": {"step_time_s": np.expm1(-miss)}}
+        {"document": "one", "exposures": {"always": 1, "host": exposure}, "error": {"step_time_s": np.expm1(-miss)}}
         for exposure, miss in zip(exposures, misses, strict=True)
     ]
-    found = fit_interval(runs)
-    assert found["widths"] == pytest.approx({"always": 0.03, "host": 0.2}, rel=0.2)
-    assert [found["below"], found["above"]] == pytest.approx([np.log(10)] * 2, rel=0.1)
+    for side in fit_interval(runs).values():
+        assert side == pytest.approx({"always": 1.645 * 0.1, "host": 1.645 * 0.3}, rel=0.15)
 
 
 @pytest.mark.parametrize(

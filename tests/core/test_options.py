@@ -48,7 +48,8 @@ CASES = {
     "plan.release": ("2024", {}), "plan.rank_order": ("tp-cp-dp-ep-pp", {"plan.ep": 8}),
 
     "model.pattern": ("attention+moe, moe", {}), "model.mtp_pattern": ("attention", {"model.mtp_layers": 1}),
-    "model.parts": ({"extra": {"kind": "mlp", "width": 64}}, TWO_MLPS), "model.tied_mtp": (True, {"model.mtp_layers": 2}),
+    "model.parts": ({"extra": {"kind": "mlp", "width": 64}}, TWO_MLPS),
+    "model.tied_mtp": (True, {"model.mtp_layers": 2}),
     "model.extra_embedding_parameters": (10**8, {}), "model.output_gate": (True, {}), "model.sinks": (True, {}),
     "model.latent_width": (512, {}), "model.zero_experts": (32, {}),
     "model.name": ("mine", {}), "model.layers": (8, {}), "model.hidden": (1024, {}), "model.vocab": (1000, {}),

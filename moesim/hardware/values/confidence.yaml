@@ -1,30 +1,65 @@
 # Written by scripts/refit.py.
-widths: {kernels: 0.1, software: 0.2, host: 0.3, network: 0.5, routing: 1}
-below: 1
-above: 1
+below:
+  kernels: 0.17
+  software: 0.2
+  host: 0.19
+  network: 0.22
+  routing: 0.29
+above:
+  kernels: 0.18
+  software: 0.45
+  host: 0.23
+  network: 1
+  routing: 0.25
 measured:
+- TP overlap with experts
+- ZeRO stage 1
+- ZeRO stage 3
+- ampere GPUs
 - attention layers
+- 'attention_kernel: cudnn'
+- 'attention_kernel: flash2'
+- 'attention_kernel: flex'
+- 'attention_kernel: sdpa'
+- blackwell GPUs
+- cdna3 GPUs
+- efa between nodes
+- expert tensor parallelism
+- 'expert_kernel: fused'
+- 'expert_kernel: grouped'
+- experts without expert parallelism
+- hopper GPUs
+- infiniband between nodes
+- 'loss_kernel: chunked'
+- 'loss_kernel: fused'
+- 'loss_kernel: plain'
 - mla layers
 - mlp layers
 - moe layers
-- ZeRO stage 1
-- ZeRO stage 3
-- blackwell GPUs
-- hopper GPUs
+- shared-expert overlap
 - the 1f1b schedule
+- the a800
+- the allgather dispatcher
 - the alltoall dispatcher
 - the automodel framework with experts
+- the aws-p5
+- the aws-p6-b300
 - the b200
+- the b300
 - the deepep dispatcher
 - the deepseek framework with experts
 - the dualpipe schedule
 - the gb200-nvl72
 - the gb300-nvl72
+- the gh200
 - the h100
+- the h100-96gb
 - the h200
 - the h800
 - the hybridep dispatcher
 - the interleaved schedule
 - the megatron framework
 - the megatron framework with experts
+- the mi300x
 - the torchtitan framework
+- the torchtitan framework with experts

@@ -14,7 +14,7 @@ checkpoint_us: {unit: us, range: [1, 3000], prior: 150, by_scope: {deepseek: 20,
 expert_launch_us: {unit: us, range: [0.01, 200], prior: 12,
   fit: {runs: [megatron]}, about: Host time for each expert of a grouped GEMM that launches one kernel for each}
 fp8_expert_launch_us: {unit: us, range: [0.01, 200], prior: 15,
-  fit: {runs: [megatron]}, about: Host time to quantise one expert's rows there}
+  about: Host time to quantise one expert's rows there}
 overlap_node_us: {unit: us, range: [0.01, 1000], prior: 20, by_scope: {megatron: 100},
   fit: {runs: [megatron]}, about: Host time to schedule one segment of an overlapped layer}
 host_serial_share: {unit: share, range: [0.01, 1], prior: 0.25, by_scope: {pytorch: 0.05}, fit: {runs: []},
@@ -61,7 +61,7 @@ overlapped_transfer_slowdown: {unit: ratio, range: [1, 2.5], prior: 1.15, by_sco
 tp_hidden_share: {unit: share, range: [0.05, 1], prior: 0.7, fit: {runs: []}, spread: 0.3,
   about: How much of an overlapped TP or CP transfer its kernel hides}
 rank_jitter: {unit: share, range: [0.0001, 0.2], prior: 0.01, by_scope: {pytorch: 0.0001}, fit: {runs: [all]},
-  about: Standard deviation of compute time between GPUs that wait for one another}
+  about: Standard deviation of compute time between the GPUs of a job which all wait for the slowest}
 
 runtime_reserve_gib: {unit: GiB, range: [0, 64], prior: 2.5, by_scope: {cpu: 0},
   about: Memory outside the allocator for the CUDA context and NCCL}
