@@ -37,14 +37,10 @@ attention_backward_passes: 6.733
 attention_wide_head_slowdown: 1.172
 ada.memory_kernel_speed: 0.8943
 blackwell.memory_kernel_speed: 0.9526
-<<<<<<< ours
-gb300-nvl72.power_headroom: 1.059
+gb300-nvl72.power_headroom: 1.057
 gdn_gb_per_sm_s: 30.03
 kda_gb_per_sm_s: 20.7
 scan_chunk_us: 2.067
-=======
-gb300-nvl72.power_headroom: 1.057
->>>>>>> theirs
 ampere.gemm_floor_us: 6.622
 blackwell.gemm_floor_us: 4.176
 ampere.gemm_bf16_sustained: 0.9599
