@@ -23,6 +23,12 @@ gpt-oss-120b: {base: gpt-oss-20b, layers: 36, experts: 128}
 granite-3.1-1b-a400m: {layers: 24, hidden: 1024, vocab: 49155, tied_embeddings: true, heads: 16, kv_heads: 8,
   dense_width: 512, experts: 32, top_k: 8, expert_width: 512}
 
+kimi-linear-48b-a3b: {layers: 27, hidden: 2304, vocab: 163840, heads: 32, head_dim: 192, v_head_dim: 128, kv_lora_rank: 512,
+  rope_dim: 64, dense_width: 9216, dense_layers: 1, experts: 256, top_k: 8, expert_width: 1024, shared_experts: 1,
+  score: sigmoid, parts: {kda: {kind: kda, heads: 32, decay_rank: 128, gate_rank: 128}},
+  pattern: [kda+moe*3, attention+moe, kda+moe*3, attention+moe, kda+moe*3, attention+moe, kda+moe*3, attention+moe,
+    kda+moe*3, attention+moe, kda+moe*3, attention+moe, kda+moe*2, attention+moe]}
+
 llama3-8b: {layers: 32, hidden: 4096, vocab: 128256, heads: 32, kv_heads: 8, dense_width: 14336}
 llama3-70b: {base: llama3-8b, layers: 80, hidden: 8192, heads: 64, dense_width: 28672}
 llama3-405b: {base: llama3-8b, layers: 126, hidden: 16384, heads: 128, dense_width: 53248}
@@ -34,6 +40,35 @@ llama4-maverick: {base: llama4-scout, qk_norm: false, experts: 128, dense_layers
 mixtral-8x7b: {layers: 32, hidden: 4096, vocab: 32000, heads: 32, kv_heads: 8, dense_width: 14336,
   experts: 8, top_k: 2, expert_width: 14336}
 mixtral-8x22b: {base: mixtral-8x7b, layers: 56, hidden: 6144, heads: 48, dense_width: 16384, expert_width: 16384}
+
+nemotron-3-nano-4b: {layers: 42, hidden: 3136, vocab: 131072, heads: 40, kv_heads: 8, head_dim: 128, gated: false,
+  dense_width: 12544, parts: {mamba: {kind: mamba2, heads: 96, head_dim: 80, groups: 8, chunk_size: 256}},
+  pattern: [mamba, mlp, mamba, mlp, mamba, mlp, mamba*2, mlp, mamba, mlp, mamba, attention, mlp, mamba, mlp, mamba,
+    attention, mlp, mamba, mlp, mamba, mlp, mamba, attention, mlp, mamba, mlp, mamba, mlp, mamba*2, attention, mlp,
+    mamba*2]}
+nemotron-3-nano: {layers: 52, hidden: 2688, vocab: 131072, heads: 32, kv_heads: 2, head_dim: 128, gated: false,
+  dense_width: 1856, experts: 128, top_k: 6, expert_width: 1856, shared_experts: 1, shared_width: 3712, score: sigmoid,
+  tied_mtp: true, mtp_pattern: attention+moe, parts: {mamba: {kind: mamba2, heads: 64, groups: 8}},
+  pattern: [mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe,
+    mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba,
+    attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe]}
+nemotron-3.5-lightning: {base: nemotron-3-nano, mtp_layers: 1}
+nemotron-3-super: {base: nemotron-3.5-lightning, layers: 88, hidden: 4096, dense_width: 2688, experts: 512, top_k: 22,
+  expert_width: 2688, latent_width: 1024, shared_width: 5376, parts: {mamba: {heads: 128}},
+  pattern: [mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba,
+    attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe,
+    mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba,
+    moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, moe,
+    mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe]}
+nemotron-3-ultra: {base: nemotron-3-super, layers: 108, hidden: 8192, heads: 64, dense_width: 5120, expert_width: 5120,
+  latent_width: 2048, shared_width: 10240, parts: {mamba: {heads: 256}},
+  pattern: [mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, attention, moe,
+    mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention,
+    moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe,
+    mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba,
+    moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe,
+    mamba, moe, mamba, moe, mamba, attention, moe, mamba, moe, mamba, moe, mamba, moe, mamba, attention, moe, mamba,
+    moe]}
 
 olmoe-1b-7b: {layers: 16, hidden: 2048, vocab: 50304, heads: 16, qk_norm: true, dense_width: 1024,
   experts: 64, top_k: 8, expert_width: 1024}
@@ -47,6 +82,13 @@ qwen3-32b: {base: qwen3-8b, layers: 64, hidden: 5120, heads: 64, head_dim: 128, 
 qwen3-30b-a3b: {layers: 48, hidden: 2048, vocab: 151936, heads: 32, kv_heads: 4, head_dim: 128, qk_norm: true,
   dense_width: 6144, experts: 128, top_k: 8, expert_width: 768}
 qwen3-235b-a22b: {base: qwen3-30b-a3b, layers: 94, hidden: 4096, heads: 64, dense_width: 12288, expert_width: 1536}
+qwen3-next-80b-a3b: {layers: 48, hidden: 2048, vocab: 151936, heads: 16, kv_heads: 2, head_dim: 256, qk_norm: true,
+  output_gate: true, dense_width: 5120, experts: 512, top_k: 10, expert_width: 512, shared_experts: 1, shared_width: 512,
+  pattern: [gdn+moe*3, attention+moe], parts: {gdn: {kind: gdn, heads: 32, key_heads: 16, v_head_dim: 128}}}
+qwen3.5-35b-a3b: {base: qwen3-next-80b-a3b, layers: 40, vocab: 248320, mtp_layers: 1, dense_width: 0, experts: 256, top_k: 8}
+qwen3.5-122b-a10b: {base: qwen3.5-35b-a3b, layers: 48, hidden: 3072, heads: 32, expert_width: 1024, shared_width: 1024,
+  parts: {gdn: {heads: 64}}}
+qwen3.5-397b-a17b: {base: qwen3.5-122b-a10b, layers: 60, hidden: 4096, experts: 512, top_k: 10}
 
 # Decoders in the style of two encoder-decoder papers, not copies of their models: plain MLPs, MoE in every other layer.
 gshard: {layers: 36, hidden: 1024, vocab: 64000, heads: 16, head_dim: 128, gated: false, dense_width: 8192,

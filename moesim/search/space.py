@@ -142,6 +142,8 @@ class Space:
             found = [names for names in found if not {"mhc", "mlp"} <= set(names)]
         if "moe" in offered:
             found += [tuple(name for name in offered if name in ("layernorm", "mla_up_proj", "mlp", "moe"))]
+        if "gdn" in offered:
+            found += [(*cheap, "gdn"), tuple(name for name in offered if name in ("layernorm", "mlp", "moe", "gdn"))]
         found += [(name,) for name in ("selective", "full") if name in offered]
         return list(dict.fromkeys(tuple(sorted(names)) for names in found))
 

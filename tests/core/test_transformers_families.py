@@ -25,6 +25,7 @@ SIZES = {
     "glm4_moe": {"head_dim": 128},
     "glm4v_moe": {"text_config": {"head_dim": 128}},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 16, "moe_topk": 2},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
 }
 UNREAD = ("diffusion_gemma", "jetmoe", "minicpm5_moe", "param2moe", "qwen3_omni_moe", "sarvam_moe")
 

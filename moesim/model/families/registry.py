@@ -1,8 +1,9 @@
 """Every family by its `model_type`, which a text decoder may follow with `_text`."""
 
-from moesim.model.families import plain
+from moesim.model.families import hybrid, plain
 from moesim.model.families.family import Family
 
 FAMILIES: dict[str, Family] = {
     **plain.FAMILIES,
+    **hybrid.FAMILIES,
 }
