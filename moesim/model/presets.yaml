@@ -9,12 +9,54 @@ deepseek-v2: {base: deepseek-v2-lite, layers: 60, hidden: 5120, heads: 128, q_lo
   experts: 160, expert_width: 1536, groups: 8, top_groups: 3}
 deepseek-v3: {base: deepseek-v2, layers: 61, hidden: 7168, vocab: 129280, dense_width: 18432, dense_layers: 3,
   experts: 256, top_k: 8, expert_width: 2048, shared_experts: 1, top_groups: 4, score: sigmoid, mtp_layers: 1}
+deepseek-v3.2: {layers: 61, hidden: 7168, vocab: 129280, dense_width: 18432, dense_layers: 3, mtp_layers: 1,
+  experts: 256, top_k: 8, expert_width: 2048, shared_experts: 1, groups: 8, top_groups: 4, score: sigmoid,
+  pattern: [sparse+moe], parts: {sparse: {kind: sparse_mla, heads: 128, head_dim: 192, v_head_dim: 128, rope_dim: 64,
+    kv_lora_rank: 512, q_lora_rank: 1536, index_top_k: 2048, index_heads: 64}}}
+deepseek-v4-flash: {layers: 43, hidden: 4096, residual_streams: 4, vocab: 129280, mtp_layers: 1,
+  experts: 256, top_k: 6, expert_width: 2048, shared_experts: 1, score: sigmoid, mtp_pattern: [window+moe],
+  pattern: [window+moe*2, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe,
+    csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe,
+    hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe,
+    csa+moe, hca+moe, csa+moe, hca+moe, csa+moe],
+  assumptions: ["the first 3 layers route by a hash of the token, and are given the same routing as the others"],
+  parts: {
+    window: {kind: compressed_attention, heads: 64, q_lora_rank: 1024, output_groups: 8, output_rank: 1024},
+    hca: {kind: compressed_attention, heads: 64, q_lora_rank: 1024, output_groups: 8, output_rank: 1024, ratio: 128},
+    csa: {kind: compressed_attention, heads: 64, q_lora_rank: 1024, output_groups: 8, output_rank: 1024, ratio: 4,
+      index_top_k: 512}}}
+deepseek-v4-pro: {base: deepseek-v4-flash, layers: 61, hidden: 7168, experts: 384, expert_width: 3072,
+  pattern: [hca+moe*2, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe,
+    csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe,
+    hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe,
+    csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe,
+    hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe, hca+moe, csa+moe],
+  parts: {
+    window: {kind: compressed_attention, heads: 128, q_lora_rank: 1536, output_groups: 16, output_rank: 1024},
+    hca: {kind: compressed_attention, heads: 128, q_lora_rank: 1536, output_groups: 16, output_rank: 1024, ratio: 128},
+    csa: {kind: compressed_attention, heads: 128, q_lora_rank: 1536, output_groups: 16, output_rank: 1024, ratio: 4,
+      index_top_k: 1024}}}
 moonlight-16b-a3b: {base: deepseek-v2-lite, vocab: 163840, dense_width: 11264, score: sigmoid}
 kimi-k2: {base: deepseek-v3, vocab: 163840, heads: 64, dense_layers: 1, experts: 384, groups: 1, top_groups: 1,
   mtp_layers: 0}
 
 glm-4.5-air: {layers: 46, hidden: 4096, vocab: 151552, heads: 96, kv_heads: 8, head_dim: 128, dense_width: 10944,
   dense_layers: 1, experts: 128, top_k: 8, expert_width: 1408, shared_experts: 1, score: sigmoid, mtp_layers: 1}
+glm-5: {layers: 78, hidden: 6144, vocab: 154880, dense_width: 12288, dense_layers: 3, mtp_layers: 1,
+  experts: 256, top_k: 8, expert_width: 2048, shared_experts: 1, score: sigmoid,
+  pattern: [sparse+moe], parts: {sparse: {kind: sparse_mla, heads: 64, head_dim: 256, v_head_dim: 256, rope_dim: 64,
+    kv_lora_rank: 512, q_lora_rank: 2048, index_top_k: 2048, index_heads: 32}}}
+glm-5.2: {base: glm-5, mtp_pattern: [sparse+moe],
+  pattern: [sparse+moe*3, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3,
+    sparse+moe, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe,
+    shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe,
+    shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3, sparse+moe,
+    shared+moe*3, sparse+moe, shared+moe*3, sparse+moe, shared+moe*3],
+  parts: {
+    sparse: {kind: sparse_mla, heads: 64, head_dim: 256, v_head_dim: 256, rope_dim: 64, kv_lora_rank: 512,
+      q_lora_rank: 2048, index_top_k: 2048, index_heads: 32},
+    shared: {kind: sparse_mla, heads: 64, head_dim: 256, v_head_dim: 256, rope_dim: 64, kv_lora_rank: 512,
+      q_lora_rank: 2048, index_top_k: 2048, index_heads: 0}}}
 
 gpt-oss-20b: {layers: 24, hidden: 2880, vocab: 201088, heads: 64, kv_heads: 8, head_dim: 64, window: 128,
   window_pattern: wf, dense_width: 2880, experts: 32, top_k: 4, expert_width: 2880, expert_bias: true, sinks: true}
