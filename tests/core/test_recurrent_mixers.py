@@ -79,9 +79,19 @@ def test_a_mixer_has_exactly_the_parameters_of_its_module(family):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "minimax", "nemotron_h", "jamba", "lfm2"])
-def test_a_mixer_has_the_flops_that_pytorch_counts(family):
-    """transformers' plain PyTorch runs a few of the chunks' products element by element, which are not counted."""
+@pytest.mark.parametrize(
+    ("family", "difference"),
+    [
+        ("qwen3_next", -32 * 64 * (128 + 64)),  # two products are triangular solves, which the counter skips
+        ("kimi_linear", -32 * 64 * 2 * 128),  # two products are not matrix products there either
+        ("nemotron_h", (128 - 8) * 128 * 128),  # scores are made for each head, and not once for each group
+        ("minimax", 0),
+        ("jamba", 0),
+        ("lfm2", 0),
+    ],
+)
+def test_a_mixer_has_the_flops_that_pytorch_counts(family, difference):
+    """`difference` is how many more multiply-adds a token has in transformers' plain PyTorch than in the kernels."""
     ours, theirs = built(family)
     import torch
     from torch.utils.flop_counter import FlopCounterMode
@@ -93,7 +103,7 @@ def test_a_mixer_has_the_flops_that_pytorch_counts(family):
         mixer(torch.empty(1, tokens, ours.hidden, device="meta"), **extra)
     own = ours.decoder_layers()[0][0].operators(Shard(whole_sequences(1, tokens)))
     products = sum(op.products + (op.parameters * tokens if op.weight else 0) for op in own)
-    assert 2 * products == pytest.approx(counter.get_total_flops(), rel=0.05)
+    assert 2 * (products + tokens * difference) == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 
 @pytest.mark.parametrize(
