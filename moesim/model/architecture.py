@@ -34,6 +34,7 @@ class Model(Record):
     layers: Count = Field(le=MAX_LAYERS, description="Decoder layers, without MTP.")
     hidden: Count = Field(le=2**18, description="Width of the residual stream.")
     residual_streams: Count = Field(1, le=16, description="Residual streams, which hyper-connections (mHC) mix.")
+    stream_rank: CountOrZero = Field(0, le=2**16, description="Rank of a gate that reads them instead, as in Qwen4.")
     vocab: Count = Field(le=2**24, description="Rows of the embedding.")
     tied_embeddings: bool = Field(False, description="The output head shares the embedding's weights.")
     mtp_layers: CountOrZero = Field(0, le=8, description="Multi-token prediction layers.")
@@ -102,6 +103,8 @@ class Model(Record):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._check_pattern()
+        if self.stream_rank and self.residual_streams == 1:
+            raise InputError("stream_rank needs several streams. Set residual_streams, or leave it out.")
         if self.experts:
             self._check_experts()
         elif extra := self._given(_MOE_ONLY):

@@ -62,7 +62,7 @@ def table_parameters(model: Model, tp: int) -> int:
 
 
 def _streams(model: Model, shard: Shard) -> Streams:
-    return Streams(shard, model.residual_streams, model.hidden)
+    return Streams(shard, model.residual_streams, model.hidden, model.stream_rank)
 
 
 def _layer(model: Model, shard: Shard, layer: Layer) -> Block:

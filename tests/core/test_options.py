@@ -53,7 +53,7 @@ CASES = {
     "model.extra_embedding_parameters": (10**8, {}), "model.output_gate": (True, {}), "model.sinks": (True, {}),
     "model.latent_width": (512, {}), "model.zero_experts": (32, {}),
     "model.name": ("mine", {}), "model.layers": (8, {}), "model.hidden": (1024, {}), "model.vocab": (1000, {}),
-    "model.residual_streams": (4, {}),
+    "model.residual_streams": (4, {}), "model.stream_rank": (64, {"model.residual_streams": 4}),
     "model.tied_embeddings": (True, {}), "model.mtp_layers": (1, {}), "model.heads": (32, {}),
     "model.kv_heads": (8, GQA), "model.head_dim": (256, {}), "model.v_head_dim": (64, {}), "model.qk_norm": (True, GQA),
     "model.kv_lora_rank": (256, {}), "model.q_lora_rank": (256, {}), "model.rope_dim": (32, {}),

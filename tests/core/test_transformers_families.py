@@ -26,6 +26,17 @@ SIZES = {
     "glm4v_moe": {"text_config": {"head_dim": 128}},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 16, "moe_topk": 2},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "qwen4_exp": {
+        "text_config": {
+            "indexer_n_heads": 4,
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 256,
+            "indexer_budget": 2048,
+            "indexer_compress_ratio": 4,
+            "ple_layer_ids": [2],
+            "eos_token_id": 0,
+        }
+    },
 }
 UNREAD = ("diffusion_gemma", "jetmoe", "minicpm5_moe", "param2moe", "qwen3_omni_moe", "sarvam_moe")
 

@@ -46,8 +46,8 @@ def _every(period: int, common: Fields) -> range:
     return range(period - 1, common["layers"], period)
 
 
-def _gdn(keys: Keys, common: Fields) -> Fields:
-    part = {
+def gdn_part(keys: Keys) -> Fields:
+    return {
         "kind": "gdn",
         "heads": keys["linear_num_value_heads"],
         "key_heads": keys["linear_num_key_heads"],
@@ -55,7 +55,10 @@ def _gdn(keys: Keys, common: Fields) -> Fields:
         "v_head_dim": keys["linear_value_head_dim"],
         "conv_size": keys.get("linear_conv_kernel_dim", 4),
     }
-    return _hybrid(keys, common, part, _every(keys.get("full_attention_interval", 4), common))
+
+
+def _gdn(keys: Keys, common: Fields) -> Fields:
+    return _hybrid(keys, common, gdn_part(keys), _every(keys.get("full_attention_interval", 4), common))
 
 
 def _qwen3_next(keys: Keys, common: Fields) -> Fields:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moesim.model.families.family import Family, Fields, Keys, UnsupportedMechanism
+from moesim.model.families.hybrid import gdn_part
 from moesim.model.pattern import compact
 
 _MLA_SIZES = ("heads", "head_dim", "v_head_dim", "kv_lora_rank", "q_lora_rank", "rope_dim")
@@ -153,13 +154,34 @@ def _minimax_m3(keys: Keys, common: Fields) -> Fields:
     return mixers | {"dense_width": keys["dense_intermediate_size"]}
 
 
+def _qwen4(keys: Keys, common: Fields) -> Fields:
+    if "layer_types" in keys:
+        names = _layer_kinds(keys, {"linear_attention": "gdn", **dict.fromkeys(_INDEXED_KINDS, "indexed")})
+    else:
+        names = ["gdn" if (at + 1) % keys["full_attention_interval"] else "indexed" for at in range(common["layers"])]
+    part = {"kind": "attention", "qk_norm": True, "output_gate": True}
+    part |= {name: common[name] for name in _GQA_SIZES if name in common}
+    if "indexer_n_heads" in keys:
+        block = keys["indexer_compress_ratio"]
+        part |= {"kind": "block_sparse_attention", "block": block, "top_blocks": keys["indexer_budget"] // block}
+        part |= {"index_heads": keys["indexer_n_heads"], "index_dim": keys["indexer_head_dim"]}
+    fields = _with_mixers(common, names, {"gdn": gdn_part(keys), "indexed": part}, "indexed")
+    if tables := len(keys.get("ple_layer_ids", ())):
+        table = keys["ngram_vocab_size_base"] * keys.get("ple_embed_dim", common["hidden"])
+        note = "the n-gram tables count as embeddings, and the layers that read them are left out"
+        fields |= {"extra_embedding_parameters": tables * table, "assumptions": (note,)}
+    return fields | {"residual_streams": keys["hc_count"], "stream_rank": keys["hc_lowrank"]}
+
+
 _INDEXED_KINDS = ("indexed_attention", "deepseek_sparse_attention", "full_attention")
 _SIGMOID = {"score": "sigmoid"}
 _INDEXER = {"index_topk": 2048, "index_head_dim": 128}
 _V4 = {"index_topk": 512, "index_n_heads": 64, "hc_mult": 4, "sliding_window": 128, "num_hash_layers": 3}
 _M3 = {"index_block_size": 128, "index_topk_blocks": 16, "index_n_heads": 4, "dense_intermediate_size": 12288}
+_QWEN4 = {"hc_count": 4, "hc_lowrank": 320, "full_attention_interval": 4, "ngram_vocab_size_base": 20_000_000}
 
 FAMILIES = {
+    **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), Family({}, _QWEN4, _qwen4)),
     "deepseek_v32": Family(_SIGMOID, _INDEXER | {"index_n_heads": 64}, _dsa),
     "glm_moe_dsa": Family(_SIGMOID, _INDEXER | {"index_n_heads": 32}, _dsa),
     "axk2": Family(_SIGMOID, _INDEXER | {"index_n_heads": 16}, _axk2),

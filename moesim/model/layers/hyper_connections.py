@@ -2,6 +2,7 @@
 
 A part reads a weighted sum of the streams. Its output is added to each with a weight, while a matrix that Sinkhorn's
 iteration makes doubly stochastic mixes them with one another. The kernels are Megatron's fused ones.
+Qwen's gated kind has a `rank`: it reads each channel through a low-rank gate, and does not mix the streams.
 """
 
 from dataclasses import replace
@@ -17,6 +18,7 @@ class Streams(NamedTuple):
     shard: Shard
     number: int
     hidden: int
+    rank: int = 0
 
     @property
     def stream_bytes(self) -> int:
@@ -29,13 +31,13 @@ class Streams(NamedTuple):
         operators: list[Operator] = []
         for part in parts:
             *inner, add = part
-            weights, *read = self._read(self.number * (self.number + 2), scales=3, readers=3)
+            weights, *read = self._read(writes=True)
             write = self._write(add)
             if part is not parts[0]:
                 weights.freed_by = ("mhc",)
             if part is not parts[-1]:
                 write.rerun_by = ("mhc",)
-            read[-1].within("mhc")
+            read[-1].rerun_by = ("mhc",)
             for operator in inner:
                 if "layernorm" in operator.rerun_by:
                     operator.within("mhc")
@@ -51,7 +53,7 @@ class Streams(NamedTuple):
 
     def contract(self, after: Operator | None = None) -> list[Operator]:
         """The output head reads a weighted sum too."""
-        operators = self._read(self.number, scales=1, readers=2) if self.number > 1 else []
+        operators = self._read(writes=False) if self.number > 1 else []
         return placed(operators, after.segment, after.scope) if after else operators
 
     def further_mtp_inputs(self) -> list[Operator]:
@@ -64,9 +66,12 @@ class Streams(NamedTuple):
         second = linear(shard, "MTP projection", self.hidden, self.hidden, "column")
         return [replace(operator, parameters=0) for operator in (first, second)]
 
-    def _read(self, weights: int, scales: int, readers: int) -> list[Operator]:
-        """Backward adds up a gradient of all streams from each of their `readers`."""
+    def _read(self, writes: bool) -> list[Operator]:
+        """With the weights of the write that follows, if any. Backward adds up a gradient from each reader."""
         n, size = self.number, self.stream_bytes
+        if self.rank:
+            return self._read_through_gate(writes)
+        weights, scales, readers = (n * (n + 2), 3, 3) if writes else (n, 1, 2)
         project = linear(self.shard, "stream weights", n * self.hidden, weights, None, precision="bf16")
         project.backward += (Memory((readers + 1) * n * size),)
         project.scratch_bytes = readers * n * size
@@ -78,6 +83,20 @@ class Streams(NamedTuple):
             Operator("read streams", (Memory((n + 1) * size),), (Memory((2 * n + 1) * size),)),
         ]
 
+    def _read_through_gate(self, writes: bool) -> list[Operator]:
+        """Every stream is normalised, and the part's own norm counts as one of them."""
+        n, size, shard = self.number, self.stream_bytes, self.shard
+        down = linear(shard, "stream weights", n * self.hidden, self.rank + (n if writes else 0), None)
+        down.backward += (Memory(6 * n * size, launches=2),)
+        down.scratch_bytes = 3 * n * size
+        forward, backward = Memory((2 * n + 1) * size, launches=3), Memory((4 * n + 1) * size, launches=3)
+        return [
+            norm(shard, "stream norms", shard.residual_tokens, (n - 1) * self.hidden),
+            down,
+            linear(shard, "stream gates", self.rank, n * self.hidden, None),
+            Operator("read streams", (forward,), (backward,), saved_bytes=n * size),
+        ]
+
     def _write(self, add: Operator) -> Operator:
         """In place of the last sum of a part's residual add."""
         n, size, elements = self.number, self.stream_bytes, self.shard.residual_tokens * self.hidden
@@ -85,9 +104,9 @@ class Streams(NamedTuple):
         return Operator(
             "write streams",
             (*others, Memory((2 * n + 1) * size)),
-            (Memory((3 * n + 2) * size, launches=2), *others),
+            (Memory(((1 if self.rank else 3) * n + 2) * size, launches=2), *others),
             saved_bytes=size,
-            products=n * n * elements,
+            products=0 if self.rank else n * n * elements,
             segment=add.segment,
             scope=add.scope,
         )

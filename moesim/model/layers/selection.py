@@ -89,7 +89,7 @@ def select_keys(
     gradients = SparseAttention(
         scores.queries, scores.selected, scores.heads, scores.lists, scores.dim, 0, scores.block, backward=True
     )
-    total = (Collective("all_reduce", "tp", table),) if shard.tp > 1 and scores.lists == 1 else ()
+    total = (Collective("all_reduce", "tp", table),) if shard.tp > 1 and scores.heads > scores.lists else ()
     loss = Memory(LOSS_PASSES * table + 2 * inputs, launches=LOSS_LAUNCHES, eager=True)
     matrix = lists * index_slots(shard, 0, unit) * FP32_BYTES
     chunk = min(matrix, SCORE_CHUNK_BYTES)

@@ -122,19 +122,25 @@ class SparseLatentAttention(LatentAttention):
 
 
 class BlockSparseAttention(GroupedAttention):
-    """MiniMax's sparse attention. For each key-value head, an indexer selects the blocks of keys with the best scores.
+    """Grouped-query attention over the blocks of keys that an indexer selects, as in MiniMax-M3 and Qwen4.
 
-    It has the fields of `attention`, and these. TP splits the indexer with the key-value heads. CP gathers all keys.
+    It has the fields of `attention`, and these. MiniMax's indexer has a head for each key-value head, which TP splits
+    with them, and ranks a block by its best key. Qwen's scores each block's mean key. CP gathers all keys.
     """
 
     kind: ClassVar[str] = "block_sparse_attention"
     block: Count = Field(128, le=2**16, description="Tokens in a block.")
     top_blocks: Count = Field(le=2**16, description="Blocks that a query attends to, with its own.")
     index_dim: Count = Field(128, le=2**16, description="The width of the indexer's heads, and of their shared key.")
+    index_heads: CountOrZero = Field(0, le=4096, description="Heads of an indexer of Qwen's kind; 0 for MiniMax's.")
 
     @property
     def name(self) -> str:
         return "block-sparse"
+
+    @property
+    def index_pool(self) -> int:
+        return self.block if self.index_heads else 1
 
     def check(self) -> None:
         super().check()
@@ -144,21 +150,23 @@ class BlockSparseAttention(GroupedAttention):
         return tuple(heads._replace(split_by_cp="never") for heads in super().head_counts())
 
     def caches(self) -> tuple[Cache, ...]:
-        return (*super().caches(), Cache(self.index_dim * BF16_BYTES))
+        return (*super().caches(), Cache(self.index_dim * BF16_BYTES / self.index_pool))
 
     def _projections(self, shard: Shard) -> list[Operator]:
-        kernel, dim = self._kernel(shard), self.index_dim
-        lists, keys = kernel.kv_heads, key_count(shard)
-        index = linear(shard._replace(tp=1), "index projection", self.hidden, (lists + 1) * dim, None)
+        kernel, dim, pool = self._kernel(shard), self.index_dim, self.index_pool
+        heads, lists = (self.index_heads, 1) if self.index_heads else (kernel.kv_heads, kernel.kv_heads)
+        index = linear(shard._replace(tp=1), "index projection", self.hidden, (heads + 1) * dim, None)
         index.backward, index.saved_bytes = (), 0  # its input is detached, and is that of the qkv projection
-        scores = IndexScores(shard.tokens, mean_keys(shard.batch), kernel.keys_per_query, lists, dim, lists, self.block)
+        seen, selected = mean_keys(shard.batch, 0, pool), kernel.keys_per_query / pool
+        scores = IndexScores(shard.tokens, seen, selected, heads, dim, lists, self.block // pool)
+        width = kernel.kv_heads * (self.qk_dim + self.v_dim) + dim / pool
         return [
             *super()._projections(shard),
             index,
-            norm(shard, "index norms", shard.tokens, (lists + 1) * dim, 2 * dim),
-            replace(fused_rope(2 * shard.tokens * (lists + 1) * dim * BF16_BYTES, launches=4), name="index rotations"),
-            *gathered_keys(shard, "gather keys", keys * (lists * (self.qk_dim + self.v_dim) + dim) * BF16_BYTES),
-            select_keys(shard, scores, kernel, self.top_blocks),
+            norm(shard, "index norms", shard.tokens, (heads + 1) * dim, 2 * dim),
+            replace(fused_rope(2 * shard.tokens * (heads + 1) * dim * BF16_BYTES, launches=4), name="index rotations"),
+            *gathered_keys(shard, "gather keys", key_count(shard) * width * BF16_BYTES),
+            select_keys(shard, scores, kernel, self.top_blocks, pool),
         ]
 
     def _kernel(self, shard: Shard) -> SparseAttention:
