@@ -112,7 +112,7 @@ def _details(result: Result) -> Iterator[str]:
     for entry in (scenario.document["model"], scenario.document["topology"]):
         if isinstance(entry, dict) and "base" in entry:
             for name, value in entry.items():
-                if name not in ("base", "name", "assumptions"):
+                if name not in ("base", "name", "assumptions", "notes"):
                     yield (
                         f"{name} changed"
                         if isinstance(value, list | dict)

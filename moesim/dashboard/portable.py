@@ -25,7 +25,8 @@ def _changes(record: Model | Topology, base: Model | Topology) -> dict[str, Any]
 
 def model_entry(model: Model) -> str | dict[str, Any]:
     if (preset := model.name.removesuffix(" (modified)")) not in model_presets():
-        return model.given() | ({"assumptions": list(model.assumptions)} if model.assumptions else {})
+        remarks = {"assumptions": model.assumptions, "notes": model.notes}
+        return model.given() | {name: list(lines) for name, lines in remarks.items() if lines}
     changes = {key: value for key, value in _changes(model, load_model(preset)).items() if key != "name"}
     return changes if len(changes) > 1 else preset
 

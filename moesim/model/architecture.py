@@ -55,6 +55,7 @@ class Model(Record):
     v_head_dim: CountOrZero = Field(0, le=2**16, description="Value width of a head; 0 for `head_dim`.")
     qk_norm: bool = Field(False, description="Queries and keys are normalised.")
     output_gate: bool = Field(False, description="A further projection gates attention's output.")
+    head_gate: bool = Field(False, description="A further projection gates the output of each head as a whole.")
     sinks: bool = Field(False, description="Each head has a learned logit that takes a share of its softmax.")
     kv_lora_rank: CountOrZero = Field(0, le=2**16, description="MLA's key-value latent; 0 without MLA.")
     q_lora_rank: CountOrZero = Field(0, le=2**16, description="MLA's query latent; 0 for a direct projection.")
@@ -88,6 +89,7 @@ class Model(Record):
     top_groups: Count = Field(1, description="Groups that one token may use.")
     score: Annotated[Literal["softmax", "sigmoid"], AnyCase] = Field("softmax", description="The router's scores.")
     assumptions: tuple[str, ...] = Field((), exclude=True, description="What was assumed in reading a config.")
+    notes: tuple[str, ...] = Field((), exclude=True, description="What a config holds that is not counted.")
 
     @field_validator("parts", mode="before")
     @classmethod
@@ -245,7 +247,7 @@ def _read_part(name: str, part: Any) -> Part:
 
 _ATTENTION_ONLY = (
     *("heads", "kv_heads", "head_dim", "v_head_dim", "qk_norm", "output_gate", "sinks", "kv_lora_rank", "q_lora_rank"),
-    *("rope_dim", "window", "window_kind", "window_pattern"),
+    *("head_gate", "rope_dim", "window", "window_kind", "window_pattern"),
 )
 _MOE_ONLY = (
     *("top_k", "expert_width", "shared_experts", "shared_width", "dense_layers", "moe_every", "dense_layer_ids"),

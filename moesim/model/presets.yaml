@@ -40,6 +40,14 @@ moonlight-16b-a3b: {base: deepseek-v2-lite, vocab: 163840, dense_width: 11264, s
 kimi-k2: {base: deepseek-v3, vocab: 163840, heads: 64, dense_layers: 1, experts: 384, groups: 1, top_groups: 1,
   mtp_layers: 0}
 
+ernie-4.5-21b-a3b: {layers: 28, hidden: 2560, vocab: 103424, tied_embeddings: true, heads: 20, kv_heads: 4, head_dim: 128,
+  dense_width: 12288, dense_layers: 1, experts: 64, top_k: 6, expert_width: 1536, shared_experts: 2}
+
+gemma-4-26b-a4b: {layers: 30, hidden: 2816, vocab: 262144, tied_embeddings: true, heads: 16, kv_heads: 8, head_dim: 256,
+  qk_norm: true, window: 1024, dense_width: 2112, experts: 128, top_k: 8, expert_width: 704,
+  pattern: [attention+mlp+moe*5, global+mlp+moe],
+  parts: {global: {kind: attention, heads: 16, kv_heads: 2, head_dim: 512, qk_norm: true, k_equals_v: true}}}
+
 glm-4.5-air: {layers: 46, hidden: 4096, vocab: 151552, heads: 96, kv_heads: 8, head_dim: 128, dense_width: 10944,
   dense_layers: 1, experts: 128, top_k: 8, expert_width: 1408, shared_experts: 1, score: sigmoid, mtp_layers: 1}
 glm-5: {layers: 78, hidden: 6144, vocab: 154880, dense_width: 12288, dense_layers: 3, mtp_layers: 1,
@@ -57,6 +65,8 @@ glm-5.2: {base: glm-5, mtp_pattern: [sparse+moe],
       q_lora_rank: 2048, index_top_k: 2048, index_heads: 32},
     shared: {kind: sparse_mla, heads: 64, head_dim: 256, v_head_dim: 256, rope_dim: 64, kv_lora_rank: 512,
       q_lora_rank: 2048, index_top_k: 2048, index_heads: 0}}}
+glm-4.7: {base: glm-4.5-air, layers: 92, hidden: 5120, qk_norm: true, dense_width: 12288, dense_layers: 3, experts: 160,
+  expert_width: 1536}
 
 gpt-oss-20b: {layers: 24, hidden: 2880, vocab: 201088, heads: 64, kv_heads: 8, head_dim: 64, window: 128,
   window_pattern: wf, dense_width: 2880, experts: 32, top_k: 4, expert_width: 2880, expert_bias: true, sinks: true}
@@ -79,6 +89,24 @@ llama4-scout: {layers: 48, hidden: 5120, vocab: 202048, heads: 40, kv_heads: 8, 
   experts: 16, top_k: 1, expert_width: 8192, shared_experts: 1, score: sigmoid}
 llama4-maverick: {base: llama4-scout, qk_norm: false, experts: 128, dense_layers: 1, moe_every: 2}
 
+# A token has 12 experts, of which 8 compute under even routing.
+longcat-flash: {layers: 28, hidden: 6144, vocab: 131072, pattern: attention+mlp+attention+mlp+moe, heads: 64, head_dim: 192,
+  v_head_dim: 128, kv_lora_rank: 512, q_lora_rank: 1536, rope_dim: 64, dense_width: 12288,
+  experts: 512, zero_experts: 256, top_k: 8, expert_width: 2048}
+
+mimo-v2-flash: {layers: 48, hidden: 4096, vocab: 152576, heads: 64, kv_heads: 8, head_dim: 192, v_head_dim: 128, sinks: true,
+  window: 128, dense_width: 16384, dense_layers: 1, experts: 256, top_k: 8, expert_width: 2048, score: sigmoid,
+  pattern: [global+moe, attention+moe*4, global+moe, attention+moe*5, global+moe, attention+moe*5, global+moe,
+    attention+moe*5, global+moe, attention+moe*5, global+moe, attention+moe*5, global+moe, attention+moe*5, global+moe,
+    attention+moe*5],
+  parts: {global: {kind: attention, heads: 64, kv_heads: 4, head_dim: 192, v_head_dim: 128}}}
+
+minimax-m2.5: {layers: 62, hidden: 3072, vocab: 200064, heads: 48, kv_heads: 8, head_dim: 128, qk_norm: true,
+  dense_width: 1536, experts: 256, top_k: 8, expert_width: 1536, score: sigmoid, mtp_layers: 3}
+
+mistral-large-3: {layers: 61, hidden: 7168, vocab: 131072, heads: 128, head_dim: 192, v_head_dim: 128, kv_lora_rank: 512,
+  q_lora_rank: 1536, rope_dim: 64, dense_width: 16384, dense_layers: 3, experts: 128, top_k: 4, expert_width: 4096,
+  shared_experts: 1}
 mixtral-8x7b: {layers: 32, hidden: 4096, vocab: 32000, heads: 32, kv_heads: 8, dense_width: 14336,
   experts: 8, top_k: 2, expert_width: 14336}
 mixtral-8x22b: {base: mixtral-8x7b, layers: 56, hidden: 6144, heads: 48, dense_width: 16384, expert_width: 16384}
@@ -131,6 +159,8 @@ qwen3.5-35b-a3b: {base: qwen3-next-80b-a3b, layers: 40, vocab: 248320, mtp_layer
 qwen3.5-122b-a10b: {base: qwen3.5-35b-a3b, layers: 48, hidden: 3072, heads: 32, expert_width: 1024, shared_width: 1024,
   parts: {gdn: {heads: 64}}}
 qwen3.5-397b-a17b: {base: qwen3.5-122b-a10b, layers: 60, hidden: 4096, experts: 512, top_k: 10}
+qwen3-coder-480b: {base: qwen3-30b-a3b, layers: 62, hidden: 6144, heads: 96, kv_heads: 8, dense_width: 8192, experts: 160,
+  expert_width: 2560}
 
 # Decoders in the style of two encoder-decoder papers, not copies of their models: plain MLPs, MoE in every other layer.
 gshard: {layers: 36, hidden: 1024, vocab: 64000, heads: 16, head_dim: 128, gated: false, dense_width: 8192,

@@ -68,7 +68,7 @@ def model_sizes(source: ModelSource, seq_len: int = 4096) -> ModelSizes:
         cache_bytes_per_token=sum(cache.token_bytes for cache in caches if not cache.window),
         state_bytes_per_sequence=sum(cache.state_bytes + cache.window * cache.token_bytes for cache in caches),
         architecture=model.given(),
-        assumptions=list(model.assumptions),
+        assumptions=[*model.assumptions, *model.notes],
     )
 
 

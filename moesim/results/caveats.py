@@ -20,6 +20,7 @@ def caveats_of(step: Step) -> list[str]:
         caveats += _routing_caveats(job)
     if job.model.assumptions:
         caveats.append(f"assumed architecture: {'; '.join(job.model.assumptions)}")
+    caveats += job.model.notes
     _, uncalibrated = unmeasured_of(job)
     if uncalibrated:
         caveats.append(f"uncalibrated: {'; '.join(uncalibrated)}")

@@ -99,7 +99,7 @@ def assumptions_of(step: Step, train_tokens: float) -> list[str]:
     notes.append(
         f"costs are for {train_tokens:g} tokens at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
     )
-    return [*job.model.assumptions, *notes]
+    return [*job.model.assumptions, *job.model.notes, *notes]
 
 
 def limit_of(

@@ -12,6 +12,8 @@ PUBLISHED = {
     "glm-4.5-air": 106, "gpt-oss-120b": 117, "gpt-oss-20b": 21, "llama3-405b": 405, "llama3-70b": 70, "llama3-8b": 8,
     "llama4-maverick": 400, "mixtral-8x22b": 141, "mixtral-8x7b": 46.7, "olmoe-1b-7b": 6.9, "qwen1.5-moe-a2.7b": 14.3,
     "qwen2-57b-a14b": 57, "qwen3-235b-a22b": 235, "qwen3-30b-a3b": 30.5,
+    "ernie-4.5-21b-a3b": 21.8, "gemma-4-26b-a4b": 25.2, "glm-4.7": 355, "longcat-flash": 560, "mimo-v2-flash": 309,
+    "minimax-m2.5": 229, "mistral-large-3": 673, "qwen3-coder-480b": 480,
 }  # fmt: skip
 TINY = {
     "num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2,

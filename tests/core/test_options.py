@@ -51,6 +51,7 @@ CASES = {
     "model.parts": ({"extra": {"kind": "mlp", "width": 64}}, TWO_MLPS),
     "model.tied_mtp": (True, {"model.mtp_layers": 2}),
     "model.extra_embedding_parameters": (10**8, {}), "model.output_gate": (True, {}), "model.sinks": (True, {}),
+    "model.head_gate": (True, {}), "model.notes": (["a note"], {}),
     "model.latent_width": (512, {}), "model.zero_experts": (32, {}),
     "model.name": ("mine", {}), "model.layers": (8, {}), "model.hidden": (1024, {}), "model.vocab": (1000, {}),
     "model.residual_streams": (4, {}), "model.stream_rank": (64, {"model.residual_streams": 4}),

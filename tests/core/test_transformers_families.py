@@ -2,6 +2,7 @@
 
 import json
 import re
+from copy import deepcopy
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -16,29 +17,30 @@ transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Sizes for the families whose default config has no experts, or leaves sizes open.
-MOE = {"num_experts": 16, "num_experts_per_tok": 2}
 SIZES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4}, "ffn_config": {"hidden_size": 2048}},
     "deepseek_ocr2": {"text_config": {"num_experts_per_tok": 6, "mlp_layer_types": ["dense"] + ["sparse"] * 31}},
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 16, "num_experts_per_tok": 2, "n_shared_experts": 2},
+    "gemma4": {"text_config": {
+        "enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 256,
+        "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 2,
+    }},
+    "laguna": {"num_attention_heads_per_layer": [48, 64] * 20},
+    "qwen3_omni_moe": {"thinker_config": {"text_config": {"num_attention_heads": 32}}},
+    "step3p7": {"text_config": {
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"] * 15, "sliding_window": 512,
+        "num_sliding_attention_heads": 96,
+    }},
     "glm4_moe": {"head_dim": 128},
     "glm4v_moe": {"text_config": {"head_dim": 128}},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 16, "moe_topk": 2},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
-    "qwen4_exp": {
-        "text_config": {
-            "indexer_n_heads": 4,
-            "indexer_kv_heads": 1,
-            "indexer_head_dim": 256,
-            "indexer_budget": 2048,
-            "indexer_compress_ratio": 4,
-            "ple_layer_ids": [2],
-            "eos_token_id": 0,
-        }
-    },
-}
-UNREAD = ("diffusion_gemma", "jetmoe", "minicpm5_moe", "param2moe", "qwen3_omni_moe", "sarvam_moe")
+    "qwen4_exp": {"text_config": {
+        "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048,
+        "indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 0,
+    }},
+}  # fmt: skip
 
 
 def moe_families():
@@ -52,7 +54,7 @@ def moe_families():
 
 @cache
 def config_of(family):
-    return transformers.AutoConfig.for_model(family, **SIZES.get(family, {}))
+    return transformers.AutoConfig.for_model(family, **deepcopy(SIZES.get(family, {})))
 
 
 def read(family):
@@ -70,7 +72,7 @@ def text_decoder(config):
         return next(each for each in classes if each.config_class is type(text))(text)
 
 
-@pytest.mark.parametrize("family", [each for each in moe_families() if each not in UNREAD])
+@pytest.mark.parametrize("family", moe_families())
 def test_a_family_has_its_parameters_or_is_unsupported_by_mechanism(family):
     try:
         model = read(family)
@@ -81,6 +83,6 @@ def test_a_family_has_its_parameters_or_is_unsupported_by_mechanism(family):
     tied = getattr(config, "tie_word_embeddings", False) or getattr(
         config.get_text_config(), "tie_word_embeddings", False
     )
-    counted = sum(weight.numel() for weight in text_decoder(config).parameters())
+    counted = sum(weight.numel() for name, weight in text_decoder(config).named_parameters() if "vision" not in name)
     counted += 0 if tied else model.vocab * model.hidden
     assert model_sizes(model).parameters == pytest.approx(counted, rel=0.01)

@@ -23,3 +23,5 @@ class Family:
     read: Callable[[Keys, Fields], Fields] | None = None
     """From the keys and the common fields to the fields that differ; None removes one. It answers for every
     mechanism in the config, and raises UnsupportedMechanism for one that has no cost model."""
+    windowed: Callable[[int, int], bool] | None = None
+    """Whether a layer, from 0, of that many has the window, where the config lists no `layer_types`."""

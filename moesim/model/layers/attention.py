@@ -38,6 +38,7 @@ class GroupedAttention(Part):
     window: CountOrZero = Field(0, description="Tokens that a query attends to; 0 for all.")
     window_kind: Annotated[Literal["sliding", "chunked"], AnyCase] = Field("sliding", description="How it moves.")
     output_gate: bool = Field(False, description="A further projection gates each value of the output.")
+    head_gate: bool = Field(False, description="A further projection gates the output of each head as a whole.")
     sinks: bool = Field(False, description="Each head has a learned logit that takes a share of its softmax.")
     k_equals_v: bool = Field(False, description="The keys serve as values too, which then have no projection.")
 
@@ -61,6 +62,11 @@ class GroupedAttention(Part):
     def v_dim(self) -> int:
         return self.v_head_dim or self.qk_dim
 
+    @property
+    def gate_dim(self) -> int:
+        """For each head."""
+        return self.v_dim if self.output_gate else int(self.head_gate)
+
     def check(self) -> None:
         if not self.head_dim and self.hidden % self.heads:
             raise InputError(
@@ -74,6 +80,8 @@ class GroupedAttention(Part):
             )
         if self.k_equals_v and self.v_dim != self.qk_dim:
             raise InputError("k_equals_v needs values as wide as the keys. Leave v_head_dim out.")
+        if self.output_gate and self.head_gate:
+            raise InputError("output_gate and head_gate are two kinds of one gate. Choose one.")
         if not self.window and self.window_kind != "sliding":
             raise InputError("window_kind needs a window. Set window, or leave it out.")
 
@@ -90,7 +98,7 @@ class GroupedAttention(Part):
         projections = self._projections(shard)
         projections[0].freed_by += ("layernorm",)
         output = linear(shard, "attention output", self.heads * self.v_dim, self.hidden, "row")
-        if not self.output_gate and (shard.cp == 1 or shard.cp_ring) and (not shard.fp8 or shard.fp8_saves):
+        if not self.gate_dim and (shard.cp == 1 or shard.cp_ring) and (not shard.fp8 or shard.fp8_saves):
             output.saved_bytes = 0  # it shares the tensor that attention keeps
         last = residual_add(shard.residual_tokens, self.hidden)
         return [first, *projections, *self._core(shard), *self._sinks(shard), *self._gate(shard), output, last]
@@ -105,9 +113,10 @@ class GroupedAttention(Part):
         return [replace(gating("sinks", shard.tokens * heads * self.v_dim, gate_share=0), parameters=heads)]
 
     def _gate(self, shard: Shard) -> list[Operator]:
-        return (
-            [gating("output gate", shard.tokens * self._local_heads(shard)[0] * self.v_dim)] if self.output_gate else []
-        )
+        if not self.gate_dim:
+            return []
+        elements = shard.tokens * self._local_heads(shard)[0] * self.v_dim
+        return [gating("output gate", elements, self.gate_dim / self.v_dim)]
 
     def _local_heads(self, shard: Shard) -> tuple[int, int]:
         return self.heads // shard.tp, max(self.key_heads // shard.tp, 1)
@@ -118,8 +127,8 @@ class GroupedAttention(Part):
         parts: tuple[int, ...] = (heads * self.qk_dim, kv_heads * self.qk_dim)
         if not self.k_equals_v:
             parts += (kv_heads * self.v_dim,)
-        if self.output_gate:
-            parts += (heads * self.v_dim,)
+        if self.gate_dim:
+            parts += (heads * self.gate_dim,)
         operators = [linear(shard, "qkv projection", self.hidden, sum(parts) * shard.tp, "column", parts=parts)]
         if shard.kernels.copies_qkv:
             operators.append(unfused("split heads", eager.COPY, shard.tokens * sum(parts)))

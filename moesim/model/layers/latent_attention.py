@@ -50,8 +50,8 @@ class LatentAttention(GroupedAttention):
         latent[0].backward += adds(1, shard.residual_tokens * self.hidden)
         if not shard.fp8:
             latent[0].saved_bytes = 0  # the query's projection keeps the same tensor
-        if self.output_gate:
-            rest.append(linear(shard, "gate projection", self.hidden, self.heads * self.v_dim, "column"))
+        if self.gate_dim:
+            rest.append(linear(shard, "gate projection", self.hidden, self.heads * self.gate_dim, "column"))
         return query + latent + rest
 
     def _latent(self, shard: Shard, name: str, width: int, rank: int) -> list[Operator]:
