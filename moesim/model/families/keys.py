@@ -147,6 +147,7 @@ def _window(flat: Keys, family: Family, layers: int) -> Fields:
     window = flat.get("attention_chunk_size") or flat.get("sliding_window")
     if not window or not flat.get("use_sliding_window", True):
         return {}
+    windowed: Iterable[Any]
     if flat.get("layer_types"):
         windowed = [kind in ("sliding_attention", "chunked_attention") for kind in flat["layer_types"][:layers]]
     elif family.windowed:

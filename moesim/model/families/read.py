@@ -15,7 +15,7 @@ from moesim.model.families.unfamiliar import guessed_family, require_familiar_ke
 _OWN_EXPERT_WIDTH = ("deepseek", "deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe", "qwen2_moe", "qwen3_moe")
 _MOE_FAMILIES = ("mixtral", "dbrx", "gpt_oss", "olmoe", "phimoe", "granitemoe", "granitemoeshared", "llama4_text")
 _TOWERS = {"vision": r"(vision|visual|vit)_(config|encoder)", "audio": r"(audio|speech|sound|talker)_(config|encoder)"}
-_UNUSABLE = (TypeError, ValueError, ZeroDivisionError, IndexError, AttributeError)
+_UNUSABLE = (TypeError, ValueError, ZeroDivisionError, OverflowError, IndexError, AttributeError)
 
 
 def model_from_config(config: Mapping[str, Any], name: str) -> Model:
@@ -29,7 +29,7 @@ def model_from_config(config: Mapping[str, Any], name: str) -> Model:
             require_plain(keys, model_type)
         if not known:
             require_familiar_keys(keys)
-        _require_expert_sizes(keys, model_type, family, name)
+        _require_expert_sizes(keys, model_type, name)
         fields = common_fields(keys, family, name)
         if family.read:
             fields |= family.read(keys, fields)
@@ -63,14 +63,14 @@ def _model_type(keys: Keys) -> str:
     return "mistral" if keys.keys() >= {"dim", "hidden_dim", "n_kv_heads"} else ""
 
 
-def _require_expert_sizes(keys: Keys, model_type: str, family: Family, name: str) -> None:
+def _require_expert_sizes(keys: Keys, model_type: str, name: str) -> None:
     """A missing or mistyped key must not turn an MoE into a dense model, or give its experts the dense MLP's width."""
     found = pick(keys, MOE_KEYS | {"experts": KEYS["experts"]})
     own_width = model_type in _OWN_EXPERT_WIDTH
     if not (own_width or model_type in _MOE_FAMILIES or found.get("top_k", 1) not in (0, 1)):
         return
     if not isinstance(experts := found.get("experts"), list) and (not isinstance(experts, int) or experts < 1):
-        if family.read and experts == 0:  # the dense members of a family that has experts too
+        if experts == 0 and model_type == "granitemoehybrid":  # its dense models keep their num_experts_per_tok
             return
         raise InputError(f"{name} is an MoE, but gives no number of experts. Add one of {', '.join(KEYS['experts'])}.")
     if own_width and not keys.keys() & OWN_WIDTH_KEYS:
