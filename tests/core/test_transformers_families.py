@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from moesim import InputError, model_sizes
+from moesim.model.families.keys import KEYS, MOE_KEYS
 from moesim.model.families.read import model_from_config
 
 torch = pytest.importorskip("torch")
@@ -34,6 +35,7 @@ SIZES = {
     }},
     "glm4_moe": {"head_dim": 128},
     "glm4v_moe": {"text_config": {"head_dim": 128}},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 16, "moe_topk": 2},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "qwen4_exp": {"text_config": {
@@ -41,6 +43,16 @@ SIZES = {
         "indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 0,
     }},
 }  # fmt: skip
+TOKENS = 128  # a whole chunk of a scan, and few enough that attention's masked half is small
+EXPERTS_RUN = {"llama4": 16, "longcat_flash": 12}  # transformers also runs experts whose outputs it drops
+LOOSER = {}
+REQUIRED = {
+    "model_type",
+    *(key for field in ("layers", "hidden", "heads", "vocab", "dense_width", "experts") for key in KEYS[field]),
+    *(key for field in ("top_k", "expert_width") for key in MOE_KEYS[field]),
+}
+# Their code has weights that no key tells of.
+ONLY_IN_CODE = ()
 
 
 def moe_families():
@@ -57,13 +69,22 @@ def config_of(family):
     return transformers.AutoConfig.for_model(family, **deepcopy(SIZES.get(family, {})))
 
 
-def read(family):
-    return model_from_config(json.loads(config_of(family).to_json_string(use_diff=False)), family)
+def saved(config):
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def read(keys):
+    """None for an unsupported mechanism."""
+    try:
+        return model_from_config(keys, "model")
+    except InputError as error:
+        assert "which moesim cannot cost" in str(error)
+        return None
 
 
 def text_decoder(config):
     """On the meta device, without the output head."""
-    text = config.get_text_config()
+    text = deepcopy(config.get_text_config())
     with torch.device("meta"):
         if type(text) in transformers.MODEL_MAPPING:
             return transformers.AutoModel.from_config(text)
@@ -72,17 +93,64 @@ def text_decoder(config):
         return next(each for each in classes if each.config_class is type(text))(text)
 
 
+def forward_flops(decoder, layers):
+    """Of a token in the first layers, by PyTorch's counter."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    stack = "blocks" if hasattr(decoder, "blocks") else "layers"
+    setattr(decoder, stack, getattr(decoder, stack)[:layers])
+    if decoder.config.model_type == "ergo":  # it pairs each layer with its type
+        del decoder.config.layer_types[layers:]
+    decoder.set_experts_implementation("batched_mm")
+    decoder.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        decoder.requires_grad_(False)(input_ids=torch.zeros(1, TOKENS, dtype=torch.long, device="meta"))
+    return counter.get_total_flops() / TOKENS
+
+
+def test_most_families_are_read():
+    models = [read(saved(config_of(family))) for family in moe_families()]
+    assert sum(model is not None for model in models) >= 0.85 * len(models) > 50
+
+
 @pytest.mark.parametrize("family", moe_families())
-def test_a_family_has_its_parameters_or_is_unsupported_by_mechanism(family):
-    try:
-        model = read(family)
-    except InputError as error:
-        assert "which moesim cannot cost" in str(error)
+def test_a_family_has_its_parameters_and_flops_or_is_unsupported_by_mechanism(family):
+    if not (model := read(saved(config_of(family)))):
         return
-    config = config_of(family)
-    tied = getattr(config, "tie_word_embeddings", False) or getattr(
-        config.get_text_config(), "tie_word_embeddings", False
-    )
-    counted = sum(weight.numel() for name, weight in text_decoder(config).named_parameters() if "vision" not in name)
-    counted += 0 if tied else model.vocab * model.hidden
-    assert model_sizes(model).parameters == pytest.approx(counted, rel=0.01)
+    decoder, sizes = text_decoder(config_of(family)), model_sizes(model)
+    weights = {name: weight for name, weight in decoder.named_parameters() if "vision" not in name}
+    tied = getattr(decoder.config, "tie_word_embeddings", False)
+    table = decoder.config.vocab_size * decoder.config.hidden_size
+    counted = sum(weight.numel() for weight in weights.values()) + (0 if tied else table)
+    assert sizes.parameters == pytest.approx(counted, rel=0.01)
+
+    routed = sum(weight.numel() for name, weight in weights.items() if re.search(r"\.experts\.", name))
+    idle = routed * (1 - model.top_k / model.experts) + model.extra_embedding_parameters
+    assert sizes.active_parameters == pytest.approx(counted - idle, rel=LOOSER.get(family, 0.01))
+
+    if family != "dbrx":  # its loop over experts needs their tokens' values
+        layers = model.decoder_layers()
+        first = max(map(layers.index, layers)) + 1
+        short = model.replace(layers=first, top_k=EXPERTS_RUN.get(family, model.top_k))
+        ours = model_sizes(short, TOKENS).flops_per_token / 3 - 2 * table
+        assert ours == pytest.approx(forward_flops(decoder, first), rel=LOOSER.get(family, 0.02))
+
+
+@pytest.mark.parametrize("family", [family for family in moe_families() if family not in SIZES])
+def test_omitted_keys_take_the_defaults_of_transformers(family):
+    keys = saved(config_of(family).get_text_config())
+    whole = read(keys)
+    if whole and all(part.kind in ("attention", "mla", "mlp", "moe") for part in whole.used_parts):
+        trimmed = read({key: value for key, value in keys.items() if key in REQUIRED})
+        assert model_sizes(trimmed).parameters == model_sizes(whole).parameters
+        assert [bool(each) for each in trimmed.layer_windows] == [bool(each) for each in whole.layer_windows]
+
+
+@pytest.mark.parametrize("family", moe_families())
+def test_a_family_under_a_new_name_is_unsupported_or_keeps_its_size(family):
+    keys = saved(config_of(family).get_text_config())
+    known, renamed = read(keys), read(keys | {"model_type": "novel"})
+    if family in ONLY_IN_CODE:
+        assert "novel is not known" in renamed.assumptions[0]
+    elif renamed:
+        assert model_sizes(renamed).parameters == pytest.approx(model_sizes(known).parameters, rel=0.02)
