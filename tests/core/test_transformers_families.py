@@ -45,14 +45,15 @@ SIZES = {
 }  # fmt: skip
 TOKENS = 128  # a whole chunk of a scan, and few enough that attention's masked half is small
 EXPERTS_RUN = {"llama4": 16, "longcat_flash": 12}  # transformers also runs experts whose outputs it drops
-LOOSER = {}
+# The first two leave out what their `assumptions` say. For the third, transformers pads the tokens to a chunk of 256.
+LOOSER = {"axk2": 0.04, "qwen4_exp": 0.08, "granitemoehybrid": 0.04}
 REQUIRED = {
     "model_type",
     *(key for field in ("layers", "hidden", "heads", "vocab", "dense_width", "experts") for key in KEYS[field]),
     *(key for field in ("top_k", "expert_width") for key in MOE_KEYS[field]),
 }
-# Their code has weights that no key tells of.
-ONLY_IN_CODE = ()
+# No key tells of their plain MLPs, shared experts, mixture of heads or encoder, so only the assumptions can warn.
+ONLY_IN_CODE = ("ergo", "hunyuan_v1_moe", "jetmoe", "llama4", "openai_privacy_filter")
 
 
 def moe_families():

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from moesim.model.families.family import Family, Fields, Keys, UnsupportedMechanism
+from moesim.model.families.keys import default_keys
 from moesim.model.layers.latent_attention import LatentAttention
 from moesim.model.pattern import MAX_LAYERS, compact
 
 _ATTENTION_TYPES = ("attention", "full_attention", "sliding_attention")
 _RECURRENT_TYPES = ("linear_attention", "mamba", "conv")
 _NEMOTRON_LETTERS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
-_HEAD_GATE = "attention's gate, one value for each head, is left out"
 _NO_ROPE = "attention is priced with a rotary embedding, which this model does not have"
 
 
@@ -113,7 +113,7 @@ def _ling(keys: Keys, common: Fields) -> Fields:
     if keys.get("gated_attention_proj_granularity_type") == "element_wise":
         fields["output_gate"] = True
     elif part["kind"] == "kda":
-        fields |= _assuming(common, _HEAD_GATE)
+        fields["head_gate"] = True
     return fields | _hybrid(keys, common, part, _every(keys["layer_group_size"], common))
 
 
@@ -150,8 +150,8 @@ def _nemotron_h(keys: Keys, common: Fields) -> Fields:
     fields = {"layers": len(names)} | _layers(names, "mamba", part) | _assuming(common, _NO_ROPE)
     if "moe" not in names:  # transformers writes sizes of experts into dense models' configs too
         moe = ("experts", "top_k", "expert_width", "shared_experts", "shared_width", "groups", "top_groups", "score")
-        return fields | dict.fromkeys(moe)
-    fields |= {"latent_width": keys.get("moe_latent_size"), "score": "sigmoid"}
+        return fields | dict.fromkeys((*moe, "latent_width"))
+    fields |= {"score": "sigmoid"}
     if "attention" in names:  # every depth of prediction runs the same weights
         mtp = _nemotron_parts(keys, "mtp_hybrid_override_pattern", "mtp_layers_block_type")
         fields |= {"mtp_pattern": "+".join(mtp), "tied_mtp": True}
@@ -198,11 +198,9 @@ def _short_convs(keys: Keys, common: Fields) -> Fields:
     notes = (
         [] if keys.keys() & {"layer_types", "full_attn_idxs"} else ["with no layer_types, every fourth layer attends"]
     )
-    if keys.get("use_attention_gate"):
-        notes.append(_HEAD_GATE)
     if keys.get("use_sandwich_norm"):
         notes.append("the norms after the mixers and MLPs are left out")
-    return fields | _assuming(common, *notes)
+    return {"head_gate": keys.get("use_attention_gate")} | fields | _assuming(common, *notes)
 
 
 def _lfm2(keys: Keys, common: Fields) -> Fields:
@@ -222,14 +220,14 @@ FAMILIES = {
     "olmo_hybrid": Family({"qk_norm": True}, read=_gdn),
     "kimi_linear": Family(read=_kimi_linear),
     "bailing_hybrid": Family(read=_ling),
-    **dict.fromkeys(("minimax", "minimax_text_01", "minimax_m1"), Family(read=_minimax)),
+    **dict.fromkeys(("minimax", "minimax_text_01", "minimax_m1"), Family({}, default_keys(kv_heads=8), _minimax)),
     "nemotron_h": Family(
         {"gated": False}, {"num_hidden_layers": 1, "mtp_hybrid_override_pattern": "*E", "head_dim": 128}, _nemotron_h
     ),
     "bamba": Family(read=_bamba),
     "granitemoehybrid": Family(read=_granite),
-    "jamba": Family(read=_jamba),
+    "jamba": Family({}, default_keys(kv_heads=8), _jamba),
     "lfm2": Family(_LIQUID, read=_lfm2),
-    "lfm2_moe": Family(_LIQUID | {"score": "sigmoid"}, read=_short_convs),
+    "lfm2_moe": Family(_LIQUID | {"score": "sigmoid"}, default_keys(kv_heads=8, dense_layers=2), _short_convs),
     "lfm3": Family(_LIQUID, read=_short_convs),
 }

@@ -51,7 +51,8 @@ FAMILIES = {
     "hy_v3": Family(SIGMOID | QK_NORM, omitted(kv_heads=8, head_dim=128, dense_layers=1, shared_experts=1)),
     "kolibri1": Family(SIGMOID | QK_NORM, omitted(
         kv_heads=4, head_dim=128, shared_width=512, sliding_window=513, sliding_window_pattern=5)),
-    "llama4": Family(SIGMOID | {"shared_experts": 1}, omitted(kv_heads=8, head_dim=128, attention_chunk_size=8192)),
+    "llama4": Family(SIGMOID | {"shared_experts": 1}, omitted(
+        kv_heads=8, head_dim=128, qk_norm=True, attention_chunk_size=8192)),
     "mellum": Family(QK_NORM, omitted(kv_heads=4, head_dim=128), windowed=lambda layer, layers: False),
     "minicpm5_moe": Family(SIGMOID | {"output_gate": True}, omitted(
         kv_heads=2, head_dim=128, dense_layers=1, shared_experts=1)),

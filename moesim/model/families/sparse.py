@@ -5,6 +5,7 @@ from typing import Any
 
 from moesim.model.families.family import Family, Fields, Keys, UnsupportedMechanism
 from moesim.model.families.hybrid import gdn_part
+from moesim.model.families.keys import default_keys
 from moesim.model.pattern import compact
 
 _MLA_SIZES = ("heads", "head_dim", "v_head_dim", "kv_lora_rank", "q_lora_rank", "rope_dim")
@@ -96,9 +97,10 @@ def _dots3_note(keys: Keys, common: Fields) -> Fields:
         mla["head_dim"] = sizes["qk_nope_head_dim"] + mla["rope_dim"]
         windowed = {"kind": "mla", **mla, "window": sizes["sliding_window"]}
         part = windowed if name == "windowed" else _sparse_mla(sizes, mla)["sparse"]
+        part["head_gate"] = True
         if parts.setdefault(name, part) != part:
             raise UnsupportedMechanism("attention of more than two sizes (per_layer_config)")
-    return _with_mixers(common, names, parts, names[-1]) | {"assumptions": ("attention's heads have no gates",)}
+    return _with_mixers(common, names, parts, names[-1])
 
 
 def _deepseek_v4(keys: Keys, common: Fields) -> Fields:
@@ -178,6 +180,7 @@ _SIGMOID = {"score": "sigmoid"}
 _INDEXER = {"index_topk": 2048, "index_head_dim": 128}
 _V4 = {"index_topk": 512, "index_n_heads": 64, "hc_mult": 4, "sliding_window": 128, "num_hash_layers": 3}
 _M3 = {"index_block_size": 128, "index_topk_blocks": 16, "index_n_heads": 4, "dense_intermediate_size": 12288}
+_M3 |= default_keys(kv_heads=4, head_dim=128, shared_width=3072)
 _QWEN4 = {"hc_count": 4, "hc_lowrank": 320, "full_attention_interval": 4, "ngram_vocab_size_base": 20_000_000}
 
 FAMILIES = {

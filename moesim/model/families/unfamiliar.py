@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 
 from moesim.model.families.family import Family, Keys, UnsupportedMechanism
-from moesim.model.families.keys import KEYS, MOE_KEYS, PATTERN_KEYS
+from moesim.model.families.keys import KEYS, MOE_KEYS, PATTERN_KEYS, pick
 
 _MECHANISMS = {
     r"is_encoder_decoder|num_decoder_layers|^decoder_layers|cross_attention": "an encoder or cross-attention",
@@ -71,6 +71,8 @@ def guessed_family(keys: Keys, model_type: str) -> Family:
         f"MLPs are {'gated' if gated else 'plain'}, going by {reason}",
         f"embeddings are {'tied' if keys.get('tie_word_embeddings') else 'not tied'}",
     ]
+    if pick(keys, KEYS).get("experts") and not pick(keys, MOE_KEYS).keys() & {"shared_experts", "shared_width"}:
+        assumptions.append("there is no shared expert, since no key gives one")
     if further := _further_keys(keys):
         assumptions.append(f"these keys change no cost: {', '.join(further)[:300]}")
     return Family({"gated": gated, "assumptions": tuple(assumptions)})

@@ -71,7 +71,7 @@ class SparseLatentAttention(LatentAttention):
         values = batched_linear(shard, "v up projection", heads, self.kv_lora_rank, self.v_dim)
         # Attention keeps its input. Its own output is the one that `attention output` may count on attention to keep.
         values.saved_bytes = 0
-        if self.output_gate or not operators[names.index("attention output")].saved_bytes:
+        if self.gate_dim or not operators[names.index("attention output")].saved_bytes:
             values.saved_bytes = shard.tokens * heads * self.v_dim * BF16_BYTES
         operators[names.index("kv up projection")] = keys.within("mla_up_proj")
         operators.insert(names.index("attention result") + 1, values)
