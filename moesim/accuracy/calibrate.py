@@ -26,7 +26,14 @@ BENCHMARK_SPREAD = 0.4
 RUN_SPREAD = 0.25
 CPU_SPREAD = 3.0
 # A slow step may also come from the GPUs or the fabric, unless a benchmark has fixed them.
-HARDWARE_BEHIND_RUNS = {"gemm_bf16_sustained": 0.12, "gemm_fp8_sustained": 0.12, "nic_efficiency": 0.25}
+HARDWARE_BEHIND_RUNS = {
+    "gemm_bf16_sustained": 0.12,
+    "gemm_fp8_sustained": 0.12,
+    "attention_kernel_speed": 0.12,
+    "nic_efficiency": 0.25,
+}
+# A lone step that is far from its prediction is the user's cluster, and no outlier. Among many runs it may be one.
+NOISE_PER_RUN = 0.005
 # Traffic that crosses NICs cannot tell these from the fabric, which is far more often the slow part.
 INSIDE_A_DOMAIN = ("nvlink_efficiency", "nccl_copy_gb_per_s", "switch_reduce_efficiency", "nccl_ll_gb_per_s")
 SMALLEST_CHANGE = 0.002
@@ -117,7 +124,8 @@ def calibrate(
     for done, table in enumerate(KINDS, 1):
         own = [row for row in rows if row.kind.name == table and fitted_columns(row)]
         if free := [each for each in _free(table, own, base) if each.key not in benchmarked]:
-            problem = Problem(own, free, {key: new for key, (_, new) in changes.items()})
+            most_noise = NOISE_PER_RUN * len(own) if table == "runs" else np.inf
+            problem = Problem(own, free, {key: new for key, (_, new) in changes.items()}, most_noise=most_noise)
             values = problem.values(problem.solve(problem.best_start() if table == "collectives" else None))
             moved = [each for each in free if abs(values[each.key] / each.prior - 1) > SMALLEST_CHANGE]
             changes |= {each.key: (each.prior, float(f"{values[each.key]:.4g}")) for each in moved}

@@ -45,10 +45,18 @@ def with_constants(topology: Topology, values: Mapping[str, float]) -> Topology:
 
 
 class Problem:
-    """`fixed` holds other constants. With `as_defaults`, a topology's own constants win over all of them."""
+    """`fixed` holds other constants. With `as_defaults`, a topology's own constants win over all of them.
+
+    `most_noise` caps the noise that the rows' kinds declare.
+    """
 
     def __init__(
-        self, rows: Sequence[Row], free: Sequence[Free], fixed: Mapping[str, float], as_defaults: bool = False
+        self,
+        rows: Sequence[Row],
+        free: Sequence[Free],
+        fixed: Mapping[str, float],
+        as_defaults: bool = False,
+        most_noise: float = np.inf,
     ) -> None:
         self.rows = [row for row in rows if fitted_columns(row) and row.predict()]
         self.free, self.fixed, self.as_defaults = free, fixed, as_defaults
@@ -56,7 +64,7 @@ class Problem:
         self.spread = np.array([each.spread for each in free])
         self.low, self.high = np.log([declared()[each.key.rpartition(".")[2]].range for each in free]).reshape(-1, 2).T
         self.row_of = np.array([at for at, row in enumerate(self.rows) for _ in fitted_columns(row)])
-        self.noise = np.array([self.rows[at].kind.noise for at in self.row_of])
+        self.noise = np.array([min(self.rows[at].kind.noise, most_noise) for at in self.row_of])
         # Runs of one document share a cluster and a stack, so n of them count as the square root of n.
         rows_of = Counter(row.labels.get("document") for row in self.rows)
         rows_of[None] = 1

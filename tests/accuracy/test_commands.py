@@ -113,6 +113,15 @@ def test_one_step_time_is_matched_while_constants_stay_near(small, tmp_path):
     assert all(1 / 1.5 < after / before < 1.5 for before, after in calibration.changes.values())
 
 
+@pytest.mark.parametrize("slowdown", [0.85, 1.4, 2])
+def test_one_step_that_is_bound_by_kernels_is_matched(slowdown):
+    plan = {"global_batch": 16, "seq_len": 8192, "framework": "torchtitan", "recompute": "full"}
+    scenario = {"model": {"base": "llama3-8b", "layers": 4}, "topology": "h100", "gpus": 8, "plan": plan}
+    measured_s = slowdown * moesim.simulate(scenario).step_time_s
+    calibrated = moesim.calibrate(steps=[(scenario, measured_s)]).topology
+    assert moesim.simulate(scenario | {"topology": calibrated}).step_time_s == pytest.approx(measured_s, rel=0.02)
+
+
 def test_calibrating_again_keeps_what_the_first_calibration_found(small, tmp_path):
     first = moesim.calibrate(EXAMPLES / "nccl-alltoall.log", tmp_path / "first.yaml")
     moesim.calibrate(write(tmp_path / "t.csv", rows_of("attention")), tmp_path / "second.yaml", tmp_path / "first.yaml")
