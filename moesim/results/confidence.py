@@ -8,7 +8,7 @@ from typing import Any
 from moesim.base.documents import read_document
 from moesim.cost.extrapolation import extrapolations
 from moesim.hardware.constants import FOLDER
-from moesim.hardware.topology import load_topology
+from moesim.hardware.topology import Topology, load_topology
 from moesim.train.job import Job
 from moesim.train.plan.fields import SWITCHES
 from moesim.train.plan.rank_order import USUAL_ORDER
@@ -32,6 +32,10 @@ def published() -> dict[str, Any]:
     return read_document(CONFIDENCE_FILE)
 
 
+def _watts(topology: Topology) -> float:
+    return topology.power_limit_w or topology.rated_power_w
+
+
 def traits_of(job: Job) -> dict[str, float]:
     """What a run must have had for this job to count as measured, each with what its absence adds."""
     plan, topology, routing = job.plan, job.topology, job.routing
@@ -50,7 +54,7 @@ def traits_of(job: Job) -> dict[str, float]:
         f"loss_kernel: {plan.loss_kernel}": True,
         "training without master weights": not plan.master_weights,
         f"{topology.transport} between nodes": job.gpus > job.wiring.gpus_per_domain,
-        "this power limit": preset and topology.power_limit_w != preset.power_limit_w,
+        "this power limit": preset and _watts(topology) != _watts(preset),
         "shared-expert overlap": plan.shared_expert_overlap,
         "TP across NVLink domains": plan.tp > job.wiring.gpus_per_domain,
         "a routing trace or synthetic policy": job.model.experts

@@ -90,3 +90,9 @@ def test_footnotes_mark_only_what_tells_rows_apart():
     marks, lines = footnotes([["x", "all"], ["all"], ["y", "x", "all"]])
     assert (marks, lines) == (["[a]", "", "[b,a]"], ["[a] x", "[b] y", "Caveat for all: all"])
     assert len(set(footnotes([str(at)] for at in range(100))[0])) == 100
+
+
+@pytest.mark.parametrize(("watts", "is_capped"), [(700, False), (500, True)])
+def test_a_limit_at_the_rated_power_is_no_cap(small, watts, is_capped):
+    reasons = moesim.simulate(small(topology__power_limit_w=watts)).uncalibrated
+    assert any("power limit" in reason for reason in reasons) == is_capped
