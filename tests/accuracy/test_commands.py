@@ -144,9 +144,9 @@ def test_the_report_keeps_names_as_text(cli, tmp_path):
 
 
 def test_the_interval_widens_with_its_reason_where_nothing_was_measured(small):
-    usual, unusual = moesim.simulate(small()), moesim.simulate(small(topology="mi300x"))
+    usual, unusual = moesim.simulate(small()), moesim.simulate(small(topology="mi355x"))
     assert not usual.uncalibrated
-    assert "mi300x" in unusual.uncalibrated[0]
+    assert "mi355x" in unusual.uncalibrated[0]
     widths = [high / low for low, high in (usual.step_time_interval_s, unusual.step_time_interval_s)]
     assert 1.1 < widths[0] < 1.35 < widths[1]
 
