@@ -8,15 +8,30 @@ from typing import Any
 from moesim.base.documents import to_comments
 from moesim.base.errors import InputError, suggest_name
 from moesim.interop.launch.flags import Flags, as_words
-from moesim.interop.launch.megatron import megatron_environment, megatron_flags, megatron_script, torch_environment
-from moesim.interop.launch.torchtitan import beyond_recipes, needs_flex, torchtitan_overrides, torchtitan_recipe
-from moesim.model.layout import COUNT_ENDS, EVEN, format_layout
+from moesim.interop.launch.megatron import (
+    beyond_scripts,
+    megatron_environment,
+    megatron_flags,
+    megatron_script,
+    torch_environment,
+)
+from moesim.interop.launch.model_flags import beyond_flags
+from moesim.interop.launch.torchtitan import (
+    beyond_flavors,
+    beyond_recipes,
+    needs_flex,
+    torchtitan_overrides,
+    torchtitan_recipe,
+)
+from moesim.model.layout import COUNT_ENDS, EVEN, Layout, format_layout
 from moesim.results.caveats import caveats_of
 from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
+from moesim.train.plan.support import missing_mechanisms, needs_hybrid_stack
 from moesim.train.step import Step, prepare
 
 EXPORT_FRAMEWORKS = ("megatron", "torchtitan")
+MAX_REASONS = 8
 RANK_CAPACITY_HEADROOM = 1.25
 
 
@@ -49,12 +64,13 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
         raise InputError(f"there is no export for {framework!r}. {suggest_name(framework, EXPORT_FRAMEWORKS)}")
     if framework != own:
         scenario = scenario.with_plan(scenario.plan.replace(framework=framework, release=None))
+    _check_model(scenario)
     step = prepare(scenario)
     layout = step.job.plan.layout.strip().lower()
-    if framework != "megatron" or layout not in (EVEN, COUNT_ENDS):
+    if framework != "megatron" or layout not in (EVEN, COUNT_ENDS) or needs_hybrid_stack(scenario.model):
         layout = format_layout(step.job.layout)
     resolved = replace(scenario, plan=step.job.plan.model_copy(update={"layout": layout}))
-    if reasons := list(_unsupported(resolved)):
+    if reasons := list(_unsupported(resolved, step.job.layout)):
         raise InputError(
             f"{framework} cannot run this plan:\n"
             + "".join(f"  - {reason}\n" for reason in reasons)
@@ -79,12 +95,27 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
     return ExportedLaunch(framework, script, notes, caveats, arguments, environment)
 
 
-def _unsupported(scenario: Scenario) -> Iterator[str]:
+def _check_model(scenario: Scenario) -> None:
+    framework, model = scenario.plan.framework, scenario.model
+    lost = beyond_flags(model, scenario.plan.seq_len) if framework == "megatron" else beyond_flavors(model)
+    if reasons := missing_mechanisms(framework, model) or [
+        f"no launch of {framework} can state {each}" for each in lost
+    ]:
+        raise InputError(
+            f"the launch would train another model than {model.name}:\n"
+            + "".join(f"  - {reason}\n" for reason in reasons[:MAX_REASONS])
+            + "Change the model with --set, or write the launch by hand from the plan that `moesim simulate` shows."
+        )
+
+
+def _unsupported(scenario: Scenario, stages: Layout) -> Iterator[str]:
     """What the framework lacks in the release that exports are written for, and what no launch can express."""
     plan = scenario.plan.model_copy(update={"release": "latest"})
     yield from scenario.unsupported(plan)
     if plan.framework == "torchtitan":
         yield from beyond_recipes(scenario)
+    else:
+        yield from beyond_scripts(scenario, stages)
     if scenario.placement != "contiguous":
         yield f"{plan.framework} has no placement but contiguous"
 
@@ -104,8 +135,8 @@ def _notes(step: Step, resolved: Scenario, own_framework: str) -> Iterator[str]:
         yield f"the scenario names {own_framework}; simulate with --set plan.framework={plan.framework} for this launch"
     if model.experts and step.job.routing.policy == "balanced":
         yield "the launch does not force balanced routing, which would ruin training; a real router runs slower"
-    if plan.framework == "megatron" and model.window_kind == "chunked" and model.window < plan.seq_len:
-        yield "Megatron has no flag for chunked attention, so every layer will see the whole sequence"
+    if plan.framework == "megatron" and "mamba" in model.modules:
+        yield "a model names no activation or positions; Nemotron's are --squared-relu --position-embedding-type none"
     if plan.framework == "torchtitan" and plan.cp > 1 and plan.cp_comm == "ring":
         yield "torchtitan gathers keys where moesim prices a ring"
     if plan.framework == "torchtitan" and plan.attention_kernel != "flex" and needs_flex(resolved):

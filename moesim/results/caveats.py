@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from moesim.results.confidence import unmeasured_of
 from moesim.routing.pool import trace_of
 from moesim.train.job import Job
+from moesim.train.plan.support import missing_mechanisms
 from moesim.train.step import Step
 
 
@@ -14,7 +15,7 @@ def caveats_of(step: Step) -> list[str]:
     caveats = [] if step.fits else ["does not fit in memory"]
     if step.is_near_limit:
         caveats.append("memory is so close to the limit that the job may slow down or fail")
-    if reasons := job.setup.unsupported(job.plan):
+    if reasons := missing_mechanisms(job.plan.framework, job.model) + job.setup.unsupported(job.plan):
         caveats.append(f"{job.plan.framework} cannot run this plan: {'; '.join(reasons)}")
     if job.model.experts:
         caveats += _routing_caveats(job)

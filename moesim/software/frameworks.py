@@ -18,6 +18,8 @@ class Features(NamedTuple):
     zero_stages: Sequence[int]
     switches: Mapping[str, Sequence[Any]] = {}
     """The values that a software switch can take, where it cannot take all."""
+    lacks: Sequence[str] = ()
+    """Kinds of part, and fields of a model, that it is known not to have."""
     cuda_graphs: Sequence[str] = ()
     rank_orders: Sequence[str] = ()
     """Empty where any order can be had."""

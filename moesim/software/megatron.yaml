@@ -1,5 +1,6 @@
 # Megatron-Core. What it runs is checked against release 0.21's own config classes.
 runs:
+  lacks: [lightning, mamba1, short_conv, block_sparse_attention, zero_experts]
   schedules: [1f1b, interleaved]
   dispatchers: [alltoall, allgather, deepep, hybridep]
   recompute: [full, core_attn, layernorm, mla_up_proj, moe_act, mlp, moe, shared_experts, gdn, mhc]

@@ -1,5 +1,6 @@
 # torchtitan. What it runs is checked against release 0.5's own config classes.
 runs:
+  lacks: [lightning, mamba1, mamba2, short_conv, zero_experts]
   schedules: [gpipe, 1f1b, interleaved, zb1p, zbv, dualpipev]
   dispatchers: [alltoall, deepep, hybridep]
   recompute: [full, selective]

@@ -20,17 +20,26 @@ from moesim.train.step import prepare
 PLANS = int(os.environ.get("MOESIM_EXPORT_PLANS", "40"))
 
 
-def test_megatron_accepts_the_arguments(exports, monkeypatch):
+@pytest.fixture
+def megatron(monkeypatch):
+    """Its module of arguments."""
     monkeypatch.setattr(typing, "override", lambda method: method, raising=False)  # new in Python 3.12
     real = pytest.importorskip("megatron.training.arguments")
     from megatron.core.transformer import transformer_config
-    from megatron.core.transformer.transformer_block import get_num_layers_to_build
-    from megatron.training.argument_utils import core_transformer_config_from_args
 
     # There is no GPU or Transformer Engine here: answer as an H100 with a recent one would, and leave out its fusions.
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda *_: argparse.Namespace(major=9, minor=0))
     for module in (real, transformer_config):
         monkeypatch.setattr(module, "is_te_min_version", lambda *_, **__: True)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda *_: (9, 0))
+    return real
+
+
+def test_megatron_accepts_the_arguments(exports, megatron, monkeypatch):
+    from megatron.core.transformer.transformer_block import get_num_layers_to_build
+    from megatron.training.argument_utils import core_transformer_config_from_args
+
+    real = megatron
     parser = real.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
     assert {name[2:] for name in parser._option_string_actions if name[1] == "-"} <= megatron_flag_names()
     errors = {}
@@ -74,6 +83,50 @@ def test_megatron_accepts_the_arguments(exports, monkeypatch):
     assert not errors, "\n".join(f"{why}: {plan}" for why, plan in errors.items())
 
 
+def test_megatron_builds_the_layers_that_were_priced(exports, megatron, monkeypatch):
+    from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_linear_attention_pattern
+    from megatron.core.models.hybrid.hybrid_layer_allocation import parse_hybrid_pattern
+    from megatron.core.transformer.experimental_attention_variant.dsa import is_dsa_skip_topk_layer
+    from megatron.training.argument_utils import core_transformer_config_from_args
+
+    parser = megatron.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    models = ["nemotron-3-super", "qwen3.5-35b-a3b", "glm-5.2", "deepseek-v4-flash", "gpt-oss-20b"]
+    errors = {}
+    for scenario, launch in exports("megatron", models, PLANS // 2):
+        for name, value in launch.environment.items():
+            monkeypatch.setenv(name, value)
+        args, model = parser.parse_args([*launch.arguments, "--mock-data"]), scenario.model
+        args.rank, args.world_size, args.moe_permute_fusion, args.apply_rope_fusion = 0, scenario.gpus, False, False
+        args.dsa_kernel_backend = "none"  # cuDNN's is not installed
+        try:
+            config = core_transformer_config_from_args(megatron.validate_args(args))
+        except (AssertionError, ValueError) as error:
+            errors[f"{model.name}: {error}"] = scenario.plan.given()
+            continue
+        mixers = [layer[0] for layer in model.decoder_layers()]
+        assert (config.num_layers, config.mtp_num_layers or 0) == (model.layers, model.mtp_layers)
+        assert (config.attention_output_gate, config.softmax_type == "learnable") == (model.output_gate, model.sinks)
+        if model.name == "nemotron-3-super":
+            pattern = parse_hybrid_pattern(args.hybrid_layer_pattern)
+            stages = [stage.count("t") for stage in prepare(scenario).job.layout]
+            assert list(map(len, pattern.main_pattern.split("|"))) == stages
+            assert pattern.main_pattern.replace("|", "").startswith("MEMEMEM*E") and pattern.mtp_pattern == "*E"
+            assert (config.mamba_num_heads, config.moe_latent_size, config.mtp_use_repeated_layer) == (128, 1024, True)
+            assert config.is_hybrid_model
+        elif model.name == "qwen3.5-35b-a3b":
+            assert get_linear_attention_pattern(config) == [part.kind == "gdn" for part in mixers]
+            assert (config.linear_num_key_heads, config.linear_num_value_heads) == (16, 32)
+        elif model.name == "glm-5.2":
+            sharing = (config.dsa_indexer_skip_topk_offset, config.dsa_indexer_topk_freq)
+            skips = [is_dsa_skip_topk_layer(at + 1, *sharing) for at in range(model.layers)]
+            assert skips == [not part.index_heads for part in mixers]
+            assert (config.qk_head_dim, config.dsa_indexer_topk) == (192, 2048)
+        elif model.name == "deepseek-v4-flash":
+            assert config.csa_compress_ratios == [*(part.ratio for part in mixers), 0]
+            assert (config.enable_mhc_connections, config.mhc_num_residual_streams, config.v_head_dim) == (True, 4, 512)
+    assert not errors, "\n".join(f"{why}: {plan}" for why, plan in errors.items())
+
+
 def test_harmless_flags_are_megatrons_and_set_no_size(monkeypatch):
     monkeypatch.setattr(typing, "override", lambda method: method, raising=False)
     real = pytest.importorskip("megatron.training.arguments")
@@ -114,6 +167,7 @@ def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
         "qwen3-30b-a3b": ("qwen3", "30B-A3B"),
         "deepseek-v2-lite": ("deepseek_v3", "16B"),
         "gpt-oss-20b": ("gpt_oss", "20b"),
+        "deepseek-v4-flash": ("deepseek_v4", "deepseek_v4_flash"),
     }
     for scenario, launch in exports("torchtitan", list(flavors), PLANS):
         family, flavor = flavors[scenario.model.name]

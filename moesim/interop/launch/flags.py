@@ -23,26 +23,26 @@ class Flag(NamedTuple):
 
 
 MODEL_FLAGS = (
-    Flag("num-layers", "layers"),
     Flag("hidden-size", "hidden"),
-    Flag("num-attention-heads", "heads"),
     Flag("vocab-size", "vocab"),
     Flag("ffn-hidden-size", "dense_width", int, 0),
     Flag("swiglu", "gated", bool, False),
     Flag("mtp-num-layers", "mtp_layers", int, 0),
+    Flag("mtp-use-repeated-layer", "tied_mtp", bool, False),
     Flag("num-experts", "experts", int, 0),
 )
 EXPERT_FLAGS = (
     Flag("moe-router-topk", "top_k"),
     Flag("moe-ffn-hidden-size", "expert_width"),
+    Flag("moe-latent-size", "latent_width", int, 0),
     Flag("moe-router-score-function", "score", str, "softmax"),
 )
 GROUP_FLAGS = (Flag("moe-router-num-groups", "groups"), Flag("moe-router-group-topk", "top_groups"))
 MLA_FLAGS = (
     Flag("q-lora-rank", "q_lora_rank", int, 0),
-    Flag("kv-lora-rank", "kv_lora_rank"),
-    Flag("qk-pos-emb-head-dim", "rope_dim"),
-    Flag("v-head-dim", "v_head_dim"),
+    Flag("kv-lora-rank", "kv_lora_rank", int, 32),
+    Flag("qk-pos-emb-head-dim", "rope_dim", int, 64),
+    Flag("v-head-dim", "v_head_dim", int, 128),
 )
 PLAN_FLAGS = (
     Flag("global-batch-size", "global_batch"),

@@ -12,7 +12,7 @@ from pydantic import Field
 from moesim.base.documents import parse_json
 from moesim.base.errors import InputError
 from moesim.base.files import read_text
-from moesim.base.schema import Record, field_name, parse
+from moesim.base.schema import Count, Record, field_name, parse
 from moesim.hardware.topology import MAX_GPUS, TopologySource
 from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_FLAGS, Arguments
 from moesim.interop.launch.launcher import Allocation, allocation_of, binds_ranks
@@ -45,6 +45,7 @@ class Remark(Record):
     version: Literal[1] = 1
     topology: Any = None
     model: dict[str, Any] = Field({}, description="Fields that Megatron lacks.")
+    parts_per_layer: list[Count] = Field([], description="Megatron makes a layer of each part of a hybrid.")
     routing: dict[str, Any] = Field({}, description="Without the capacity, which has flags.")
     release: str = "latest"
     train_tokens: float | None = None
@@ -132,7 +133,7 @@ def parse_launch(
         raise InputError(f"{gpus:,} GPUs are outside the limits of 1 to {MAX_GPUS:,}. Give --gpus.")
 
     notes = list(script.notes)
-    model, written = _model(read_model(arguments) | remark.model, changes, notes)
+    model, written = _model(read_model(arguments, remark.parts_per_layer) | remark.model, changes, notes)
     recompute_is_set = "plan.recompute" in map(field_name, changes)
     plan = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
     plan |= read_switches(arguments, launch.environment, model, plan, notes)

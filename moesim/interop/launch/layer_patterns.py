@@ -1,6 +1,11 @@
 """The Python expressions of Megatron's layer patterns, such as `[0]*3+[1]*58`."""
 
 import ast
+from collections.abc import Sequence
+from itertools import groupby
+
+from moesim.base.errors import InputError
+from moesim.interop.launch.flags import Arguments
 
 MAX_TEXT_LENGTH = 8192
 MAX_OPERATORS = 200
@@ -8,6 +13,27 @@ MAX_LIST_LENGTH = 4096
 MAX_NUMBER = 2**63
 
 Value = int | list[int]
+
+
+def write_pattern(pattern: Sequence[int]) -> str:
+    pattern = [int(value) for value in pattern]
+    sizes = (size for size in range(1, len(pattern) + 1) if len(pattern) % size == 0)
+    period = next(pattern[:size] for size in sizes if pattern[:size] * (len(pattern) // size) == pattern)
+    runs = [f"[{value}]*{len(list(run))}" for value, run in groupby(period)]
+    if len(runs) > 16:
+        return f"[{','.join(map(str, pattern))}]"
+    return "+".join(runs) if period == pattern else f"({'+'.join(runs)})*{len(pattern) // len(period)}"
+
+
+def read_pattern(arguments: Arguments, name: str, layers: int) -> int | list[bool] | None:
+    if (text := arguments.get(name)) is None:
+        return None
+    value = calculate(text)
+    if isinstance(value, int) and value > 0:
+        return value
+    if isinstance(value, list) and len(value) == layers:
+        return [bool(each) for each in value]
+    raise InputError(f"--{name} {text[:60]} is not a count or a list of {layers} zeros and ones, as [0]*3+[1]*58 is.")
 
 
 def calculate(text: str) -> Value | None:

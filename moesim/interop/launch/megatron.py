@@ -1,23 +1,27 @@
 """Writes a scenario as a Megatron-LM launch script."""
 
 import shlex
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from moesim.base.errors import InputError
 from moesim.hardware.topology import Topology, load_topology, topology_presets
 from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_FLAGS, Flags, as_words, write_flags
 from moesim.interop.launch.importing import Remark
-from moesim.interop.launch.model_flags import model_flags
+from moesim.interop.launch.model_flags import model_flags, parts_per_layer
 from moesim.interop.launch.plan_flags import companion_flags, plan_flags
 from moesim.interop.launch.switch_flags import switch_flags
+from moesim.model.layout import Layout, is_layout_string, parse_layout
 from moesim.scenario.scenario import Scenario
+from moesim.train.plan.support import needs_hybrid_stack
 
 
 def megatron_flags(scenario: Scenario) -> Flags:
-    """Of a scenario whose plan is complete and whose layout is not `auto`."""
+    """Of a scenario whose plan is complete and whose layout is not `auto`, and for a hybrid is spelled out."""
     model, plan, routing = scenario.model, scenario.plan, scenario.routing
     return (
-        model_flags(model)
+        model_flags(model, parse_layout(plan.layout) if is_layout_string(plan.layout) else ())
         | plan_flags(plan, model, scenario.gpus, routing.capacity_factor is not None)
         | switch_flags(plan, model)
         | write_flags(ROUTING_FLAGS, routing.__dict__)
@@ -25,6 +29,23 @@ def megatron_flags(scenario: Scenario) -> Flags:
         | ASSUMED
         | (ASSUMED_WITH_EXPERTS if model.experts else {})
     )
+
+
+def beyond_scripts(scenario: Scenario, stages: Layout) -> Iterator[str]:
+    """What Megatron 0.21 asks of the plan of some models."""
+    model, plan = scenario.model, scenario.plan
+    if needs_hybrid_stack(model) and "m" in "".join(stages[:-1]):
+        yield "megatron needs a hybrid's MTP layers in its last stage"
+    if any(part.kind == "sparse_mla" for part in model.used_parts) and "mla_rope" not in plan.unfused:
+        yield "megatron has no fused rotation for sparse attention, so unfused must name mla_rope"
+    if any(part.__dict__.get("index_pool", 1) > 1 for part in model.used_parts):
+        yield "megatron cannot train an indexer that pools its keys"
+    layers = iter(model.decoder_layers())
+    for stage in stages:
+        held = [part for layer in islice(layers, stage.count("t")) for part in layer if part.kind == "sparse_mla"]
+        if held and not held[0].__dict__["index_heads"]:
+            yield "megatron needs a layout whose stages each begin with a layer that has its own indexer"
+            break
 
 
 def megatron_environment(scenario: Scenario) -> dict[str, str]:
@@ -65,6 +86,7 @@ def torchrun(scenario: Scenario) -> str:
 
 
 def megatron_script(scenario: Scenario, flags: Flags, environment: dict[str, str]) -> str:
+    program = "pretrain_hybrid.py" if needs_hybrid_stack(scenario.model) else "pretrain_gpt.py"
     lines = [
         "#!/usr/bin/env bash",
         "# Run on every node. Pass data, tokenizer, schedule and the router's balancing",
@@ -78,7 +100,7 @@ def megatron_script(scenario: Scenario, flags: Flags, environment: dict[str, str
         ")",
         "",
         f"{torchrun(scenario)} \\",
-        '  pretrain_gpt.py "${MEGATRON_ARGS[@]}" "$@"',
+        f'  {program} "${{MEGATRON_ARGS[@]}}" "$@"',
     ]
     return "\n".join(lines) + "\n"
 
@@ -90,6 +112,7 @@ def _remark(scenario: Scenario) -> Remark:
     return Remark(
         topology=_without_files(scenario.topology),
         model=model.model_dump(include=chunked),
+        parts_per_layer=parts_per_layer(model),
         routing={field: value for field, value in scenario.routing.given().items() if field not in capacity},
         release=scenario.plan.release,
         train_tokens=scenario.train_tokens if "train_tokens" in scenario.document else None,

@@ -12,18 +12,19 @@ from moesim.interop.launch.flags import (
     Flags,
     write_flags,
 )
+from moesim.interop.launch.layer_flags import hybrid_stage_layers
 from moesim.model.architecture import Model
 from moesim.model.layers.moe import Moe
 from moesim.model.layout import COUNT_ENDS, EVEN, Layout, even_layout, format_layout, parse_layout, splits_evenly
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.rank_order import USUAL_ORDER
-from moesim.train.plan.support import graph_scopes
+from moesim.train.plan.support import graph_scopes, needs_hybrid_stack
 
 
 def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags:
     """Of a completed plan whose layout is not `auto`."""
     flags = write_flags(PLAN_FLAGS + (EXPERT_PLAN_FLAGS if model.experts else ()), plan.__dict__)
-    if plan.pp > 1:
+    if plan.pp > 1 and not needs_hybrid_stack(model):  # whose pattern marks the stages
         flags |= _layout_flags(plan)
     if plan.tp == 1:
         flags.pop("tp-comm-overlap", None)  # it has nothing to hide, and Megatron rejects it
@@ -31,7 +32,9 @@ def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags
         flags["sequence-parallel"] = True
     if plan.rank_order != USUAL_ORDER:
         flags["use-tp-pp-dp-mapping"] = True
-    if plan.cp_comm == "a2a":
+    if plan.cp > 1 and _has_kind(model, "sparse_mla"):
+        flags["cp-comm-type"] = "allgather"
+    elif plan.cp_comm == "a2a":
         flags["cp-comm-type"] = "a2a"
     if plan.dispatcher in ("deepep", "hybridep"):
         flags |= {"moe-token-dispatcher-type": "flex", "moe-flex-dispatcher-backend": plan.dispatcher}
@@ -52,6 +55,10 @@ def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags
         scopes = sorted(graph_scopes(plan, model, drops_tokens))
         flags |= {"cuda-graph-impl": "transformer_engine", "cuda-graph-modules": scopes}
     return flags | _state_flags(plan, gpus)
+
+
+def _has_kind(model: Model, kind: str) -> bool:
+    return any(part.kind == kind for part in model.used_parts)
 
 
 def _layout_flags(plan: Plan) -> Flags:
@@ -78,9 +85,18 @@ def _state_flags(plan: Plan, gpus: int) -> Flags:
     return flags
 
 
+def _indexer_flags(model: Model) -> Flags:
+    """Fused kernels, and a loss on the selected keys. Without a loss, indexers are frozen."""
+    if not any(part.__dict__.get("index_top_k") for part in model.used_parts):
+        return {}
+    return {"dsa-kernel-backend": "cudnn", "dsa-indexer-loss-coeff": 0.001, "dsa-indexer-use-sparse-loss": True}
+
+
 def companion_flags(plan: Plan, model: Model) -> Flags:
     """What Megatron needs beside the plan's own flags to run it as moesim prices it."""
-    flags: Flags = {"max-position-embeddings": plan.seq_len}
+    flags: Flags = {"max-position-embeddings": plan.seq_len} | _indexer_flags(model)
+    if plan.cp > 1 and _has_kind(model, "compressed_attention"):
+        flags["attention-cp-layout"] = "contiguous"
     if plan.a2a_overlap:
         flags["delay-wgrad-compute"] = True
     if plan.precision != "bf16" and model.experts and plan.dispatcher != "allgather":
@@ -114,7 +130,7 @@ def read_plan(
         plan["rank_order"] = "tp-cp-ep-pp-dp"
     if (exchange := arguments.values("cp-comm-type")) and plan["cp"] > 1:
         plan["cp_comm"] = "a2a" if set(exchange) == {"a2a"} else "ring"
-        if set(exchange) not in ({"a2a"}, {"p2p"}):
+        if set(exchange) not in ({"a2a"}, {"p2p"}) and not _has_kind(model, "sparse_mla"):
             notes.append(f"--cp-comm-type {exchange[0]} is priced as a ring")
     if model.experts:
         plan |= {"ep": 1, "etp": plan["tp"]} | arguments.fields(EXPERT_PLAN_FLAGS)
@@ -123,6 +139,8 @@ def read_plan(
     if arguments.get("fp8-format"):
         precisions = {"delayed": "fp8"} | {recipe: name for name, recipe in FP8_RECIPES.items()}
         plan["precision"] = precisions[arguments.choice("fp8-recipe", precisions, "delayed")]
+    if _indexer_flags(model) and not arguments.names("dsa-indexer-loss-coeff"):
+        notes.append("without --dsa-indexer-loss-coeff the indexers are frozen, but they are priced as trained")
     if arguments.get("fp4-format"):
         raise InputError("moesim cannot cost --fp4-format. Remove it to price the plan in FP8 or BF16.")
     stages, recompute = _read_stages(arguments, model, plan["pp"]), _read_recompute(arguments)
@@ -222,7 +240,8 @@ def _read_stages(arguments: Arguments, model: Model, pp: int) -> Layout:
         return parse_layout(layout)
     if pp == 1:
         return ()
-    stages = ["t" * count for count in _layers_by_stage(arguments, model.layers, pp)]
+    counts = hybrid_stage_layers(arguments, model) or _layers_by_stage(arguments, model.layers, pp)
+    stages = ["t" * count for count in counts]
     stages[0] = "E" + stages[0]
     stages[-1] += "m" * model.mtp_layers + "L"
     return tuple(stages)

@@ -21,8 +21,9 @@ from moesim.interop.launch.spelling import megatron_flag_names
 MAX_SCRIPT_BYTES = 2**18
 _MEGATRON_FLAG = re.compile(r"--(?:num-layers|hidden-size|tensor-model-parallel-size|global-batch-size)(?![\w-])")
 _PROGRAM = re.compile(r"(?:^|/)(?:pre|post)?train\w*\.py$")
+_HYBRID_PROGRAM = re.compile(r"(?:^|[/_.])(mamba|hybrid)(?:_\w+)?(?:\.py)?$")
 _OTHER_MODELS = re.compile(
-    r"(?:^|[/_.])(bert|t5|ict|retro|vision|vlm|mamba)(?:_\w+)?(?:\.py)?$|^--(bert|t5)-|^--(decoder)-(?:seq-length|num-layers)"
+    r"(?:^|[/_.])(bert|t5|ict|retro|vision|vlm)(?:_\w+)?(?:\.py)?$|^--(bert|t5)-|^--(decoder)-(?:seq-length|num-layers)"
 )
 # These prepare Python and libraries. Like the environment that a script starts in, they are taken to set no size.
 _ENVIRONMENT_SETUP = re.compile(
@@ -84,12 +85,14 @@ class Script:
     def _only_launch(self) -> Launch:
         distinct: dict[str, Launch] = {}
         for launch in self._launches:
-            if other := next(
-                filter(None, map(_OTHER_MODELS.search, [launch.program, *_flags(launch.arguments)])), None
-            ):
+            flags = list(_flags(launch.arguments))
+            has_pattern = any(re.match("--hybrid-(layer|override)-pattern", flag) for flag in flags)
+            if _HYBRID_PROGRAM.search(launch.program) and not has_pattern:
+                raise InputError("a Mamba or hybrid model is read from its --hybrid-layer-pattern. Add that flag.")
+            if other := next(filter(None, map(_OTHER_MODELS.search, [launch.program, *flags])), None):
                 raise InputError(
                     f"{without_marks(other.string)[-60:]} is not for a GPT-style model. moesim costs decoder-only "
-                    "transformers, not BERT, T5 or other kinds. Give a script that runs pretrain_gpt.py or its like."
+                    "models, not BERT, T5 or other kinds. Give a script that runs pretrain_gpt.py or its like."
                 )
             sizes = [word for word in launch.launcher + launch.sbatch if re.search(r"(^|=|:)[0-9]{1,4}$", word)]
             distinct.setdefault(repr((Arguments(launch.arguments).significant(), sizes)), launch)

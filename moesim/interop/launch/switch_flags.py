@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moesim.interop.launch.flags import Arguments, Flags
+from moesim.interop.launch.mixer_flags import LATENT_KINDS
 from moesim.model.architecture import Model
 from moesim.software.frameworks import release_of
 from moesim.train.plan.fields import Plan
@@ -41,7 +42,7 @@ def switch_flags(plan: Plan, model: Model) -> Flags:
 
 
 def _rope(model: Model) -> str:
-    return "mla_rope" if model.kv_lora_rank else "rope"
+    return "mla_rope" if any(part.kind in LATENT_KINDS for part in model.used_parts) else "rope"
 
 
 def read_switches(
@@ -54,7 +55,7 @@ def read_switches(
     is_unfused = {"activation": _activation_is_unfused(arguments), _rope(model): arguments.has("no-rope-fusion")}
     if switches["loss_kernel"] == "fused":
         is_unfused["upcast"] = loss == "native"
-    if model.kv_lora_rank and not _names_rope(arguments):  # MLA rotates all the same, but loses the fusion
+    if _rope(model) == "mla_rope" and not _names_rope(arguments):  # MLA rotates all the same, but loses the fusion
         is_unfused["mla_rope"] = True
     if model.experts:
         switches["expert_kernel"] = _read_experts(arguments, model, plan, notes)

@@ -7,6 +7,7 @@ from textwrap import indent
 from typing import Any
 
 from moesim.interop.launch.megatron import export_lines, torch_environment, torchrun
+from moesim.model.architecture import Model
 from moesim.model.layout import parse_layout
 from moesim.scenario.scenario import Scenario
 from moesim.train.kernels import LOSS_CHUNKS
@@ -25,6 +26,8 @@ _DISPATCHERS = {"deepep": "DeepEPTokenDispatcher", "hybridep": "HybridEPTokenDis
 _RECOMPUTE = {"full": "FullActivationRematConfig", "selective": "DefaultActivationRematConfig"}
 _COMPILED_REGIONS = {"activation": ["fused_binary_activation"], "rope": ["rope"], "mla_rope": ["mla_qk", "rope"]}
 _FLASH_OF_GENERATION = {"hopper": "flash3", "blackwell": "flash4"}
+# The mixers of torchtitan's families: Llama, Qwen3 and gpt-oss; DeepSeek-V3; Qwen3.5; Kimi K3; DeepSeek-V4.
+_MIXERS = ({"attention"}, {"mla"}, {"gdn", "attention"}, {"kda", "mla"}, {"compressed_attention"})
 
 _RECIPE = '''"""A plan for torchtitan 0.5. Save this as moesim_plan.py, and end your recipe with
 
@@ -76,14 +79,37 @@ def torchtitan_overrides(scenario: Scenario) -> dict[str, Any]:
 def needs_flex(scenario: Scenario) -> bool:
     """Gathering MLA's latents has no other kernel. Nor have gpt-oss's attention sinks, short of FlashAttention 4."""
     model, plan = scenario.model, scenario.plan
-    if model.kv_lora_rank and plan.cp > 1 and plan.cp_comm == "ring":
+    if "mla" in _mixers(model) and plan.cp > 1 and plan.cp_comm == "ring":
         return True
-    return model.expert_bias and (scenario.topology.generation != "blackwell" or plan.attention_kernel == "cudnn")
+    return model.sinks and (scenario.topology.generation != "blackwell" or plan.attention_kernel == "cudnn")
+
+
+def _mixers(model: Model) -> set[str]:
+    return {part.kind for part in model.used_parts} - {"mlp", "moe"}
+
+
+def beyond_flavors(model: Model) -> Iterator[str]:
+    """What no family of torchtitan 0.5 can be built with."""
+    mixers = _mixers(model)
+    if mixers not in _MIXERS:
+        yield f"a model of {' and '.join(sorted(mixers))} layers"
+    if any([part.kind in mixers for part in layer] != [True, False] for layer in model.decoder_layers()):
+        yield "a layer that is not one mixer and one MLP"
+    if model.mtp_layers and mixers & {"gdn", "kda"}:
+        yield "mtp_layers beside linear attention"
+    if model.tied_mtp and model.mtp_layers > 1:
+        yield "tied_mtp"
+    if model.latent_width and "kda" not in mixers:
+        yield "latent_width outside Kimi K3"
+    if model.residual_streams > 1 and not mixers & {"compressed_attention", "gdn"}:
+        yield "residual_streams with this attention"
 
 
 def beyond_recipes(scenario: Scenario) -> Iterator[str]:
     """Switches that no recipe of torchtitan 0.5 can set."""
     plan, flash = scenario.plan, _FLASH_OF_GENERATION.get(scenario.topology.generation, "flash2")
+    if plan.cp > 1 and _mixers(scenario.model) & {"gdn", "kda"}:
+        yield "the recipe has no context parallelism for linear attention, so cp must be 1"
     if plan.compile:
         yield "torchtitan 0.5 has compile only in its experimental graph trainer; its recipes compile single functions"
     if needs_flex(scenario):
@@ -122,15 +148,18 @@ def torchtitan_recipe(scenario: Scenario) -> str:
     for name, value in torchtitan_overrides(scenario).items():
         text = pformat(value, compact=True, width=100)
         code.lines.append(f"config.{name} = " + (f"(\n{indent(text, '    ')}\n)" if "\n" in text else text))
-    mtp = f", num_mtp_layers={scenario.model.mtp_layers}" if scenario.model.mtp_layers else ""
+    model, compressed = scenario.model, "compressed_attention" in _mixers(scenario.model)
+    mtp = f", {'n' if compressed else 'num'}_mtp_layers={model.mtp_layers}" if model.mtp_layers else ""
     remat = f"{code.name('distributed.activation_remat', _RECOMPUTE[plan.recompute[0]])}()" if plan.recompute else None
     flex = plan.attention_kernel == "flex" or needs_flex(scenario)
-    backend = f", attn_backend={'flex' if flex else 'varlen'!r}"
+    backend = "" if compressed else f", attn_backend={'flex' if flex else 'varlen'!r}"
     code.lines += [
         f"config.activation_remat = {remat}",
         "for optimizer in config.optim.optimizer.optimizers:",
         f"    optimizer.moment_dtype = {_MOMENT_DTYPES[plan.optimizer_precision]!r}",
         f"config.model = build_model(seq_len={plan.seq_len}, parallelism=config.parallelism{mtp}{backend})",
+        f"if (len(config.model.layers), config.model.dim) != ({model.layers}, {model.hidden}):",
+        f"    raise ValueError('this plan is for a flavor of {model.layers} layers of width {model.hidden}')",
     ]
     _kernels(code, scenario, flex)
     code.lines.append("transforms = []")
@@ -167,7 +196,7 @@ def _kernels(code: _Code, scenario: Scenario, flex: bool) -> None:
             f"for _, attention, *_ in config.model.traverse({varlen}.Config):",
             f"    attention.sdpa_backends = {backends}",
         ]
-    parts = {"activation", "mla_rope" if scenario.model.kv_lora_rank else "rope"}.intersection(plan.unfused)
+    parts = {"activation", "mla_rope" if "mla" in _mixers(scenario.model) else "rope"}.intersection(plan.unfused)
     eager = [region for part in sorted(parts) for region in _COMPILED_REGIONS[part]]
     if plan.software.plain_loss == "eager":
         eager.append("loss")
@@ -187,7 +216,7 @@ def _context_parallel(code: _Code, scenario: Scenario, flex: bool) -> None:
     model, gathers = scenario.model, scenario.plan.cp_comm == "ring"
     balancer = f"{code.name('distributed.context_parallel', 'HeadTailCPLoadBalancer')}.Config()" if gathers else None
     code.lines.append(f"config.parallelism.context_parallel_load_balancer = {balancer}")
-    if model.kv_lora_rank:
+    if "mla" in _mixers(model):
         module, split = "cp_mla", {"MLAAttention": "AllGatherKVMLAFlexAttention" if gathers else "UlyssesMLAAttention"}
     else:
         kernels = ["FlexInnerAttention" if flex else "VarlenInnerAttention"]

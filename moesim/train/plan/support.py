@@ -26,6 +26,27 @@ def unsupported(plan: Plan, model: Model, gpus: int, drops_tokens: bool = False,
     return reasons
 
 
+def missing_mechanisms(framework: str, model: Model) -> list[str]:
+    """What the framework is known to lack of the model. No plan mends that, so it rules none out of a search."""
+    kinds = {part.kind for part in model.used_parts}
+    lacks = FRAMEWORKS[framework].runs.lacks
+    return [f"{framework} has no {name} layers" for name in lacks if name in kinds] + [
+        f"{framework} has no {name}" for name in lacks if name in Model.model_fields and getattr(model, name)
+    ]
+
+
+def needs_hybrid_stack(model: Model) -> bool:
+    """Whether Megatron must build it part by part, and not as a GPT model with a mixer and an MLP in each layer."""
+    mixers = {part.kind for part in model.used_parts} - {"mlp", "moe"}
+    last, mtp = model.decoder_layers()[-1], model.mtp_layer()
+    return (
+        bool(mixers & {"mamba2", "kda"})
+        or (len(mixers) > 1 and bool(mixers & {"sparse_mla", "compressed_attention"}))
+        or [part.kind for part in last] != [part.kind for part in mtp]
+        or any([part.kind in mixers for part in layer] != [True, False] for layer in model.decoder_layers())
+    )
+
+
 def _missing(has: Features, plan: Plan, drops_tokens: bool) -> Iterator[str]:
     if plan.schedule not in has.schedules:
         yield f"{plan.schedule} schedule"
@@ -58,6 +79,10 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
             yield "needs expert parallelism and a dispatcher other than allgather for a2a_overlap"
         if plan.pp > 1 and plan.schedule == "1f1b":
             yield "needs the interleaved schedule for a2a_overlap in a pipeline"
+        if needs_hybrid_stack(model):
+            yield "has no a2a_overlap in its hybrid model"
+        if model.residual_streams > 1 and (plan.pp > 1 or plan.cuda_graphs):
+            yield "cannot combine a2a_overlap and hyper-connections with a pipeline or CUDA graphs"
         if "moe" in plan.recompute:
             yield "cannot combine a2a_overlap with moe recomputation"
         if "full" in plan.recompute or model.mtp_layers > 1:
@@ -139,6 +164,8 @@ def _megatron_graphs(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[s
         yield "graphs moe only with an expert capacity, and then without moe_router"
     if "moe_preprocess" in scopes and ("moe_router" not in scopes or (drops_tokens and plan.dispatcher == "alltoall")):
         yield "graphs moe_preprocess only with moe_router, and not where alltoall drops tokens"
+    if model.residual_streams > 1 and ("moe" in scopes or (model.tied_mtp and model.mtp_layers)):
+        yield "cannot graph moe or tied MTP layers under hyper-connections"
     if "mlp" in scopes and "mlp" not in model.modules:
         yield "graphs mlp only in a model with dense layers"
     if plan.a2a_overlap and scopes & {"moe", "mlp"}:
@@ -181,6 +208,8 @@ def _fsdp_native(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Ite
 
 def _torchtitan(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:
     yield from _fsdp_native(plan, model, gpus, drops_tokens)
+    if plan.cp > 1 and any(part.kind == "compressed_attention" for part in model.used_parts):
+        yield "has no context parallelism for compressed attention"
     if model.mtp_layers and plan.pp > 1:
         yield "cannot pipeline MTP layers, so model.mtp_layers must be zero"
     if plan.precision == "fp8" and plan.release == "latest":
