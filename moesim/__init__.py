@@ -15,7 +15,7 @@ _HOME = {
     "Plan": "train.plan.fields",
     "Scenario": "scenario.scenario",
     "load": "scenario.scenario",
-    "model_sizes": "model.sizes",
+    "model_sizes": "scenario.sizes",
     "simulate": "results.simulate",
     "compare": "results.simulate",
     "layer": "results.layer",

@@ -1,6 +1,8 @@
 """Writes the reference pages and the JSON Schemas from the code. A test fails when they are out of date."""
 
+import inspect
 import json
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from moesim.base.units import setting
 from moesim.cli import app
 from moesim.hardware.topology import Slowdown, Topology, topology_presets
 from moesim.model.architecture import Model
+from moesim.model.layers import KINDS
 from moesim.model.load import Derivation, model_presets
 from moesim.routing.spec import POLICIES, Routing
 from moesim.scenario.scenario import ScenarioFile
@@ -51,14 +54,35 @@ def _values(schema: dict[str, Any]) -> str:
     return _WORDS.get(schema.get("type", ""), "") + limit
 
 
-def _fields(*records: type[BaseModel]) -> str:
+def _fields(*records: type[BaseModel], without: Container[str] = ()) -> str:
     rows = []
     for record in records:
         for name, schema in _properties(record).items():
+            if name in without:
+                continue
             field = record.model_fields[name]
             default = "required" if field.is_required() else setting(field.default)
             rows.append([f"`{name}`", _values(schema), default, field.description or ""])
     return _table(["Field", "Values", "Default", "Meaning"], rows)
+
+
+def _kinds() -> str:
+    """A kind that extends another lists only the fields that it adds."""
+    sections = []
+    for name, kind in KINDS.items():
+        inherited = {field for base in kind.__mro__[1:] if base in KINDS.values() for field in _properties(base)}
+        sections += [f"## `{name}`", inspect.cleandoc(kind.__doc__ or ""), _fields(kind, without=inherited)]
+    return "\n\n".join(sections)
+
+
+def _part_schema() -> dict[str, Any]:
+    """Without `kind`, an entry changes some sizes of the base's part."""
+    kinds = []
+    for name, kind in KINDS.items():
+        required = tuple(field for field, about in kind.model_fields.items() if about.is_required())
+        is_kind = {"properties": {"kind": {"const": name}}, "required": ["kind"]}
+        kinds.append({"if": is_kind, "then": _object({"kind": {}} | _properties(kind), required)})
+    return {"type": "object", "properties": {"kind": {"enum": list(KINDS)}}, "allOf": kinds}
 
 
 def _software() -> str:
@@ -123,6 +147,9 @@ def _schemas() -> tuple[dict[str, Any], dict[str, Any]]:
     plan["release"]["type"] = ["string", "integer"]
     top = _properties(ScenarioFile) | {"plan": _object(plan, ("global_batch",))}
     model = _properties(Model) | _properties(Derivation) | {"base": named(model_presets())}
+    model["parts"] |= {"default": {}, "additionalProperties": _part_schema()}
+    for name in ("pattern", "mtp_pattern"):
+        model[name]["type"] = ["array", "string"]
     top["model"] = either(top["model"], model_presets(), _object(model))
     top["topology"] = either(top["topology"], topology_presets(), _object(cluster))
     top["routing"] = either(top["routing"], POLICIES, _object(_properties(Routing)))
@@ -152,8 +179,10 @@ def pages() -> dict[Path, str]:
     )
     commands = "\n\n".join(["# Commands", NOTICE, preface, *_commands(get_command(app), "moesim")]) + "\n"
     schemas = (json.dumps(schema, indent=1) + "\n" for schema in _schemas())
-    names = ("scenario.md", "topology.md", "cli.md", "scenario.schema.json", "topology.schema.json")
-    return dict(zip((ROOT / "docs" / name for name in names), (scenario, topology, commands, *schemas), strict=True))
+    layers = Path(__file__).with_name("layers.md").read_text(encoding="utf-8").format(notice=NOTICE, kinds=_kinds())
+    names = ("scenario.md", "topology.md", "cli.md", "layers.md", "scenario.schema.json", "topology.schema.json")
+    texts = (scenario, topology, commands, layers, *schemas)
+    return dict(zip((ROOT / "docs" / name for name in names), texts, strict=True))
 
 
 if __name__ == "__main__":

@@ -116,21 +116,33 @@ def _show_breakdown(result: "Result") -> None:
 
 
 def show_model(sizes: "ModelSizes") -> None:
+    from moesim.model.layers import KINDS
+    from moesim.model.layers.recurrent import Recurrent
+    from moesim.model.wording import describe_layers
+
+    parts = sizes.architecture.get("parts", {})
     console.print(sizes.name, style="bold")
+    facts = table("", "", left=2)
+    facts.columns[0].no_wrap = True
+    for label, text in describe_layers(sizes).items():
+        facts.add_row(label, text)
+    console.print(facts, "")
     rows = table("", "")
+    recurrent = any(issubclass(KINDS[part["kind"]], Recurrent) for part in parts.values())
     rows.add_row("Parameters", f"{sizes.parameters / 1e9:,.2f} B")
     for part, count in sizes.parameters_by_part.items():
-        rows.add_row(f"  {part.replace('_', ' ')}", f"{count / 1e9:,.2f} B", style="dim")
+        label = "attention and other mixers" if part == "attention" and recurrent else part.replace("_", " ")
+        rows.add_row(f"  {label}", f"{count / 1e9:,.2f} B", style="dim")
     rows.add_row("Active for a token", f"{sizes.active_parameters / 1e9:,.2f} B")
     if sizes.mtp_parameters:
         rows.add_row("MTP, not counted above", f"{sizes.mtp_parameters / 1e9:,.2f} B")
     rows.add_row(f"Training FLOPs a token (causal, {sizes.seq_len:,} long)", f"{sizes.flops_per_token / 1e9:,.1f} G")
     console.print(rows)
-    console.print(
-        ", ".join(f"{k}={units.setting(v)}" for k, v in sizes.architecture.items() if k != "name"), style="dim"
-    )
+    own = {name: value for name, value in sizes.architecture.items() if name not in ("name", "pattern", "parts")}
+    for prefix, fields in (("\n", own), *((f"parts.{name}: ", part) for name, part in parts.items())):
+        console.print(prefix + ", ".join(f"{k}={units.setting(v)}" for k, v in fields.items()), style="dim")
     for note in sizes.assumptions:
-        console.print(f"Assumed: {note}")
+        console.print(f"Note: {note}")
 
 
 def show_presets(presets: "list[ModelSizes]") -> None:

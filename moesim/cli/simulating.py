@@ -37,27 +37,27 @@ def simulate(
 
 def model(
     name: Annotated[
-        str, typer.Argument(metavar="NAME_OR_PATH", help="A preset, a config.json, or a Hugging Face id.")
+        str,
+        typer.Argument(metavar="NAME_OR_PATH", help="A preset, a config.json, a Hugging Face id or a scenario file."),
     ] = "",
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="FIELD=VALUE", help="Derive a model, as in layers=8. Repeatable."),
     ] = None,
-    seq_len: Annotated[int, typer.Option(help="Sequence length for the FLOP count.")] = 4096,
+    seq_len: Annotated[
+        int | None, typer.Option(help="Sequence length for the FLOP count; the scenario's, or 4,096.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Count a model's parameters and FLOPs. With no name, list the presets."""
+    """Show a model's layers, parameters, FLOPs and KV cache. With no name, list the presets."""
     from moesim.model.load import model_presets
-    from moesim.scenario.overrides import apply_changes, merged, parse_assignments
 
     if not name:
         presets = [moesim.model_sizes(preset, seq_len) for preset in model_presets()]
         return (
             print_json({"models": [each.to_dict() for each in presets]}) if as_json else reports.show_presets(presets)
         )
-    assigned = parse_assignments(overrides or ())
-    changes = merged((f"model.{key.removeprefix('model.')}", value) for key, value in assigned.items())
-    sizes = moesim.model_sizes(apply_changes({"model": name}, changes)["model"], seq_len)
+    sizes = moesim.model_sizes(name, seq_len, overrides or ())
     return print_json(sizes.to_dict()) if as_json else reports.show_model(sizes)
 
 

@@ -45,6 +45,7 @@ def check_size(scenario: Scenario) -> None:
     model, plan, routing = scenario.model, scenario.plan, scenario.routing
     check_limit("gpus", scenario.gpus, MAX_GPUS)
     check_limit("model.layers", model.layers, MAX_LAYERS)
+    check_limit("model.pattern (parts of all layers)", sum(map(len, model.decoder_layers())), 2 * MAX_LAYERS)
     check_limit("model.experts", model.experts, MAX_EXPERTS)
     check_limit("model.top_k", model.top_k, MAX_TOP_K)
     with suppress(InputError):  # an illegal plan does no work, and gets its own message

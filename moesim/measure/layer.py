@@ -171,6 +171,8 @@ class MoeLayer(nn.Module):
 def _check(model: Model, ranks: int) -> None:
     if not model.experts or not model.gated:
         raise InputError(f"the layer has SwiGLU experts, and {model.name} has none. Choose a gated MoE model.")
+    if extra := [name for name in ("latent_width", "zero_experts") if getattr(model, name)]:
+        raise InputError(f"the layer has no {' or '.join(extra)}, which {model.name} has. Choose another model.")
     if model.hidden % WIDTH_MULTIPLE or model.expert_width % WIDTH_MULTIPLE:
         raise InputError(
             f"hidden = {model.hidden} and expert_width = {model.expert_width}. Make both multiples of {WIDTH_MULTIPLE}."

@@ -19,7 +19,10 @@ from moesim.model.architecture import Model
 ROPE_BASE = 10_000
 NORM_EPSILON = 1e-6
 MAX_GRADIENT_NORM = 1.0
-_NOT_BUILT = ("kv_lora_rank", "v_head_dim", "qk_norm", "window", "mtp_layers", "tied_embeddings")
+_BUILT = (
+    *("name", "layers", "hidden", "vocab", "heads", "kv_heads", "head_dim", "dense_width", "experts", "top_k"),
+    *("expert_width", "shared_experts", "shared_width", "groups", "top_groups", "score"),
+)
 
 
 class Loss(NamedTuple):
@@ -63,8 +66,10 @@ class Transformer(nn.Module):
         self, model: Model, weights: Weights, options: RouterOptions | None = None, peers: Peers | None = None
     ) -> None:
         super().__init__()
-        if any(getattr(model, name) for name in _NOT_BUILT) or len(model.moe_layer_ids) < model.layers:
-            raise InputError(f"the transformer has no dense layers, {', '.join(_NOT_BUILT)}. Leave them out.")
+        if extra := [name for name in model.given() if name not in _BUILT]:
+            raise InputError(f"the transformer has no {', '.join(extra)}. Leave that out.")
+        if len(model.moe_layer_ids) < model.layers:
+            raise InputError("the transformer has no dense layers. Give it experts in every layer.")
         self.model, self.peers = model, peers
         self.table = nn.Parameter(weights.part(0).draw(model.vocab, model.hidden))
         self.head = nn.Parameter(weights.part(1).draw(model.vocab, model.hidden))

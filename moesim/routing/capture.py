@@ -26,6 +26,7 @@ except ImportError:
     raise InputError("capturing needs PyTorch. Install it with: pip install torch transformers") from None
 
 MAX_TEXT_BYTES = 2**26
+_DEPTH_KEYS = ("num_layers", "num_hidden_layers")  # LongCat has both, and the second counts its attentions
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -42,12 +43,19 @@ def _ids_in(values: Any) -> torch.Tensor | None:
     return None
 
 
+def _text_config(model: torch.nn.Module) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
 def _find_routers(model: torch.nn.Module) -> dict[str, tuple[Any, Any]]:
     """By name, each router and the experts beside it."""
     found = {}
     for name, block in model.named_modules():
         children = dict(block.named_children())
         key = next((key for key in ("router", "gate") if key in children), None)
+        if re.search(r"\bvis(ion|ual)", name):  # only images pass there
+            continue
         if key and ("experts" in children or re.search("Router|Gating", type(children[key]).__name__)):
             found[f"{name}.{key}".lstrip(".")] = (children[key], children.get("experts"))
     return {name: pair for name, pair in found.items() if not any(name.startswith(f"{outer}.") for outer in found)}
@@ -66,7 +74,9 @@ class RoutingRecorder:
                 f"{type(model).__name__} has no MoE router that moesim knows. Use an MoE model, or pass "
                 "routers=[...]: its modules that return the chosen expert ids."
             )
-        holders = [*next(iter(self._routers.values())), getattr(model, "config", None)]
+        self._config = _text_config(model)
+        router, routed = next(iter(self._routers.values()))
+        holders = [routed, router, self._config]
         sizes = (getattr(each, key, None) for each in holders for key in ("num_experts", "n_routed_experts"))
         self._experts = experts or next((size for size in sizes if isinstance(size, int)), None)
         self._calls: dict[str, list[NDArray[np.int16]]] = {name: [] for name in self._routers}
@@ -134,17 +144,29 @@ class RoutingRecorder:
                 f"{silent[0]} gave no expert ids. Run the model inside the block, without CUDA graphs, or pass "
                 "routers=[...]: the modules that return the chosen ids."
             )
-        layers = [np.concatenate(calls) for calls in self._calls.values()]
+        by_router = {router: np.concatenate(calls) for router, calls in self._calls.items()}
+        # A hash router looks its experts up in a table, which holds zeros until a checkpoint fills it.
+        blank = [router for router, ids in by_router.items() if ids.shape[1] > 1 and not ids.any()]
+        if len(blank) < len(by_router):
+            by_router = {router: ids for router, ids in by_router.items() if router not in blank}
+        layers = list(by_router.values())
         if len(shapes := {ids.shape for ids in layers}) > 1:
             raise InputError(f"the routers gave ids of shapes {sorted(shapes)}. Pass routers=[...] that are alike.")
-        numbered = [int(match[1]) for router in self._calls if (match := re.search(r"(?:^|\.)(\d+)\.", router + "."))]
+        numbered = [int(match[1]) for router in by_router if (match := re.search(r"(?:^|\.)(\d+)\.", router + "."))]
+        ids, top_k = np.stack(layers, axis=1), None
+        if self._experts and (zero := getattr(self._config, "zero_expert_num", 0)):
+            ids[ids >= self._experts] = -1  # these compute nothing, and no token travels to them
+            top_k = max(round(ids.shape[2] * self._experts / (self._experts + zero)), 1)
         recording = Recording(
-            ids=Stream.of(np.stack(layers, axis=1)),
+            ids=Stream.of(ids),
+            top_k=top_k,
             layer_ids=tuple(numbered) if len(set(numbered)) == len(layers) else None,
             experts=self._experts,
             seq_lens=np.array(self._seq_lens) if sum(self._seq_lens) == len(layers[0]) else None,
-            decoder_layers=getattr(getattr(self._model, "config", None), "num_hidden_layers", None),
+            decoder_layers=next(filter(None, (getattr(self._config, key, None) for key in _DEPTH_KEYS)), None),
         )
+        if blank:
+            recording = recording.noting(f"Left out, as their tables name only expert 0: {', '.join(blank)}.")
         return clean(name, recording, model=None, drop_repeats=False)
 
 
@@ -195,7 +217,7 @@ def _documents(text: str | Path | Sequence[str]) -> list[str]:
 
 def _load(name: str, device: str | None, dtype: str) -> tuple[Any, Any]:
     try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        import transformers
     except ImportError:
         raise InputError("capturing needs transformers. Install it with: pip install torch transformers") from None
     if dtype not in DTYPES:
@@ -205,8 +227,14 @@ def _load(name: str, device: str | None, dtype: str) -> tuple[Any, Any]:
     except (RuntimeError, AssertionError, ImportError):
         raise InputError(f"device: {device!r} is not available here. Use cpu, or a GPU such as cuda:0.") from None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, use_safetensors=True)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        loader: Any = transformers.AutoModelForCausalLM
+        if sees_images and not has_text_class:
+            loader = transformers.AutoModelForImageTextToText
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model = loader.from_pretrained(name, dtype=dtype, trust_remote_code=False, use_safetensors=True)
         return torch.nn.Module.to(model, place), tokenizer
     except (OSError, ValueError, ImportError, torch.OutOfMemoryError) as error:
         raise InputError(
@@ -234,7 +262,7 @@ def capture_trace(
             raise InputError(f"{option} = {value}. Give 1 or more.")
     documents = _documents(text)
     network, tokenizer = _load(os.path.expanduser(model), device, dtype.lower())
-    seq_len = min(seq_len, getattr(network.config, "max_position_embeddings", seq_len))
+    seq_len = min(seq_len, getattr(_text_config(network), "max_position_embeddings", seq_len))
     sequences, total = [], 0
     for document in documents:
         tokens = tokenizer(document, verbose=False, truncation=bool(max_tokens), max_length=max_tokens)["input_ids"]

@@ -4,19 +4,23 @@ import sys
 
 import numpy as np
 import pytest
+import yaml
 from streamlit.testing.v1 import AppTest
 
 from moesim.dashboard.charts.step import memory
-from moesim.dashboard.link import to_link
-from moesim.dashboard.portable import model_entry
+from moesim.dashboard.link import from_link, to_link
+from moesim.dashboard.portable import model_entry, portable_document
 from moesim.dashboard.visit import Visit
 from moesim.model.families.read import model_from_config
 from moesim.results.simulate import simulate
+from moesim.scenario.scenario import load
 from moesim.train.plan.fields import SWITCHES
 
 SMALL = {"base": "deepseek-v2-lite", "layers": 6}
 SCENARIOS = {
     "dense": ("llama3-8b", "a100", 16, {"tp": 2, "cp": 2, "pp": 2, "zero": 2}, "natural"),
+    "Mamba": ("nemotron-3-nano", "h100", 16, {"ep": 16}, "natural"),
+    "compressed": ({"base": "deepseek-v4-flash", "layers": 4}, "h100", 16, {"ep": 16}, "natural"),
     "one GPU": ("granite-3.1-1b-a400m", "h20", 1, {}, "balanced"),
     "mesh": (SMALL, "mi300x", 16, {"ep": 16, "framework": "torchtitan"}, "zipf"),
     "rack": (
@@ -70,8 +74,25 @@ def test_every_view_draws(tmp_path, monkeypatch, name):
     page.run()
     assert not page.exception
     assert len(page.get("plotly_chart")) == {"dense": 5, "one GPU": 7}.get(name, 10)
+    assert any("KV cache" in each.value for each in page.markdown)
     assert all(error.value.startswith("Memory limits") for error in page.error)
     assert any("tokens are dropped" in caption.value for caption in page.caption) == (name in ("rack", "slow NIC"))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"base": "qwen3.5-35b-a3b", "parts": {"gdn": {"heads": 64}}},
+        {"base": "qwen3.5-35b-a3b", "pattern": "ssm, attention+moe", "parts": {"ssm": {"kind": "mamba2", "heads": 8}}},
+        {"base": "qwen3.5-35b-a3b", "pattern": "attention+moe"},
+        {"base": "nemotron-3-super", "name": "mine"},
+    ],
+)
+def test_a_link_and_a_download_keep_the_pattern_and_the_parts(model):
+    scenario = load({"model": model, "topology": "h100", "gpus": 16, "plan": {"global_batch": 16}})
+    document = portable_document(scenario)
+    for copy in (from_link(to_link(document), {}), yaml.safe_load(load(document).to_yaml())):
+        assert load(copy).model == scenario.model
 
 
 def software_view():

@@ -186,6 +186,9 @@ def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
         assert (config.precision.dtype == "float32") == plan.master_weights
         assert ("fused_binary_activation" in regions) == ("activation" not in plan.unfused)
         assert ("rope" in regions) == (("mla_rope" if scenario.model.kv_lora_rank else "rope") not in plan.unfused)
+        if scenario.model.residual_streams > 1:  # its attention has one kernel
+            assert len(config.model.mtp_layers) == 1
+            continue
         varlen = config.model.traverse(VarlenInnerAttention.Config)
         backends = {tuple(name[0] for name in attention.sdpa_backends) for _, attention, *_ in varlen}
         expected = {"sdpa": {("C", "F")}, "cudnn": {("C",)}, "flash3": {("F",)}, "flex": set()}

@@ -11,6 +11,12 @@ from moesim.model.load import model_presets
 DENSE = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --vocab-size 999 --seq-length 64 --micro-batch-size 1"
 RUN = f"torchrun --nproc_per_node=8 train.py {DENSE} --tensor-model-parallel-size"
 
+BEYOND_MEGATRON = {
+    "kimi-linear-48b-a3b": "decay_rank",
+    "nemotron-3-nano-4b": "chunk_size",
+    "glm-5.2": "layers with an indexer: 0, 1, 2, 6, 10",
+}
+
 
 def assert_round_trip(scenario, launch):
     before, after = moesim.simulate(scenario), moesim.simulate(parse_launch(launch.text).scenario)
@@ -26,6 +32,10 @@ def test_random_plans_survive_export_and_import(exports):
 @pytest.mark.parametrize("model", model_presets())
 def test_presets_survive_export_and_import(small, model):
     scenario = small(model=model, plan__ep=None, plan__pp=2, routing="balanced", topology__nic_gbps=100)
+    if model in BEYOND_MEGATRON:
+        with pytest.raises(moesim.InputError, match=BEYOND_MEGATRON[model]):
+            moesim.export_launch(scenario, allow_oom=True)
+        return
     assert_round_trip(scenario, moesim.export_launch(scenario, allow_oom=True))
 
 

@@ -168,3 +168,22 @@ def test_unsupported_settings_are_errors(checks):
     ):
         with pytest.raises(InputError, match=cause):
             attempt()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"pattern": "ssm+moe, attention+moe", "parts": {"ssm": {"kind": "mamba2", "heads": 2}}},
+        {"pattern": "attention+mlp+moe"},
+        {"latent_width": 32},
+        {"zero_experts": 4},
+        {"residual_streams": 2},
+        {"output_gate": True},
+    ],
+)
+def test_a_mechanism_that_is_not_built_is_an_error(change):
+    sizes = {"layers": 2, "hidden": 64, "vocab": 64, "heads": 2, "dense_width": 64, "experts": 4, "top_k": 2}
+    model = moesim.load_model(sizes | {"expert_width": 64} | change)
+    for build in (Transformer, MoeLayer) if change.keys() & {"latent_width", "zero_experts"} else (Transformer,):
+        with pytest.raises(InputError, match=next(iter(change))):
+            build(model, FP32)

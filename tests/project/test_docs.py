@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 import moesim
+from moesim.model.load import model_presets
 
 ROOT = Path(__file__).parents[2]
 HUB_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -40,7 +41,11 @@ def tiny_granite(folder):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("page", [*sorted(ROOT.glob("docs/guides/*.md")), ROOT / "docs/model.md"], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "page",
+    [*sorted(ROOT.glob("docs/guides/*.md")), ROOT / "docs/model.md", ROOT / "docs/layers.md"],
+    ids=lambda p: p.stem,
+)
 def test_a_guides_commands_run(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     commands = blocks(page, "sh")
@@ -83,6 +88,17 @@ def test_the_schemas_accept_our_files_and_catch_a_typo(kind, pattern):
         document = yaml.safe_load(path.read_text())
         validator.validate(document)
         assert not validator.is_valid(document | {"gups": 8})
+
+
+def test_the_schema_checks_the_parts_of_a_model():
+    validator = jsonschema.Draft7Validator(json.loads((ROOT / "docs/scenario.schema.json").read_text()))
+    document = yaml.safe_load(blocks(ROOT / "docs/layers.md", "sh").split("END")[1].removeprefix("'"))
+    for name in model_presets():
+        validator.validate(document | {"model": moesim.load_model(name).given()})
+    for part in ({"kind": "gdn", "heads": 8}, {"heads": 8}):
+        validator.validate(document | {"model": document["model"] | {"parts": {"linear": part}}})
+    for part in ({"kind": "gnd", "heads": 8}, {"kind": "gdn"}, {"kind": "gdn", "heads": 8, "state_dim": 16}):
+        assert not validator.is_valid(document | {"model": document["model"] | {"parts": {"linear": part}}})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -6,6 +6,8 @@ from moesim.base import units
 from moesim.dashboard.charts import step
 from moesim.dashboard.text import bullets, chart, heading, headline, plain
 from moesim.dashboard.visit import Visit
+from moesim.model.sizes import model_sizes
+from moesim.model.wording import describe_layers
 from moesim.results.explain import describe_link
 from moesim.results.result import Result
 
@@ -63,5 +65,9 @@ def show(visit: Visit, result: Result) -> None:
             f"At most {result.peak_memory_gib:,.1f} GiB are allocated. Slack is the allocator's cache and gaps, and "
             "the dispatcher's buffers."
         )
+    sizes = model_sizes(result.step.job.model, result.plan["seq_len"])
+    totals = f"{units.count(sizes.parameters)} parameters, {units.count(sizes.active_parameters)} active"
+    with st.expander(f"The model: {totals}"):
+        bullets([f"{label}: {text}" for label, text in describe_layers(sizes).items()])
     with st.expander(f"{len(result.assumptions)} assumptions"):
         bullets(result.assumptions)

@@ -20,7 +20,10 @@ from moesim.search.wording import SWITCH_LEGEND, describe_skew_limit, footnotes
 from moesim.train.plan.fields import Plan
 
 _SECTIONS: dict[str, type[Record]] = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
-_NO_AXIS = ("name", "version", "preset", "assumptions", "notes", "constants", "slow", "trace", "dense_layer_ids")
+_NO_AXIS = (
+    *("name", "version", "preset", "assumptions", "notes", "constants", "slow", "trace"),
+    *("dense_layer_ids", "pattern", "mtp_pattern", "parts"),
+)
 FIELDS = (
     *("gpus", "topology", "model"),
     *(f"{key}.{name}" for key, kind in _SECTIONS.items() for name in kind.model_fields if name not in _NO_AXIS),

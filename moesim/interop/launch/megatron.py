@@ -44,7 +44,8 @@ def beyond_scripts(scenario: Scenario, stages: Layout) -> Iterator[str]:
     for stage in stages:
         held = [part for layer in islice(layers, stage.count("t")) for part in layer if part.kind == "sparse_mla"]
         if held and not held[0].__dict__["index_heads"]:
-            yield "megatron needs a layout whose stages each begin with a layer that has its own indexer"
+            own = [at for at, layer in enumerate(model.decoder_layers()) if layer[0].__dict__.get("index_heads")]
+            yield f"megatron needs a layout whose stages begin at layers with an indexer: {', '.join(map(str, own))}"
             break
 
 

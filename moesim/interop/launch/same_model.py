@@ -14,7 +14,7 @@ from moesim.model.structure import Layer
 _IN_THE_PARTS = {
     *LatentAttention.model_fields.keys() - {"hidden"},
     *Moe.model_fields.keys() - {"hidden"},
-    *("name", "assumptions", "pattern", "mtp_pattern", "parts", "window_pattern", "shared_experts"),
+    *("name", "assumptions", "notes", "pattern", "mtp_pattern", "parts", "window_pattern", "shared_experts"),
     *("dense_width", "dense_layers", "moe_every", "dense_layer_ids"),
 }
 
