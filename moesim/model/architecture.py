@@ -44,7 +44,7 @@ class Model(Record):
     )
 
     pattern: Pattern = Field(
-        ("attention+moe",), min_length=1, description="The [parts](layers.md) of each layer, repeated to fill `layers`."
+        ("attention+moe",), description="The [parts](layers.md) of each layer, repeated to fill `layers`."
     )
     mtp_pattern: Pattern = Field((), max_length=1, description="The parts of an MTP layer, if not the last layer's.")
     parts: Parts = Field((), description="Further parts by name, each with its `kind` and sizes.")
@@ -124,10 +124,15 @@ class Model(Record):
         return [name for name in names if getattr(self, name) != Model.model_fields[name].default]
 
     def _check_pattern(self) -> None:
+        if not self.pattern:
+            raise InputError("pattern is empty. Name a layer, as in [attention+moe], or leave it out.")
         layers, known = expand((*self.pattern, *self.mtp_pattern)), (*OWN_PARTS, *dict(self.parts))
         used = {name for layer in layers for name in layer}
         for name in sorted(used.difference(known)):
-            raise InputError(f"the pattern names {name!r}, which is not in parts. {suggest_name(name, known)}")
+            entry = f"`{name}: {{kind: {name if name in KINDS else '...'}, ...}}`"
+            raise InputError(
+                f"the pattern names {name!r}, which is not in parts. {suggest_name(name, known)} Or add {entry} there."
+            )
         for name in sorted(dict(self.parts).keys() - used):
             raise InputError(f"parts.{name} is in no layer. Name it in pattern, or leave it out.")
         if any("moe" in layer[:-1] for layer in layers):
@@ -136,7 +141,7 @@ class Model(Record):
             raise InputError("mtp_pattern is one layer. Leave its * out, and set mtp_layers.")
         if "attention" in used:
             self._check_own_attention()
-        elif extra := self._given(_ATTENTION_ONLY):
+        elif extra := self._given(ATTENTION_ONLY):
             raise InputError(f"{', '.join(extra)} given, but no layer has attention. Set them in a part instead.")
 
     def _check_own_attention(self) -> None:
@@ -238,14 +243,16 @@ def _read_part(name: str, part: Any) -> Part:
     if isinstance(part, Part):
         return part
     sizes = tidy_keys(part) if isinstance(part, Mapping) else {}
-    if (kind := str(sizes.pop("kind", "")).strip().lower()) not in KINDS:
+    if "kind" not in sizes:
+        raise InputError(f"{name} has no kind. Write `{name}: {{kind: ..., ...}}`, with one of {', '.join(KINDS)}.")
+    if (kind := str(sizes.pop("kind")).strip().lower()) not in KINDS:
         raise InputError(f"{name} needs a known kind, not {kind[:60]!r}. {suggest_name(kind, KINDS)}")
     if "hidden" in sizes:
         raise InputError(f"{name} has hidden, which belongs to the model. Leave it out.")
     return parse(KINDS[kind], sizes, name)
 
 
-_ATTENTION_ONLY = (
+ATTENTION_ONLY = (
     *("heads", "kv_heads", "head_dim", "v_head_dim", "qk_norm", "output_gate", "sinks", "kv_lora_rank", "q_lora_rank"),
     *("head_gate", "rope_dim", "window", "window_kind", "window_pattern"),
 )

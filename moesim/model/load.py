@@ -13,7 +13,7 @@ from moesim.base.documents import read_document
 from moesim.base.errors import InputError, divisors, suggest_name, suggest_number
 from moesim.base.files import is_confined, locate
 from moesim.base.schema import Count, Record, parse, tidy_keys
-from moesim.model.architecture import Model
+from moesim.model.architecture import ATTENTION_ONLY, Model
 from moesim.model.families.read import model_from_config
 from moesim.model.pattern import NAME
 
@@ -93,6 +93,8 @@ def _derive(changes: dict[str, Any], folder: Path) -> Model:
     if "pattern" in changes and fields:  # the base's parts stay only where they are still in use
         named = re.findall(NAME, f"{changes['pattern']} {(fields | changes)['mtp_pattern']}".lower())
         fields["parts"] = tuple(each for each in fields["parts"] if each[0] in named)
+        if "attention" not in named:
+            fields = {name: value for name, value in fields.items() if name not in ATTENTION_ONLY}
     if isinstance(changes.get("parts"), Mapping):
         changes["parts"] = _changed_parts(dict(fields.get("parts", ())), tidy_keys(changes["parts"]))
     if steps.upcycle:

@@ -16,12 +16,12 @@ _ENTRY = re.compile(rf"({NAME}(?:\+{NAME}){{0,{MAX_PARTS_OF_A_LAYER - 1}}})(?:\*
 def tidy_pattern(value: Any) -> tuple[str, ...]:
     """From a list, or from text with commas."""
     entries = value if isinstance(value, list | tuple) else str(value).split(",")
-    pattern = tuple(entry for each in entries if (entry := re.sub(r"\s", "", str(each).lower())))
+    pattern = tuple(entry for each in entries if (entry := re.sub(r"\s*([+*])\s*", r"\1", str(each).lower()).strip()))
     for entry in pattern:
         if not _ENTRY.fullmatch(entry):
             raise InputError(
                 f"{entry[:60]!r} is not a layer. Join up to {MAX_PARTS_OF_A_LAYER} names with +, and repeat them with "
-                "*, as in attention+moe*3."
+                "*, as in attention+moe*3. A name has letters, digits and _, and commas part the layers."
             )
     if sum(int(entry.partition("*")[2] or 1) for entry in pattern) > MAX_LAYERS:
         raise InputError(f"it is over the limit of {MAX_LAYERS:,} layers. Check its repeat counts.")

@@ -3,6 +3,8 @@ import random
 import re
 from dataclasses import replace
 
+import pytest
+
 import moesim
 from moesim.model.wording import describe_layers
 
@@ -37,3 +39,21 @@ def test_a_folded_pattern_unfolds_to_its_layers():
         layers = ["a", "b", "a", *rng.choices("abc", k=rng.randint(1, 40))]
         text = describe_layers(replace(sizes, layer_pattern=layers, architecture={"layers": len(layers)}))["Pattern"]
         assert eval(re.sub("[abc]", r"'\g<0>'", text.replace("x", "*").replace(",", "+"))) == "".join(layers)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pattern": "kda+moe, attention+moe"}, "Or add `kda: {kind: kda"),
+        ({"parts": {"gdm": {"heads": 8}}}, "gdm has no kind"),
+        ({"pattern": "attention moe"}, "commas part the layers"),
+        ({"pattern": []}, "pattern is empty"),
+    ],
+)
+def test_a_slip_in_a_pattern_gets_its_remedy(change, message):
+    with pytest.raises(moesim.InputError, match=message):
+        moesim.load_model({"base": "qwen3.5-35b-a3b"} | change)
+
+
+def test_a_pattern_without_attention_drops_the_bases():
+    assert moesim.model_sizes("qwen3.5-35b-a3b", overrides=["pattern=gdn + moe"]).cache_bytes_per_token == 0

@@ -12,6 +12,9 @@ DENSE = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --vocab-size 9
 RUN = f"torchrun --nproc_per_node=8 train.py {DENSE} --tensor-model-parallel-size"
 
 BEYOND_MEGATRON = {
+    "gemma-4-26b-a4b": "k_equals_v",
+    "longcat-flash": "zero_experts",
+    "mimo-v2-flash": "v_head_dim",
     "kimi-linear-48b-a3b": "decay_rank",
     "nemotron-3-nano-4b": "chunk_size",
     "glm-5.2": "layers with an indexer: 0, 1, 2, 6, 10",
