@@ -33,7 +33,7 @@ _HARMLESS = re.compile(
     r"|^_|model_type|architectures|auto_map|version|^output_(att|hid|rou|sco)|^return_|label|torchscript|problem_type"
     r"|token(_ids?|_index)?$|tokenizer|_ids?_to|ignore_index|unpadded|logits_to_keep|tie_encoder|is_decoder"
     r"|^top_[kp]$|typical_p|penalty|beam|^m(ax|in)_length|no_repeat|return_sequences|generation"  # of generation
-    r"|vision|visual|image|video|audio|^media_|^mm_|projector"  # of towers
+    r"|vision|visual|image|video|audio|^media_|^mm_|projector|^vq_"  # of towers
 )
 _SHAPE = re.compile(
     r"expert|moe|attn|attention|layer|block|head|dim$|size$|width|rank|window|ffn|mlp|conv|kv|ngram|(^|_)hc_|loop"
@@ -41,6 +41,7 @@ _SHAPE = re.compile(
 )
 _MECHANISM_SWITCH = re.compile(
     r"gat(e|ing)|spars|linear|shar(e|ing)|bidirect|recur|conv(_|$)|latent|_eq_|cross|hybrid|(attn|attention)_type"
+    r"|multi_query"
 )
 
 
