@@ -49,6 +49,8 @@ def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags
         flags |= {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
     elif plan.recompute:
         flags |= {"recompute-granularity": "selective", "recompute-modules": list(plan.recompute)}
+        if "mhc" in plan.recompute:  # as priced; Megatron would rebuild a whole stage's streams at once
+            flags["mhc-recompute-layer-num"] = 1
     if plan.cuda_graphs == ("full_iteration",):
         flags["cuda-graph-impl"] = "full_iteration"
     elif plan.cuda_graphs:
@@ -144,6 +146,8 @@ def read_plan(
     if arguments.get("fp4-format"):
         raise InputError("moesim cannot cost --fp4-format. Remove it to price the plan in FP8 or BF16.")
     stages, recompute = _read_stages(arguments, model, plan["pp"]), _read_recompute(arguments)
+    if "mhc" in recompute and arguments.get("mhc-recompute-layer-num", int, 0) != 1:
+        notes.append("mhc is priced as recomputed one layer at a time, as with --mhc-recompute-layer-num 1")
     if recompute == ["full"]:
         layers = max((stage.count("t") for stage in stages), default=model.layers)
         if uneven := _unlike_full_recompute(arguments, layers):
