@@ -9,6 +9,7 @@ from moesim.base.documents import read_document
 from moesim.cost.extrapolation import extrapolations
 from moesim.hardware.constants import FOLDER
 from moesim.hardware.topology import Topology, load_topology
+from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.job import Job
 from moesim.train.plan.fields import SWITCHES
 from moesim.train.plan.rank_order import USUAL_ORDER
@@ -89,6 +90,13 @@ def unmeasured_of(job: Job) -> tuple[list[float], list[str]]:
     return widths, reasons
 
 
+def _open_share(job: Job) -> float:
+    """Of the switches that leave the framework a choice."""
+    offered = FRAMEWORKS[job.plan.framework].runs.switches
+    choices = [name for name in SWITCHES if name not in offered or len(offered[name]) > 1]
+    return sum(name not in job.setup.plan.model_fields_set for name in choices) / max(len(choices), 1)
+
+
 def exposures_of(step: Step, breakdown_s: Mapping[str, float]) -> dict[str, float]:
     """How far the step is exposed to each source of error, from 0 to 1."""
     job, share = step.job, {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
@@ -96,7 +104,7 @@ def exposures_of(step: Step, breakdown_s: Mapping[str, float]) -> dict[str, floa
     exposed = share["dp"] + share["pp"] + (share["all_to_all"] if job.plan.ep > 1 and job.ep_domains > 1 else 0)
     exposures = {
         "kernels": 1.0,
-        "software": sum(name not in job.setup.plan.model_fields_set for name in SWITCHES) / len(SWITCHES),
+        "software": _open_share(job),
         "host": min(step.host_busy_s / step.seconds, 1) ** 2 * (0.5 if job.plan.cpu_binding else 1),
         "network": exposed if spans_nodes else 0.0,
         "routing": share["waiting"] if job.model.experts and job.routing.policy != "balanced" else 0.0,

@@ -7,7 +7,14 @@ runs:
   zero_stages: [0, 1]
   a2a_overlap: true
   drops_tokens: true
-  switches: {compile: [false], expert_kernel: [grouped], loss_kernel: [fused]}
+  switches:
+    compile: [false]
+    attention_kernel: [cudnn]  # for its own kernel, which `attention_kernel_speed` describes
+    expert_kernel: [grouped]
+    loss_kernel: [fused]
+    permute_fusion: [true]
+    master_weights: [true]
+    fp8_param_gather: [true]
 defaults:
   schedule: dualpipe
   dispatcher: deepep
