@@ -14,7 +14,7 @@ from moesim.accuracy.intervals import fit_interval
 from moesim.accuracy.refit import refit
 from moesim.accuracy.rows import read_rows
 from moesim.accuracy.tables.runs import job_of
-from moesim.accuracy.validate import validate
+from moesim.accuracy.validate import report_row, validate
 from moesim.base.documents import to_yaml
 from moesim.hardware import constants
 from moesim.results import confidence
@@ -37,6 +37,8 @@ def refit_everything() -> None:
         cached.cache_clear()
 
     rows, _ = read_rows([VALIDATION / "runs.csv", VALIDATION / "field_runs.csv"])
+    for row, report in zip(rows, (each for each in result.cross_validated if each["table"] == "runs"), strict=True):
+        report["exposures"] = report_row(row)["exposures"]  # a fold's constants would count as a calibration
     timed = [row for row in rows if "step_time_s" in row.measured and "doubt" not in row.labels]
     jobs = [job_of(row.inputs, row.topology, VALIDATION) for row in timed]
     measured = sorted({trait for job in jobs for trait in confidence.traits_of(job)})

@@ -60,10 +60,9 @@ class Gpu:
             case Memory():
                 separate = load.experts * kernel.expert_launches
                 seconds = self.memory_s(kernel, load) + separate * c.expert_kernel_us * US
-                launch_us = c.operator_us if kernel.eager else c.launch_us
-                host_us = kernel.launches * launch_us + separate * (
-                    c.fp8_expert_launch_us if kernel.casts else launch_us
-                )
+                # The framework's own code runs once around a step, however many operators that holds.
+                host_us = c.launch_us + (kernel.launches - 1) * c.operator_us if kernel.launches else 0
+                host_us += separate * (c.fp8_expert_launch_us if kernel.casts else c.operator_us)
                 return KernelPrice(seconds, host_us, "elementwise")
         raise TypeError(f"{type(kernel).__name__} has no price")
 

@@ -147,7 +147,7 @@ class Memory(NamedTuple):
     access: Literal["stream", "norm", "gather", "strided", "index", "adam"] = "stream"
     launches: int = 1
     eager: bool = False
-    """Each is one of PyTorch's own operators, and not a fused kernel behind a framework's wrapper."""
+    """Each is one of PyTorch's own operators, and not a framework's fused kernel."""
     casts: bool = False
     """To FP8."""
     expert_bytes: float = 0

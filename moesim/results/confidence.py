@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from math import exp, hypot
+from math import exp, hypot, sqrt
 from typing import Any
 
 from moesim.base.documents import read_document
@@ -99,15 +99,15 @@ def _open_share(job: Job) -> float:
 
 def exposures_of(step: Step, breakdown_s: Mapping[str, float]) -> dict[str, float]:
     """How far the step is exposed to each source of error, from 0 to 1."""
-    job, share = step.job, {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
+    job, share = step.job, {part: max(seconds, 0) / step.seconds for part, seconds in breakdown_s.items()}
     spans_nodes = job.gpus > job.wiring.gpus_per_domain
     exposed = share["dp"] + share["pp"] + (share["all_to_all"] if job.plan.ep > 1 and job.ep_domains > 1 else 0)
     exposures = {
         "kernels": 1.0,
         "software": _open_share(job),
         "host": min(step.host_busy_s / step.seconds, 1) ** 2 * (0.5 if job.plan.cpu_binding else 1),
-        "network": exposed if spans_nodes else 0.0,
-        "routing": share["waiting"] if job.model.experts and job.routing.policy != "balanced" else 0.0,
+        "network": sqrt(exposed) if spans_nodes else 0.0,
+        "routing": sqrt(share["waiting"]) if job.model.experts and job.routing.policy != "balanced" else 0.0,
     }
     own = {key.rpartition(".")[2] for key, _ in job.topology.constants}
     return {

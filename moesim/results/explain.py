@@ -19,7 +19,7 @@ _REMEDIES = {
     "dp": "BF16 gradients, or more tokens for each exchange of weights, would shrink it.",
     "pp": "Fewer stages would send less.",
     "waiting": "Better balance, or a placement from `moesim place`, would shrink it.",
-    "host": "CUDA graphs, cpu_binding, a larger micro_batch or fewer experts on each GPU would shrink it.",
+    "host": "CUDA graphs, a larger micro_batch or fewer experts on each GPU would shrink it.",
     "optimizer": "A larger batch or more sharding would shrink it.",
 }
 _LINK_NAMES = {"nvlink": "NVLink limits", "pcie": "PCIe limits", "nic": "The NICs limit", "uplink": "The uplinks limit"}

@@ -13,7 +13,8 @@ from moesim.train.step import Step
 
 LEAST_SPEEDUP = 1.001
 LEAST_SAVING_GIB = 0.1
-_FLAGS = ("compile", "permute_fusion", "fp8_param_gather", "cpu_binding")  # not master_weights, which changes numerics
+# Not master_weights, which changes numerics; nor cpu_binding, whose gain is that of all a benchmark does for its host.
+_FLAGS = ("compile", "permute_fusion", "fp8_param_gather")
 _KERNELS = ("attention_kernel", "expert_kernel", "loss_kernel")
 
 

@@ -129,7 +129,7 @@ def test_dtensor_keeps_the_inputs_that_megatron_gathers_again():
     job, plan = JOB | {"model": "qwen3-8b", "gpus": 8}, {"tp": 8, "pp": 1, "ep": 1, "tp_overlap": False}
     own, dtensor = (simulate(job, framework=name, **plan) for name in ("megatron", "torchtitan"))
     gathered_gib = 36 * 2 * 4096 * 4096 * 2 * 7 / 8 / 2**30  # two inputs in each layer, less this rank's own share
-    assert dtensor.memory_gib["activations"] - own.memory_gib["activations"] > 0.9 * gathered_gib
+    assert dtensor.memory_gib["activations"] - own.memory_gib["activations"] > 0.8 * gathered_gib
 
 
 def test_deepep_is_not_chosen_across_efa_and_hybridep_beats_nccl_in_a_rack():

@@ -2,9 +2,9 @@
 # kernels, with nothing fitted to published runs.
 
 operator_us: {unit: us, range: [1, 200], prior: 12, fit: {launch: [], runs: [all]}, spread: 0.3,
-  about: Host time for one of PyTorch's own operators with its autograd node}
+  about: Host time for each further operator of a step with its autograd node}
 launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, torchtitan: 20, automodel: 25, pytorch: 12},
-  fit: {launch: [], runs: [megatron]}, about: Host time to launch one fused kernel through the framework's wrappers}
+  fit: {launch: [], runs: [megatron]}, about: Host time to launch one step of a layer through the framework's wrappers}
 dispatch_call_launches: {unit: launches, range: [0.5, 20], prior: 1, by_scope: {megatron: 2}, spread: 0.7,
   fit: {runs: [megatron]}, about: Host time of each call that a dispatch or a combine makes}
 collective_launches: {unit: launches, range: [0.5, 20], prior: 2, spread: 0.7,

@@ -124,7 +124,7 @@ class Plan(Record):
     master_weights: bool = Field(True, description="The optimizer updates an FP32 copy of the weights.")
     fp8_param_gather: bool = Field(True, description="FP8 weights are gathered and kept in FP8, with no BF16 copy.")
     cpu_binding: bool = Field(
-        False, description="Each rank is pinned to the cores beside its GPU, so it launches faster."
+        False, description="The host is set up as for a benchmark, with each rank pinned beside its GPU."
     )
 
     framework: Annotated[FrameworkName, AnyCase] = Field("megatron", description="Sets software costs and defaults.")
