@@ -18,7 +18,8 @@ from moesim.hardware.constants import declared, fitted, priors
 from moesim.results.confidence import published
 
 ROOT = Path(__file__).parents[1]
-WORST_RUNS = 12
+SECTIONS = ("field", "hybrid", "cluster", "one-node")
+WORST_RUNS = 14
 # Table 4 of arXiv:2505.09343, with the actions of ours that each figure covers.
 DEEPSEEK_STEP = {
     "1F": (1.13, ["F"]),
@@ -53,7 +54,7 @@ def _run_scores(runs: list[dict], validation: Validation) -> str:
     shipped = {each.name: each for each in validation.scores}
     by_model = {each.name: each for each in score([run | {"error": run["error_by_model"]} for run in runs])}
     rows = []
-    for each in sorted(score(runs), key=lambda each: (each.column != "step_time_s", each.section != "field")):
+    for each in sorted(score(runs), key=lambda each: (each.column != "step_time_s", SECTIONS.index(each.section))):
         figures = (each.p90_error, by_model[each.name].mean_error, shipped[each.name].mean_error)
         cells = [f"**{each.mean_error:.1%}**", f"{each.bias:+.1%}", *(f"{figure:.1%}" for figure in figures)]
         rows.append([f"{each.section} `{each.column}`", str(each.rows), *cells])
@@ -65,7 +66,7 @@ def _intervals(runs: list[dict]) -> str:
     low, high = cross_validated_intervals(runs).T
     real = np.array([1 / (1 + run["error"]["step_time_s"]) for run in runs])
     rows = []
-    for section in ("field", "cluster", "one-node"):
+    for section in SECTIONS:
         own = np.array([run["section"] == section for run in runs])
         typical = f"{np.median(low[own]) - 1:+.0%} to {np.median(high[own]) - 1:+.0%}"
         rows.append([section, f"{np.mean(((low <= real) & (real <= high))[own]):.0%}", typical])
@@ -76,7 +77,7 @@ def _plot(runs: list[dict]) -> None:
     figure, axes = plt.subplots(figsize=(6.4, 4.8), layout="constrained")
     ends = np.array([0.2, 110])
     axes.fill_between(ends, 0.9 * ends, 1.1 * ends, color="#ddd", label="within 10%")
-    for at, name in enumerate(("field", "cluster", "one-node")):
+    for at, name in enumerate(SECTIONS):
         own = [(run["measured"]["step_time_s"], run["error"]["step_time_s"]) for run in runs if run["section"] == name]
         measured, error = np.array(own).T
         axes.loglog(measured, measured * (1 + error), "osD^v"[at % 5], color=COLOURS[at % 6], ms=4, label=name)

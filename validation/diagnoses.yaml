@@ -2,6 +2,10 @@
 runs:
   qwen3-235b-a22b-h100-4: >-
     Measured 49% slower than the same plan on DeepEP, which HybridEP's benchmarks do not explain. Scored, never fitted.
+  bridge-tables-[57]: A tuned run whose CUDA graphs are not stated, so it is predicted without them and waits on the host.
+  halo-bench-*: Two GPUs and one micro-batch of Gemma 4, whose 512-wide heads no fast attention kernel takes.
+  bridge-cards-5: Its recomputation is not stated, and it ran in deterministic mode.
+  card-glm52-1: It ran in deterministic mode, which slows sparse attention's backward.
   bridge-offload-1: Predicted to wait on the host, which here was faster than most. Its batch is also uncertain.
   user-h200-1: Small kernels under DTensor's TP and expert TP, whose host time is not modelled.
   user-h200-*: Whether it was compiled is not stated. Its memory says that it was.

@@ -4,5 +4,5 @@ version: 1
 base: b200
 
 constants:
-  gemm_bf16_sustained: 0.455
-  attention_efficiency: 0.544
+  gemm_bf16_sustained: 0.474
+  attention_efficiency: 0.540

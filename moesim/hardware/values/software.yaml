@@ -65,9 +65,9 @@ rank_jitter: {unit: share, range: [0.0001, 0.2], prior: 0.01, by_scope: {pytorch
 
 runtime_reserve_gib: {unit: GiB, range: [0, 64], prior: 2.5, by_scope: {cpu: 0},
   about: Memory outside the allocator for the CUDA context and NCCL}
-allocator_slack: {unit: share, range: [0.001, 1], prior: 0.1, fit: {runs: [all]},
-  about: Reserved beyond allocated over the activations and workspace}
-routed_allocator_slack: {unit: share, range: [0.001, 2], prior: 0.15,
+allocator_slack: {unit: share, range: [0.001, 1], prior: 0.1, by_scope: {megatron: 0.05}, fit: {runs: [all]},
+  about: Reserved beyond allocated over the activations and workspace; less with expandable segments}
+routed_allocator_slack: {unit: share, range: [0.001, 2], prior: 0.15, by_scope: {megatron: 0.08},
   about: Added where routing changes the sizes of tensors from one layer to the next}
 stranded_slack: {unit: share, range: [0.001, 1], prior: 0.04,
   about: The part of that which lies between live tensors so that a full GPU cannot get it back}

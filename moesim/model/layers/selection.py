@@ -17,7 +17,7 @@ from moesim.model.tasks import (
 
 INDEX_BYTES = 4
 SCORE_CHUNK_BYTES = 2**30  # Megatron scores so much at a time, and its top-k needs twice as much again
-# Over each selected key, counted from Megatron's code: indices are masked, sorted and made global, and the loss is a
+# Over each selected key, estimated from Megatron's code: indices are masked, sorted and made global, and the loss is a
 # KL divergence in FP32.
 INDEX_PASSES, INDEX_LAUNCHES = 12, 12
 LOSS_PASSES, LOSS_LAUNCHES = 16, 20
