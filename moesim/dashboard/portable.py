@@ -24,10 +24,12 @@ def _changes(record: Model | Topology, base: Model | Topology) -> dict[str, Any]
 
 
 def model_entry(model: Model) -> str | dict[str, Any]:
+    remarks = ("assumptions", "notes")
     if (preset := model.name.removesuffix(" (modified)")) not in model_presets():
-        remarks = {"assumptions": model.assumptions, "notes": model.notes}
-        return model.given() | {name: list(lines) for name, lines in remarks.items() if lines}
-    changes = {key: value for key, value in _changes(model, load_model(preset)).items() if key != "name"}
+        return model.given() | {name: list(getattr(model, name)) for name in remarks if getattr(model, name)}
+    base = load_model(preset)
+    changes = {key: value for key, value in _changes(model, base).items() if key != "name"}
+    changes |= {name: list(getattr(model, name)) for name in remarks if getattr(model, name) != getattr(base, name)}
     return changes if len(changes) > 1 else preset
 
 

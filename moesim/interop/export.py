@@ -35,6 +35,10 @@ MAX_REASONS = 8
 RANK_CAPACITY_HEADROOM = 1.25
 
 
+class UnsupportedModel(InputError):
+    """No plan of this model can be exported."""
+
+
 @dataclass(frozen=True)
 class ExportedLaunch:
     framework: str
@@ -101,7 +105,7 @@ def _check_model(scenario: Scenario) -> None:
     if reasons := missing_mechanisms(framework, model) or [
         f"no launch of {framework} can state {each}" for each in lost
     ]:
-        raise InputError(
+        raise UnsupportedModel(
             f"the launch would train another model than {model.name}:\n"
             + "".join(f"  - {reason}\n" for reason in reasons[:MAX_REASONS])
             + "Change the model with --set, or write the launch by hand from the plan that `moesim simulate` shows."

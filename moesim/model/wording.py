@@ -15,7 +15,7 @@ def describe_layers(sizes: ModelSizes) -> dict[str, str]:
     """By label. `Pattern` is left out where the counts already tell the order."""
     layers = ["+".join(names) for names in islice(cycle(expand(sizes.layer_pattern)), sizes.architecture["layers"])]
     counts = ", ".join(f"{count} x {name}" for name, count in Counter(layers).items())
-    facts = {"Layers": f"{len(layers)}: {counts}" if len(set(layers)) > 1 else counts}
+    facts = {"Layers": f"{counts} ({len(layers)} in all)" if len(set(layers)) > 1 else counts}
     if (order := _grouped(layers)) != counts:
         facts["Pattern"] = order
     per_token, fixed = sizes.cache_bytes_per_token, sizes.state_bytes_per_sequence

@@ -85,6 +85,7 @@ def test_every_view_draws(tmp_path, monkeypatch, name):
         {"base": "qwen3.5-35b-a3b", "parts": {"gdn": {"heads": 64}}},
         {"base": "qwen3.5-35b-a3b", "pattern": "ssm, attention+moe", "parts": {"ssm": {"kind": "mamba2", "heads": 8}}},
         {"base": "qwen3.5-35b-a3b", "pattern": "attention+moe"},
+        {"base": "qwen3.5-35b-a3b", "notes": ["without the vision tower"]},
         {"base": "nemotron-3-super", "name": "mine"},
     ],
 )

@@ -18,6 +18,7 @@ from moesim.interop.launch.torchtitan import needs_flex
 from moesim.train.step import prepare
 
 PLANS = int(os.environ.get("MOESIM_EXPORT_PLANS", "40"))
+PIPELINE = {"framework": "torchtitan", "global_batch": 64, "pp": 2, "tp": 1}
 
 
 @pytest.fixture
@@ -188,6 +189,12 @@ def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
         assert ("rope" in regions) == (("mla_rope" if scenario.model.kv_lora_rank else "rope") not in plan.unfused)
         if scenario.model.residual_streams > 1:  # its attention has one kernel
             assert len(config.model.mtp_layers) == 1
+            staged = moesim.export_launch(
+                scenario.override({"model": {"base": "deepseek-v4-flash", "mtp_layers": 0}, "plan": PIPELINE}),
+                allow_oom=True,
+            ).overrides["parallelism.pipeline_parallel_module_fqns_per_model_part"]
+            model = importlib.import_module("torchtitan.models.deepseek_v4.model").DeepSeekV4Model
+            assert set(model.pipeline_last_stage_module_fqns) <= set(staged[-1])
             continue
         varlen = config.model.traverse(VarlenInnerAttention.Config)
         backends = {tuple(name[0] for name in attention.sdpa_backends) for _, attention, *_ in varlen}

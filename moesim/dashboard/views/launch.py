@@ -7,7 +7,7 @@ import streamlit as st
 from moesim.base.errors import InputError
 from moesim.dashboard.text import bullets, caveats, plain, running
 from moesim.dashboard.visit import Visit
-from moesim.interop.export import EXPORT_FRAMEWORKS, export_launch
+from moesim.interop.export import EXPORT_FRAMEWORKS, UnsupportedModel, export_launch
 from moesim.results.result import Result
 from moesim.search.plans import search_plans
 
@@ -27,6 +27,8 @@ def show(visit: Visit, result: Result) -> None:
         cause, *rest = str(error).splitlines()
         reasons = "".join(f"\n- {plain(line.removeprefix('  - '))}" for line in rest[:-1])
         st.warning(f"{plain(cause)}\n{reasons}")
+        if isinstance(error, UnsupportedModel):
+            return
         if st.button(f"Open the best plan that {framework} can run", type="primary"):
             _open_best(visit, result, framework)
         return

@@ -28,6 +28,9 @@ _COMPILED_REGIONS = {"activation": ["fused_binary_activation"], "rope": ["rope"]
 _FLASH_OF_GENERATION = {"hopper": "flash3", "blackwell": "flash4"}
 # The mixers of torchtitan's families: Llama, Qwen3 and gpt-oss; DeepSeek-V3; Qwen3.5; Kimi K3; DeepSeek-V4.
 _MIXERS = ({"attention"}, {"mla"}, {"gdn", "attention"}, {"kda", "mla"}, {"compressed_attention"})
+_WINDOW = {"window": 0, "window_kind": "sliding"}
+# A module that no stage names is dropped.
+_BEFORE_THE_HEAD = {"compressed_attention": ("hc_head",), "kda": ("output_res_proj", "output_res_norm")}
 
 _RECIPE = '''"""A plan for torchtitan 0.5. Save this as moesim_plan.py, and end your recipe with
 
@@ -65,7 +68,7 @@ def torchtitan_overrides(scenario: Scenario) -> dict[str, Any]:
             "pipeline_parallel_schedule": _SCHEDULES[plan.schedule],
             "num_pp_microbatches": plan.micro_batches(gpus),
             "pipeline_parallel_layers_per_stage": None,
-            "pipeline_parallel_module_fqns_per_model_part": _modules(plan.layout),
+            "pipeline_parallel_module_fqns_per_model_part": _modules(plan.layout, scenario.model),
         }
     return {f"parallelism.{name}": value for name, value in parallelism.items()} | {
         "training.num_tokens_per_microbatch_per_dp_rank": plan.micro_batch * plan.seq_len,
@@ -97,11 +100,17 @@ def beyond_flavors(model: Model) -> Iterator[str]:
         yield "a layer that is not one mixer and one MLP"
     if model.mtp_layers and mixers & {"gdn", "kda"}:
         yield "mtp_layers beside linear attention"
+    if len({part.model_copy(update=_WINDOW) for part in model.used_parts if part.kind == "attention"}) > 1:
+        yield "attention whose sizes differ from layer to layer"
+    if model.extra_embedding_parameters:
+        yield "extra_embedding_parameters"
     if model.tied_mtp and model.mtp_layers > 1:
         yield "tied_mtp"
+    if "kda" in mixers and not model.latent_width:
+        yield "kda outside Kimi K3"
     if model.latent_width and "kda" not in mixers:
         yield "latent_width outside Kimi K3"
-    if model.residual_streams > 1 and not mixers & {"compressed_attention", "gdn"}:
+    if model.residual_streams > 1 and "compressed_attention" not in mixers:
         yield "residual_streams with this attention"
 
 
@@ -119,9 +128,10 @@ def beyond_recipes(scenario: Scenario) -> Iterator[str]:
         yield f"torchtitan's FlashAttention on this GPU is attention_kernel: {flash}"
 
 
-def _modules(layout: str) -> list[list[str]]:
+def _modules(layout: str, model: Model) -> list[list[str]]:
     layer = count()
-    ends = {"E": ["tok_embeddings"], "L": ["norm", "lm_head"]}
+    merging = [name for kind in sorted(_mixers(model)) for name in _BEFORE_THE_HEAD.get(kind, ())]
+    ends = {"E": ["tok_embeddings"], "L": [*merging, "norm", "lm_head"]}
     return [
         [name for block in stage for name in ends.get(block) or [f"layers.{next(layer)}"]]
         for stage in parse_layout(layout)

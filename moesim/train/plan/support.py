@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from moesim.base.units import setting
 from moesim.model.architecture import Model
+from moesim.model.layers.attention import GroupedAttention
 from moesim.model.layout import is_layout_string, parse_layout
 from moesim.software.frameworks import FRAMEWORKS, Features
 from moesim.train.plan.fields import Plan
@@ -28,11 +29,13 @@ def unsupported(plan: Plan, model: Model, gpus: int, drops_tokens: bool = False,
 
 def missing_mechanisms(framework: str, model: Model) -> list[str]:
     """What the framework is known to lack of the model. No plan mends that, so it rules none out of a search."""
-    kinds = {part.kind for part in model.used_parts}
-    lacks = FRAMEWORKS[framework].runs.lacks
-    return [f"{framework} has no {name} layers" for name in lacks if name in kinds] + [
-        f"{framework} has no {name}" for name in lacks if name in Model.model_fields and getattr(model, name)
-    ]
+    kinds, lacks = {part.kind for part in model.used_parts}, FRAMEWORKS[framework].runs.lacks
+    missing = [f"{name} layers" for name in lacks if name in kinds]
+    missing += [name for name in lacks if name in Model.model_fields and getattr(model, name)]
+    grouped = [part for part in model.used_parts if type(part) is GroupedAttention]
+    if framework == "megatron" and any(part.v_dim != part.qk_dim for part in grouped):
+        missing.append("v_head_dim without MLA")
+    return [f"{framework} has no {each}" for each in missing]
 
 
 def needs_hybrid_stack(model: Model) -> bool:
@@ -99,8 +102,6 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         yield "has no tensor parallelism for compressed attention"
     if model.expert_bias and plan.etp > 1:
         yield "has no expert tensor parallelism for experts with biases"
-    if model.v_dim != model.qk_dim and not model.kv_lora_rank:
-        yield "has no v_head_dim without MLA"
     if plan.zero == 0 and plan.optimizer_precision == "bf16":
         yield "needs a sharded optimizer for optimizer_precision: bf16"
     if plan.zero >= 2 and plan.pp > 1:
