@@ -92,6 +92,7 @@ def test_megatron_builds_the_layers_that_were_priced(exports, megatron, monkeypa
 
     parser = megatron.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
     models = ["nemotron-3-super", "qwen3.5-35b-a3b", "glm-5.2", "deepseek-v4-flash", "gpt-oss-20b"]
+    models.append({"base": "deepseek-v2-lite", "heads": 20})  # which do not divide its width
     errors = {}
     for scenario, launch in exports("megatron", models, PLANS // 2):
         for name, value in launch.environment.items():

@@ -55,6 +55,8 @@ def mixer_flags(part: Part) -> Flags:
     flags = {flag.name: sizes[flag.field] for flag in table if sizes.get(flag.field)}
     if part.kind in LATENT_KINDS:  # there the norm is of the latents, which moesim always normalises
         flags |= {"multi-latent-attention": True, "qk-layernorm": True}
+        if part.hidden % sizes["heads"]:  # Megatron would derive this unused width, and fail
+            flags["kv-channels"] = sizes["v_head_dim" if "kv_lora_rank" in sizes else "head_dim"]
     if "kv_lora_rank" in sizes:
         flags |= {"qk-head-dim": sizes["head_dim"] - sizes["rope_dim"], "qk-pos-emb-head-dim": sizes["rope_dim"]}
     if part.kind == "kda":
