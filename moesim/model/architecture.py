@@ -120,6 +120,10 @@ class Model(Record):
                 raise InputError("the model has dense layers, but dense_width is 0. Give their MLP's inner width.")
         return self
 
+    def given(self) -> dict[str, Any]:
+        """Written out, no parts are `{}`, which pydantic does not see as their default."""
+        return {name: value for name, value in super().given().items() if value != {}}
+
     def _given(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if getattr(self, name) != Model.model_fields[name].default]
 
