@@ -7,7 +7,7 @@ launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, torch
   fit: {launch: [], runs: [megatron]}, about: Host time to launch one step of a layer through the framework's wrappers}
 dispatch_call_launches: {unit: launches, range: [0.5, 20], prior: 1, by_scope: {megatron: 2}, spread: 0.7,
   fit: {runs: [megatron]}, about: Host time of each call that a dispatch or a combine makes}
-collective_launches: {unit: launches, range: [0.5, 20], prior: 2, spread: 0.7,
+collective_launches: {unit: launches, range: [0.5, 20], prior: 2, by_scope: {megatron: 4}, spread: 0.7,
   fit: {runs: [megatron]}, about: Host time of a TP or CP collective with its buffers and stream waits}
 checkpoint_us: {unit: us, range: [1, 3000], prior: 150, by_scope: {deepseek: 20, pytorch: 20},
   about: Host time to enter each recomputed stretch of a layer}
