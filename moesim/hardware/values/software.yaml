@@ -5,13 +5,13 @@ operator_us: {unit: us, range: [1, 200], prior: 12, fit: {launch: [], runs: [all
   about: Host time for each further operator of a step with its autograd node}
 launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, torchtitan: 20, automodel: 25, pytorch: 12},
   fit: {launch: [], runs: [megatron]}, about: Host time to launch one step of a layer through the framework's wrappers}
-dispatch_call_launches: {unit: launches, range: [0.5, 20], prior: 1, by_scope: {megatron: 2}, spread: 0.7,
+dispatch_call_launches: {unit: launches, range: [0.5, 20], prior: 1, by_scope: {megatron: 2}, spread: 0.25,
   fit: {runs: [megatron]}, about: Host time of each call that a dispatch or a combine makes}
 collective_launches: {unit: launches, range: [0.5, 20], prior: 2, by_scope: {megatron: 4}, spread: 0.7,
   fit: {runs: [megatron]}, about: Host time of a TP or CP collective with its buffers and stream waits}
 checkpoint_us: {unit: us, range: [1, 3000], prior: 150, by_scope: {deepseek: 20, pytorch: 20},
   about: Host time to enter each recomputed stretch of a layer}
-expert_launch_us: {unit: us, range: [0.01, 200], prior: 12,
+expert_launch_us: {unit: us, range: [0.01, 200], prior: 12, spread: 0.3,
   fit: {runs: [megatron]}, about: Host time for each expert of a grouped GEMM that launches one kernel for each}
 fp8_expert_launch_us: {unit: us, range: [0.01, 200], prior: 15,
   about: Host time to quantise one expert's rows there}
