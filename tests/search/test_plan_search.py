@@ -18,6 +18,7 @@ from moesim.train.shared import Shared
 from moesim.train.step import Step
 
 MODEL = {"base": "deepseek-v2-lite", "layers": 6, "experts": 16, "top_k": 4, "mtp_layers": 1}
+FEW_EXPERTS = {"experts": 16, "top_k": 4}
 
 
 def scenario(**changes):
@@ -82,6 +83,12 @@ SETTINGS = {
                     "plan__precision": "fp8", "routing": "young"},
     "fused experts": {"plan__expert_kernel": "fused", "plan__cpu_binding": True, "plan__loss_kernel": "chunked",
                       "plan__attention_kernel": "flash4", "plan__precision": "mxfp8", "topology": "b200"},
+    "lone parts, latent experts, tied MTP": {"model": {"base": "nemotron-3-super", "layers": 10, "mtp_layers": 2,
+                                                       "tied_mtp": True, **FEW_EXPERTS}, "routing": "natural"},
+    "linear attention": {"model": {"base": "qwen3.5-35b-a3b", "layers": 6, **FEW_EXPERTS}, "plan__seq_len": 8192},
+    "shared indices": {"model": {"base": "glm-5.2", "layers": 10, **FEW_EXPERTS}, "plan__seq_len": 8192},
+    "residual streams": {"model": {"base": "deepseek-v4-flash", "layers": 6, **FEW_EXPERTS}},
+    "zero experts, five parts": {"model": {"base": "longcat-flash", "layers": 4, **FEW_EXPERTS}, "routing": "natural"},
 }  # fmt: skip
 
 
