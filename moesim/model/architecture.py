@@ -118,6 +118,8 @@ class Model(Record):
                 raise InputError(f"parts.{name}: {error}" if name not in OWN_PARTS else str(error)) from None
             if name == "mlp" and not self.dense_width:
                 raise InputError("the model has dense layers, but dense_width is 0. Give their MLP's inner width.")
+        if 0 in structure_of(self).index_borrowers:
+            raise InputError("the first sparse_mla has no earlier indexer to reuse. Give it index_heads of its own.")
         return self
 
     def given(self) -> dict[str, Any]:

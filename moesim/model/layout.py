@@ -1,10 +1,11 @@
 """Which blocks each pipeline stage holds, in Megatron's notation: E embedding, t layer, m MTP, L loss."""
 
 import re
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from moesim.base.errors import InputError
 from moesim.model.architecture import Model
+from moesim.model.structure import structure_of
 
 AUTO = "auto"
 EVEN = "even"
@@ -72,3 +73,19 @@ def even_layout(model: Model, stages: int, counts_ends: bool) -> Layout:
         units[-1] += last
     size = len(units) // stages
     return tuple("".join(units[stage * size : (stage + 1) * size]) for stage in range(stages))
+
+
+def index_cuts(model: Model) -> set[int]:
+    """Counts of blocks after which a cut would part sparse attention from the indexer whose choice it reuses."""
+    return {layer + 1 for layer in structure_of(model).index_borrowers}
+
+
+def keeps_indexers(model: Model, stages: int, layout: str) -> bool:
+    """Whether no stage needs an indexer of an earlier one. `auto` sees to that while there are enough other cuts."""
+    if stages == 1 or not (unwanted := index_cuts(model)):
+        return True
+    if (name := layout.strip().lower()) == AUTO:
+        between_mtp = range(model.layers + 2, model.layers + 1 + model.mtp_layers)
+        return stages <= len(block_letters(model)) - len(unwanted.union(between_mtp))
+    held = parse_layout(layout) if is_layout_string(layout) else even_layout(model, stages, name == COUNT_ENDS)
+    return unwanted.isdisjoint(accumulate(map(len, held)))

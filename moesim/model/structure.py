@@ -1,5 +1,6 @@
 """Spells a model's pattern out into the parts of each layer."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +10,7 @@ from moesim.model.layers.latent_attention import LatentAttention
 from moesim.model.layers.mlp import Mlp
 from moesim.model.layers.moe import Moe
 from moesim.model.layers.part import Heads, Part
+from moesim.model.layers.sparse_attention import SparseLatentAttention
 from moesim.model.pattern import expand
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ class Structure(NamedTuple):
     moe_layer_ids: tuple[int, ...]
     head_counts: tuple[Heads, ...]
     modules: frozenset[str]
+    index_borrowers: frozenset[int]
+    """Layers from which on the next sparse attention reuses an earlier indexer's choice. MTP follows the last layer."""
 
 
 @lru_cache(maxsize=256)
@@ -52,7 +56,17 @@ def structure_of(model: "Model") -> Structure:
         moe_layer_ids=tuple(at for at, parts in enumerate(layers) if parts[-1].kind == "moe"),
         head_counts=tuple(dict.fromkeys(heads for part in made.values() for heads in part.head_counts())),
         modules=frozenset(module for part in made.values() for module in part.modules),
+        index_borrowers=frozenset(_index_borrowers(layers + (mtp,) * model.mtp_layers)),
     )
+
+
+def _index_borrowers(layers: tuple[Layer, ...]) -> Iterator[int]:
+    borrows = False
+    for at in reversed(range(len(layers))):
+        if sparse := [part for part in layers[at] if isinstance(part, SparseLatentAttention)]:
+            borrows = not sparse[0].index_heads
+        if borrows:
+            yield at
 
 
 def _part(model: "Model", name: str, window: int) -> Part:

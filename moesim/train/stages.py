@@ -11,7 +11,7 @@ import numpy as np
 
 from moesim.model.architecture import Model
 from moesim.model.blocks import Block, model_blocks
-from moesim.model.layout import Layout, block_letters
+from moesim.model.layout import AUTO, Layout, block_letters, index_cuts, keeps_indexers
 from moesim.model.operators import Shard, whole_sequences
 from moesim.model.tasks import BF16_BYTES
 from moesim.train.plan.fields import Plan
@@ -43,10 +43,12 @@ def _balance(model: Model, shard: Shard, dispatches: bool, rank_of: tuple[int, .
     stage_work = (done[None] - done[:, None]) / done[-1]  # [first block, end]
     legal = np.triu(np.ones_like(stage_work, bool), 1)
     legal[:, [end for end in range(1, len(letters)) if letters[end - 1 : end + 1] == "mm"]] = False
+    if keeps_indexers(model, stages, AUTO):
+        legal[:, list(index_cuts(model))] = False
 
     # No best cut has a stage heavier than the mean plus the heaviest unit, so only that band of starts is tried.
     ends = np.arange(len(done))
-    most = 1 / stages + max(model.mtp_layers, 1) * np.diff(done).max() / done[-1] + 1e-9
+    most = 1 / stages + np.diff(done[legal[0]], prepend=0).max() / done[-1] + 1e-9
     band = np.maximum(
         ends[:, None] - np.arange((legal & (stage_work <= most)).sum(0).max() + model.mtp_layers, 0, -1), 0
     )

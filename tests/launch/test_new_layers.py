@@ -117,3 +117,26 @@ def test_a_hybrid_script_gives_its_layers_and_stages():
 def test_a_wrong_hybrid_script_is_an_error(flags, message):
     with pytest.raises(moesim.InputError, match=message):
         parse_launch(SCRIPT + flags, topology="h100")
+
+
+@pytest.mark.parametrize(("pp", "vp"), [(2, 1), (4, 1), (4, 4), (2, 11), (8, 2)])
+def test_a_default_layout_keeps_shared_indices_in_one_stage(pp, vp):
+    scenario = scenario_of("glm-5.2", pp=pp, vp=vp, ep=2)
+    layers, layout = scenario.model.decoder_layers(), moesim.simulate(scenario).step.job.layout
+    starts = {"".join(layout[:stage]).count("t") for stage in range(len(layout))} - {len(layers)}
+    assert len(layout) == pp * vp
+    assert all(layers[start][0].index_heads for start in starts)
+    assert moesim.export_launch(scenario, allow_oom=True).text
+
+
+@pytest.mark.parametrize("plan", [{"pp": 2, "layout": "even"}, {"pp": 2, "layout": "Et*3|t*75mL"}, {"pp": 4, "vp": 8}])
+def test_a_stage_without_its_indexer_is_unsupported(plan):
+    scenario = scenario_of("glm-5.2", ep=2, **plan)
+    assert any("begin at a layer with an indexer" in caveat for caveat in moesim.simulate(scenario).caveats)
+    with pytest.raises(moesim.InputError, match="begin at a layer with an indexer"):
+        moesim.export_launch(scenario, allow_oom=True)
+
+
+def test_the_first_sparse_layer_needs_an_indexer():
+    with pytest.raises(moesim.InputError, match="no earlier indexer"):
+        moesim.load_model({"base": "glm-5.2", "pattern": "shared+moe, sparse+moe"})

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from moesim.base.errors import InputError
@@ -40,13 +39,6 @@ def beyond_scripts(scenario: Scenario, stages: Layout) -> Iterator[str]:
         yield "megatron has no fused rotation for sparse attention, so unfused must name mla_rope"
     if any(part.__dict__.get("index_pool", 1) > 1 for part in model.used_parts):
         yield "megatron cannot train an indexer that pools its keys"
-    layers = iter(model.decoder_layers())
-    for stage in stages:
-        held = [part for layer in islice(layers, stage.count("t")) for part in layer if part.kind == "sparse_mla"]
-        if held and not held[0].__dict__["index_heads"]:
-            own = [at for at, layer in enumerate(model.decoder_layers()) if layer[0].__dict__.get("index_heads")]
-            yield f"megatron needs a layout whose stages begin at layers with an indexer: {', '.join(map(str, own))}"
-            break
 
 
 def megatron_environment(scenario: Scenario) -> dict[str, str]:

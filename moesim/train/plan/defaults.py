@@ -6,7 +6,7 @@ from typing import Any
 from moesim.base.errors import divisors
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
-from moesim.model.layout import AUTO, is_layout_string, parse_layout, splits_evenly
+from moesim.model.layout import AUTO, is_layout_string, keeps_indexers, parse_layout, splits_evenly
 from moesim.software.frameworks import release_of
 from moesim.train.plan.fields import SWITCHES, Plan
 from moesim.train.plan.legality import check_degrees, check_plan, check_written_layout
@@ -57,7 +57,8 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
         resolve(fp8_param_gather=False)
     if values["attention_kernel"] == "cudnn" and topology.generation not in CUDNN_GENERATIONS:
         resolve(attention_kernel="flash2")
-    if (stages := so_far().stages) > 1 and splits_evenly(model, stages, layout := usual.get("layout", AUTO)):
+    stages, layout = so_far().stages, usual.get("layout", AUTO)
+    if stages > 1 and splits_evenly(model, stages, layout) and keeps_indexers(model, stages, layout):
         resolve(layout=layout)
     complete = so_far()
     check_plan(complete, model, topology, gpus, slots)

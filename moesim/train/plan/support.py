@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from moesim.base.units import setting
 from moesim.model.architecture import Model
 from moesim.model.layers.attention import GroupedAttention
-from moesim.model.layout import is_layout_string, parse_layout
+from moesim.model.layout import is_layout_string, keeps_indexers, parse_layout
 from moesim.software.frameworks import FRAMEWORKS, Features
 from moesim.train.plan.fields import Plan
 
@@ -48,6 +48,11 @@ def needs_hybrid_stack(model: Model) -> bool:
         or [part.kind for part in last] != [part.kind for part in mtp]
         or any([part.kind in mixers for part in layer] != [True, False] for layer in model.decoder_layers())
     )
+
+
+def can_overlap_all_to_all(framework: str, model: Model) -> bool:
+    """Under some plan."""
+    return FRAMEWORKS[framework].runs.a2a_overlap and not (framework == "megatron" and needs_hybrid_stack(model))
 
 
 def _missing(has: Features, plan: Plan, drops_tokens: bool) -> Iterator[str]:
@@ -116,6 +121,8 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         layout = parse_layout(plan.layout)
         if "m" in "".join(layout[: -plan.pp]):
             yield "needs the MTP layers in the last stage of their rank"
+    if not keeps_indexers(model, plan.stages, plan.layout):
+        yield "needs each stage to begin at a layer with an indexer, as layout: auto does unless stages are too many"
     if plan.pp > 1 and not plan.rank_order.endswith("pp") and plan.cp > 1 and not model.experts:
         yield "needs pp last in rank_order for cp without experts"
     if plan.cuda_graphs:
