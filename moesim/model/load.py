@@ -101,6 +101,8 @@ def _derive(changes: dict[str, Any], folder: Path) -> Model:
         if fields.get("experts"):
             raise InputError("model.upcycle: the base already has experts. Use a dense base, or split_experts.")
         fields |= {**steps.upcycle.__dict__, "expert_width": (fields | changes).get("dense_width")}
+        for name in fields.keys() & {"pattern", "mtp_pattern"}:
+            fields[name] = tuple(re.sub(r"\bmlp(?=\*|$)", "moe", layer) for layer in fields[name])
     return _split_experts(parse(Model, fields | changes, "model"), steps.split_experts)
 
 

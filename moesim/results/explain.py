@@ -7,6 +7,7 @@ from moesim.results.result import PARTS, TRAFFIC, AllToAll, Bottleneck, Imbalanc
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.job import Job
 from moesim.train.plan.fields import Plan
+from moesim.train.plan.support import can_overlap_all_to_all
 from moesim.train.step import Step
 
 _COMPUTE = ("attention", "dense_gemm", "expert_gemm")
@@ -33,7 +34,9 @@ _MEMORY_REMEDIES = {
 def _moot_fields(job: Job) -> dict[str, str]:
     """Plan fields that cannot matter here, and why. They are legal, so that a sweep can pass through such a plan."""
     plan = job.plan
+    attends_densely = any(part.kind in ("attention", "mla") for part in job.model.used_parts)
     reasons = (
+        (not attends_densely, "without dense attention", ("attention_kernel", "cp_comm")),
         (not job.model.experts, "without experts", ("ep", "etp")),
         (plan.ep == 1, "with ep = 1", ("dispatcher", "dispatcher_sms", "shared_expert_overlap")),
         (plan.tp == 1, "with tp = 1", ("sequence_parallel", "tp_overlap")),
@@ -201,7 +204,7 @@ def _bubble_remedy(step: Step, bubble_s: float) -> str:
 def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:
     plan, on_nics = step.job.plan, all_to_all.nic_s > all_to_all.nvlink_s
     options = ["a smaller ep"]
-    if not plan.a2a_overlap:
+    if not plan.a2a_overlap and can_overlap_all_to_all(plan.framework, step.job.model):
         options.append("a2a_overlap")
     proxied = step.job.network.needs_proxy and all_to_all.nic_s > 0
     can_run = step.job.topology.has_nvlink and step.job.topology.generation in ("hopper", "blackwell")

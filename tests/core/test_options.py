@@ -127,7 +127,13 @@ def test_the_score_function_reaches_the_launch_arguments():
 
 @pytest.mark.parametrize(
     "changes",
-    [{"plan.tp": 1, "plan.tp_overlap": True}, {"plan.cp_comm": "a2a"}, {"plan.ep": 1, "plan.dispatcher": "deepep"}],
+    [
+        {"plan.tp": 1, "plan.tp_overlap": True},
+        {"plan.cp_comm": "a2a"},
+        {"plan.ep": 1, "plan.dispatcher": "deepep"},
+        {"model": {"base": "glm-5", "layers": 4}, "plan.cp": 2, "plan.cp_comm": "a2a"},
+        {"model": {"base": "deepseek-v4-flash", "layers": 4}, "plan.attention_kernel": "flash2"},
+    ],
 )
 def test_a_moot_choice_is_named(changes):
     field = list(changes)[-1]

@@ -196,3 +196,19 @@ def test_kimi_k3_lists_what_is_approximated():
     assert (model.pattern, model.top_k, model.latent_width) == (("kda+moe", "attention+moe"), 2, 128)
     assert (model.used_parts[0].decay_rank, model.used_parts[0].gate_rank) == (64, 0)
     assert any("attention residuals" in note for note in model.assumptions)
+
+
+def test_upcycling_turns_a_hybrids_mlps_into_experts():
+    dense = moesim.load_model("nemotron-3-nano-4b")
+    routed = moesim.load_model({"base": "nemotron-3-nano-4b", "upcycle": {"experts": 8}})
+    mlps = tuple(at for at, layer in enumerate(dense.decoder_layers()) if layer[-1].kind == "mlp")
+    assert routed.moe_layer_ids == mlps != ()
+    assert routed.expert_width == dense.dense_width
+
+
+@pytest.mark.parametrize(("base", "advised"), [("nemotron-3-nano", False), ("qwen3.5-35b-a3b", True)])
+def test_overlap_is_advised_only_where_megatron_has_it(base, advised):
+    scenario = {"model": {"base": base, "layers": 8}, "topology": {"base": "h100", "nic_gbps": 10}, "gpus": 16}
+    limit = moesim.simulate(scenario | {"plan": {"global_batch": 64, "ep": 16}}).limit
+    assert "a smaller ep" in limit
+    assert ("a2a_overlap" in limit) == advised

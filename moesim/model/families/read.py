@@ -38,7 +38,8 @@ def model_from_config(config: Mapping[str, Any], name: str) -> Model:
     except InputError:
         raise
     except UnsupportedMechanism as mechanism:
-        uses = f"{name} ({model_type or 'no model_type'}) uses {mechanism}, which moesim cannot cost."
+        limit = "cannot cost" if family.read else "cannot cost from this config"
+        uses = f"{name} ({model_type or 'no model_type'}) uses {mechanism}, which moesim {limit}."
         raise InputError(f"{uses} {_remedy(keys, family, name)}") from None
     except KeyError as key:
         raise InputError(f"{name} has no {key.args[0]}. Compare it with the original.") from None
