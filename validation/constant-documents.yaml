@@ -1,44 +1,69 @@
 # Written by scripts/refit.py.
+ssd_gb_per_sm_s:
+- automodel-summary
+- bridge-archive
+- bridge-recompute
+- bridge-tables
+- card-lightning
+- card-nano4b
+sparse_attention_backward_speed:
+- bridge-cards
+- card-glm52
 operator_us:
 - aws-dsv3
 - aws-q30
 - bridge-cards
 - bridge-offload
 - bridge-recompute
+- bridge-tables
 - dgxc-dsv3
+- halo-bench
 - jupiter
 - simumax
 - xtuner
+- zoo-next
 - zoo-qwen3
 megatron.launch_us:
 - aws-dsv3
 - aws-q30
+- bridge-archive
 - bridge-cards
 - bridge-offload
 - bridge-overlap
+- bridge-pr3168
 - bridge-recompute
 - bridge-tables
+- card-glm52
+- card-lightning
 - dgxc-dsv3
+- halo-bench
 - jupiter
 - parallel-folding
 - simumax
 - xtuner
 - zoo-mixtral
+- zoo-next
 - zoo-qwen3
 megatron.dispatch_call_launches:
 - aws-dsv3
 - aws-q30
+- bridge-archive
 - bridge-cards
 - bridge-offload
 - bridge-overlap
+- bridge-pr3168
 - bridge-recompute
 - bridge-tables
+- card-glm52
+- card-lightning
 - dgxc-dsv3
+- halo-bench
 - jupiter
 - parallel-folding
 - simumax
 - xtuner
 - zoo-mixtral
+- zoo-next
 - zoo-qwen3
 megatron.collective_launches:
 - aws-dsv3
@@ -53,23 +78,31 @@ megatron.collective_launches:
 megatron.expert_launch_us:
 - aws-dsv3
 - aws-q30
+- bridge-archive
 - bridge-cards
 - bridge-offload
+- bridge-pr3168
 - bridge-recompute
 - bridge-tables
+- card-lightning
 - dgxc-dsv3
+- halo-bench
 - jupiter
 - simumax
 - xtuner
-megatron.fp8_expert_launch_us:
-- bridge-tables
+- zoo-next
+- zoo-qwen3
 megatron.overlap_node_us:
 - aws-dsv3
 - aws-q30
 - bridge-cards
 - zoo-qwen3
 grace.host_slowdown:
+- bridge-archive
+- bridge-pr3168
 - bridge-tables
+- card-glm52
+- card-lightning
 - dgxc-dsv3
 - jupiter
 - zoo-qwen3
@@ -84,11 +117,18 @@ fused_kernel_speed:
 - automodel-summary
 - aws-dsv3
 - aws-q30
+- bridge-archive
 - bridge-cards
 - bridge-overlap
+- bridge-pr3168
+- bridge-recompute
 - bridge-tables
+- card-glm52
+- card-lightning
+- card-nano4b
 - dgxc-dsv3
 - flagperf-llama
+- halo-bench
 - jupiter
 - parallel-folding
 - pith-i79
@@ -100,10 +140,14 @@ fused_kernel_speed:
 - xtuner
 - zoo-configs
 - zoo-mixtral
+- zoo-next
 - zoo-qwen3
 cast_kernel_speed:
+- bridge-archive
 - bridge-cards
+- bridge-pr3168
 - bridge-tables
+- card-lightning
 - flagperf-llama
 - parallel-folding
 - titan-2024
@@ -116,9 +160,12 @@ strided_gb_per_sm_s:
 - automodel-summary
 - aws-dsv3
 - bridge-cards
+- bridge-pr3168
 - bridge-tables
+- card-glm52
 - dgxc-dsv3
 - flagperf-llama
+- halo-bench
 - simumax
 - titan-2024
 - titan-pr1610
@@ -131,17 +178,26 @@ index_gb_per_sm_s:
 - titan-pr2107
 - user-h200
 megatron.expert_kernel_us:
+- bridge-archive
 - bridge-cards
 - bridge-overlap
+- bridge-pr3168
 - bridge-tables
+- card-lightning
+- parallel-folding
 - simumax
 - zoo-qwen3
 megatron.expert_gemm_speed:
 - aws-dsv3
 - aws-q30
+- bridge-archive
 - bridge-cards
 - bridge-overlap
+- bridge-pr3168
+- bridge-recompute
 - bridge-tables
+- card-glm52
+- card-lightning
 - dgxc-dsv3
 - jupiter
 - parallel-folding
@@ -160,8 +216,8 @@ megatron.sm_contention:
 - zoo-configs
 - zoo-qwen3
 ring_sms:
+- automodel-summary
 - bridge-tables
-- titan-2024
 - titan-h200
 - titan-pr1690
 - torchao-dense
@@ -171,9 +227,25 @@ megatron.overlapped_transfer_slowdown:
 - bridge-cards
 - bridge-tables
 - zoo-configs
+- zoo-qwen3
 rank_jitter:
+- automodel-summary
+- bridge-cards
+- bridge-tables
+- card-glm52
+- card-nano4b
+- flagperf-llama
+- parallel-folding
 - simumax
 - titan-2024
+- titan-h200
+- titan-pr1690
+- titan-pr2107
+- torchao-dense
+- xtuner
+- zoo-configs
+- zoo-mixtral
+- zoo-qwen3
 allocator_slack:
 - pith-i79
 - titan-2024

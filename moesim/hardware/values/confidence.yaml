@@ -1,16 +1,16 @@
 # Written by scripts/refit.py.
 below:
-  kernels: 0.17
-  software: 0.2
-  host: 0.19
-  network: 0.22
-  routing: 0.29
+  kernels: 0.166
+  software: 0.113
+  host: 0.133
+  network: 0.101
+  routing: 0.566
 above:
-  kernels: 0.18
-  software: 0.45
-  host: 0.23
-  network: 1
-  routing: 0.25
+  kernels: 0.126
+  software: 0.488
+  host: 0.139
+  network: 0.587
+  routing: 1.692
 measured:
 - TP overlap with experts
 - ZeRO stage 1
@@ -23,20 +23,26 @@ measured:
 - 'attention_kernel: sdpa'
 - blackwell GPUs
 - cdna3 GPUs
+- compressed_attention layers
 - efa between nodes
 - expert tensor parallelism
 - 'expert_kernel: fused'
 - 'expert_kernel: grouped'
 - experts without expert parallelism
+- gdn layers
 - hopper GPUs
+- hyper-connections
 - infiniband between nodes
+- latent experts
 - 'loss_kernel: chunked'
 - 'loss_kernel: fused'
 - 'loss_kernel: plain'
+- mamba2 layers
 - mla layers
 - mlp layers
 - moe layers
 - shared-expert overlap
+- sparse_mla layers
 - the 1f1b schedule
 - the a800
 - the allgather dispatcher

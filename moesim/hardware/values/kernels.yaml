@@ -129,7 +129,7 @@ selective_scan_ps: {unit: ps an element of the state on one SM, range: [10, 2000
 # sparse forward, DeepGEMM's indexer scores (in FP8, so BF16's share is an estimate) and SGLang's top-k. None times backward.
 sparse_attention_efficiency: {unit: share of peak, range: [0.02, 1], prior: 0.65,
   by_scope: {ampere: 0.5, ada: 0.45, blackwell: 0.54, cdna3: 0.3, cdna4: 0.33}, about: Rate of the products over listed keys}
-sparse_attention_backward_speed: {unit: ratio, range: [0.05, 2], prior: 0.4, spread: 0.3, fit: {runs: [all]},
+sparse_attention_backward_speed: {unit: ratio, range: [0.05, 2], prior: 0.2,  # TileLang's kernel, about 115 TFLOPS against 600 forward
   about: Backward against its products at forward's rate and its scattered sums at HBM's}
 indexer_efficiency: {unit: share of peak, range: [0.02, 1], prior: 0.6, about: Rate of an indexer's scores}
 indexer_top_k_passes: {unit: passes, range: [1, 20], prior: 4, about: Reads of the scores to find the best}
