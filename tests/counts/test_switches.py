@@ -56,7 +56,7 @@ def kernel_seconds(**plan):
         ({"unfused": "router"}, {"router"}),
         ({"unfused": "upcast"}, {"cross entropy"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_a_switch_changes_the_time_of_only_its_own_kernels(switch, operators):
     before, after = kernel_seconds(**MEGATRON), kernel_seconds(**MEGATRON | switch)
