@@ -34,10 +34,10 @@ gemm_fp8_burst: {unit: share of BF16's burst, range: [0.05, 1], prior: 1, by_sco
 gemm_burst: {unit: share of peak, range: [0.05, 1], prior: 0.98, fit: {gemm: [all]},
   about: Rate of one SM's main loop before the power limit bites}
 gemm_bf16_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.76, spread: 0.1,
-  by_scope: {ampere: 1.05, ada: 0.7, blackwell: 0.75, cdna3: 0.45, cdna4: 0.52},
+  by_scope: {ampere: 1.05, ada: 0.7, blackwell: 0.75, cdna3: 0.52, cdna4: 0.6},
   fit: {gemm: [hopper], gemm_by_gpu: [ampere, ada, blackwell]}, about: BF16 rate that the power limit alone would allow}
 gemm_fp8_sustained: {unit: share of peak, range: [0.05, 1.2], prior: 0.66,
-  by_scope: {blackwell: 0.78, cdna3: 0.42, cdna4: 0.5}, spread: 0.1,
+  by_scope: {blackwell: 0.78, cdna3: 0.48, cdna4: 0.58}, spread: 0.1,
   fit: {gemm: [hopper], gemm_by_gpu: [ada, blackwell]}, about: FP8 rate that the power limit alone would allow}
 gemm_tile_traffic: {unit: ratio, range: [0.01, 3], prior: 0.95, by_scope: {ampere: 0.5, ada: 0.5},
   fit: {gemm: [all]}, about: Time to load the operands of a 128 x 128 tile over that of multiplying them}
