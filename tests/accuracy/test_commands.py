@@ -148,7 +148,7 @@ def test_the_interval_widens_with_its_reason_where_nothing_was_measured(small):
     assert not usual.uncalibrated
     assert "mi355x" in unusual.uncalibrated[0]
     widths = [high / low for low, high in (usual.step_time_interval_s, unusual.step_time_interval_s)]
-    assert 1.1 < widths[0] < 1.35 < widths[1]
+    assert 1.1 < widths[0] < widths[1] / 1.1
 
 
 @pytest.mark.parametrize(

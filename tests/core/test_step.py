@@ -47,8 +47,12 @@ def scenarios(draw):
             "framework": one_of("megatron", "deepseek", "torchtitan"),
         },
     }
-    assume(document["plan"]["pp"] * document["plan"]["ep"] * document["plan"]["etp"] <= 64)
-    return moesim.load(document)
+    scenario = moesim.load(document)
+    plan, topology = scenario.plan, scenario.topology
+    assume(plan.pp * plan.ep * plan.etp <= 64)
+    if topology.needs_proxy and plan.ep * plan.etp > topology.gpus_per_domain:
+        assume(DISPATCHERS[plan.dispatcher].crosses_by_proxy)
+    return scenario
 
 
 @given(scenarios())

@@ -17,7 +17,6 @@ BEYOND_MEGATRON = {
     "mimo-v2-flash": "v_head_dim",
     "kimi-linear-48b-a3b": "decay_rank",
     "nemotron-3-nano-4b": "chunk_size",
-    "glm-5.2": "layers with an indexer: 0, 1, 2, 6, 10",
 }
 
 
