@@ -8,6 +8,7 @@ sms: 108
 memory_gib: 79.1          # usable, a little under the data sheet's figure
 hbm_tb_per_s: 2.039
 rated_power_w: 400
+host_link_gb_per_s: 32
 
 gpus_per_node: 8
 nodes_per_domain: 1       # nodes joined by the scale-up links

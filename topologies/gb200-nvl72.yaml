@@ -9,6 +9,8 @@ memory_gib: 185.0         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 8.0
 rated_power_w: 1200
 host: grace
+host_link_gb_per_s: 225
+host_memory_gib: 894
 
 gpus_per_node: 4
 nodes_per_domain: 18      # nodes joined by the scale-up links

@@ -8,6 +8,8 @@ sms: 142
 memory_gib: 44.4          # usable, a little under the data sheet's figure
 hbm_tb_per_s: 0.864
 rated_power_w: 350
+host_link_gb_per_s: 32
+host_memory_gib: 1024
 
 gpus_per_node: 8
 nodes_per_domain: 1       # nodes joined by the scale-up links

@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import create_model
 
-from moesim.base.errors import InputError
 from moesim.base.schema import Record
 from moesim.hardware.topology import Topology
 from moesim.model.layout import is_layout_string, parse_layout
@@ -14,12 +13,7 @@ from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import modules_lacking
 
 MODEL_COLUMNS = ("layers", "dense_layers", "kv_heads", "vocab", "tied_embeddings", "mtp_layers")
-NOT_MODELLED = {
-    **dict.fromkeys(("lora_rank", "lora_targets"), "LoRA"),
-    **dict.fromkeys(("offload", "offload_share"), "offload"),
-    **dict.fromkeys(("packed", "mean_document_len"), "packed documents"),
-}
-_OPTIONAL = ("set", "routing", "placement", *MODEL_COLUMNS, *NOT_MODELLED, *Plan.model_fields)
+_OPTIONAL = ("set", "routing", "placement", *MODEL_COLUMNS, *Plan.model_fields)
 # Cells stay text here; the scenario checks them.
 RunRow: type[Record] = create_model(  # type: ignore[call-overload]
     "RunRow",
@@ -35,9 +29,6 @@ def is_tuned(row: Any) -> bool:
 
 def written_scenario(row: Any, topology: Topology, folder: Path) -> Scenario:
     cells = {name: cell for name, cell in row.__dict__.items() if cell}
-    for name, what in NOT_MODELLED.items():
-        if cells.get(name, "none").lower() not in ("none", "false", "0"):
-            raise InputError(f"{name} = {cells[name][:40]}, but moesim does not model {what}. Leave the row out.")
     document = {
         "model": {"base": cells["model"], **{name: cells[name] for name in MODEL_COLUMNS if name in cells}},
         "topology": topology,

@@ -28,10 +28,11 @@ class AttentionModel:
             kernel = kernel._replace(qk_dim=widest, v_dim=widest)
         number, query_len, _ = kernel.sequences
         queries = number * kernel.heads * query_len / kernel.ring
-        edges = 2 if 0 < kernel.window < kernel.sequences.key_len and not kernel.chunked else 1
+        edges: float = 2 if 0 < kernel.window < kernel.sequences.key_len and not kernel.chunked else 1
+        edges += 1 - kernel.unmasked  # documents begin and end inside tiles
         scores = queries * (kernel.keys_per_query + edges * ATTENTION_TILE / 2)
         # SMs idle while the last tiles of queries finish, and those take longer the more keys they see.
-        idle_scores = c.attention_tail * self.sms * ATTENTION_TILE * kernel.visible_keys
+        idle_scores = c.attention_tail * self.sms * ATTENTION_TILE * kernel.visible_keys * kernel.unmasked
         if kernel.backward:
             passes, floor_us = c.attention_backward_passes, c.attention_backward_floor_us
         else:

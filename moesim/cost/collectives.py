@@ -36,6 +36,8 @@ class Network:
         self.constants = constants
         self.nvlink_bytes_per_s = topology.nvlink_gb_per_s * 1e9
         self.nic_bytes_per_s = topology.nic_gbps * 1e9 / 8
+        self.host_bytes_per_s = topology.host_link_gb_per_s * 1e9
+        self.shares_pcie_port = not topology.has_nvlink
         self.reduces_in_switch = topology.nvlink_kind == "switch"
         self.nics_per_gpu = topology.nics_per_node / topology.gpus_per_node
         self.needs_proxy = topology.needs_proxy

@@ -9,7 +9,17 @@ from moesim.cost.scan import ScanModel
 from moesim.cost.sparse_attention import SparseAttentionModel
 from moesim.hardware.constants import Constants
 from moesim.hardware.topology import Topology
-from moesim.model.tasks import Attention, Gemm, GroupedGemm, IndexScores, Kernel, Memory, Scan, SparseAttention
+from moesim.model.tasks import (
+    Attention,
+    Gemm,
+    GroupedGemm,
+    IndexScores,
+    Kernel,
+    Memory,
+    Scan,
+    SparseAttention,
+    Straggler,
+)
 
 GEMM_LAUNCHES = 2  # a library call costs the host about twice a plain kernel
 ATTENTION_LAUNCHES = 4
@@ -57,6 +67,8 @@ class Gpu:
                 return KernelPrice(self.sparse.attention_s(kernel), ATTENTION_LAUNCHES * c.launch_us, "attention")
             case IndexScores():
                 return KernelPrice(self.sparse.indexer_s(kernel), ATTENTION_LAUNCHES * c.launch_us, "attention")
+            case Straggler():
+                return KernelPrice(self.price(kernel.slowest).seconds - self.price(kernel.mean).seconds, 0, "waiting")
             case Memory():
                 separate = load.experts * kernel.expert_launches
                 seconds = self.memory_s(kernel, load) + separate * c.expert_kernel_us * US

@@ -14,14 +14,16 @@ from moesim.cost.kernels import Gpu
 from moesim.cost.limits import US, Seconds
 from moesim.hardware.fabric import LINKS
 from moesim.hardware.routes import Ring
-from moesim.model.tasks import Collective, Kernel, Task, TokenExchange
+from moesim.model.tasks import Collective, CpuUpdate, HostCopy, Kernel, Task, TokenExchange
 
+PRICED_LINKS = (*LINKS, "to host", "from host")
 LinkSeconds = NDArray[np.float64]
-"""For each of `LINKS`: how long its busiest link is kept busy, on average over the routing samples."""
-IDLE_LINKS: LinkSeconds = np.zeros(len(LINKS))
+"""For each of `PRICED_LINKS`: how long its busiest link is kept busy, on average over the routing samples."""
+IDLE_LINKS: LinkSeconds = np.zeros(len(PRICED_LINKS))
 _TRAFFIC_OF_GROUP = {"tp": "tp", "etp": "tp", "cp": "cp", "pp": "pp"}
 """The kind of traffic of each group. Every other group moves weights or gradients: `dp`."""
-TRANSFERS = ("all_to_all", "tp", "cp", "dp", "pp")
+CPU_SOCKETS = 2
+TRANSFERS = ("all_to_all", "tp", "cp", "dp", "pp", "offload")
 
 
 class Price(NamedTuple):
@@ -63,6 +65,19 @@ class Pricer:
             price = self._known[task] = self._price(task)
         return price
 
+    @property
+    def operator_s(self) -> float:
+        """Host time of one of PyTorch's own operators."""
+        return self.gpu.constants.operator_us * self.gpu.constants.host_slowdown * US
+
+    def _host_copy(self, task: HostCopy) -> Price:
+        network, link_s = self.network, IDLE_LINKS.copy()
+        seconds = task.bytes / (network.host_bytes_per_s * self.gpu.constants.host_link_efficiency)
+        link_s[PRICED_LINKS.index("to host" if task.to_host else "from host")] = seconds
+        if network.shares_pcie_port:
+            link_s[PRICED_LINKS.index("nvlink")] = min(task.bytes / network.nvlink_bytes_per_s, seconds)
+        return Price(seconds, self.operator_s, "offload", link_s)
+
     def _price(self, task: Task) -> Price:
         c = self.gpu.constants
         host_s_per_us = c.host_slowdown * US
@@ -73,13 +88,17 @@ class Pricer:
             return Price(
                 _plain(transfer.seconds), host_s, _TRAFFIC_OF_GROUP.get(task.group, "dp"), _link_s(transfer), sms
             )
+        if isinstance(task, HostCopy):
+            return self._host_copy(task)
+        if isinstance(task, CpuUpdate):  # one process reaches only its own socket's memory
+            return Price(task.bytes * max(task.ranks, CPU_SOCKETS) / (c.cpu_update_gb_per_s * 1e9), 0.0, "offload")
         if isinstance(task, TokenExchange):
             assert self.dispatch
             (dispatcher, sms, loads), size = self.dispatch, token_bytes(task.width, task.fp8)
             own = [load for load in loads if load.returns == task.returns]
             transfers = [dispatcher.transfer(self.network, load, size, task.width, sms) for load in own]
             seconds = np.max([each.seconds for each in transfers], 0)
-            link_s = np.max([each.link_s for each in transfers], 0).mean(1)
+            link_s = _on_fabric(np.max([each.link_s for each in transfers], 0).mean(1))
             host_s = dispatcher.launches * c.dispatch_call_launches * c.launch_us * host_s_per_us
             return Price(
                 float(seconds[0]) if len(seconds) == 1 else seconds[:, None], host_s, "all_to_all", link_s, sms
@@ -96,4 +115,8 @@ def _plain(seconds: Seconds) -> Seconds:
 
 def _link_s(transfer: Transfer) -> LinkSeconds:
     link_s = np.array(transfer.link_s, float)
-    return link_s if link_s.ndim == 1 else link_s.max(-1).mean(-1)
+    return _on_fabric(link_s if link_s.ndim == 1 else link_s.max(-1).mean(-1))
+
+
+def _on_fabric(link_s: NDArray[np.float64]) -> LinkSeconds:
+    return np.concatenate([link_s, IDLE_LINKS[len(LINKS) :]])

@@ -53,6 +53,8 @@ class Topology(Record):
         0, description="The power that one GPU may draw, as `nvidia-smi` shows it; 0 for the rated power."
     )
     host: Annotated[Literal["x86", "grace"], AnyCase] = Field("x86", description="The CPU that launches kernels.")
+    host_link_gb_per_s: Positive = Field(64, description="From one GPU to its host, each way: 64 for PCIe Gen5 x16.")
+    host_memory_gib: Positive = Field(2048, description="The memory of one node's CPUs, which holds what is offloaded.")
 
     gpus_per_node: Count = Field(8, le=1024, description="GPUs that share a host and its NICs.")
     nodes_per_domain: Count = Field(1, le=1024, description="Nodes in one NVLink domain: 18 in an NVL72 rack.")

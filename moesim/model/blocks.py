@@ -26,6 +26,8 @@ class Block:
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
     even_rows: int = 0
     """Of this GPU's experts, under even routing."""
+    offloaded_share: float = 0
+    """Of what it keeps for backward."""
 
     @cached_property
     def segments(self) -> dict[str, tuple[Operator, ...]]:
@@ -44,6 +46,12 @@ class Block:
     def expert_parameters(self) -> int:
         """Of one routed expert."""
         return sum(op.parameters for op in self.segments.get("experts", ()))
+
+    @cached_property
+    def frozen_bytes(self) -> tuple[float, float]:
+        """Outside the routed experts, and of one of them."""
+        of_expert = sum(op.frozen_bytes for op in self.segments.get("experts", ()))
+        return sum(op.frozen_bytes for op in self.operators) - of_expert, of_expert
 
 
 @lru_cache(maxsize=256)

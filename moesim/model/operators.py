@@ -35,6 +35,7 @@ class Shard(NamedTuple):
     receiver_permutes: bool = False
     dispatcher_sorts: bool = False
     """Its own kernels work out where each routed token goes."""
+    local_experts: int = 0
     sliced_experts: int = 0
     """Those in one parameter, where a loop takes a slice of it for each."""
     arrivals_per_row: float = 1
@@ -77,7 +78,7 @@ class Operator:
     weight: tuple[Task, ...] = ()
     """The weight gradient (W)."""
     parameters: int = 0
-    """On this GPU; of one expert in the `experts` segment."""
+    """That are trained on this GPU; of one expert in the `experts` segment."""
     saved_bytes: float = 0
     saved_row_bytes: float = 0
     scratch_bytes: float = 0
@@ -94,6 +95,8 @@ class Operator:
     """Recompute modules that make it save nothing."""
     forward_alone: tuple[Task, ...] = ()
     """Where its forward is part of another's kernel: what recomputes it by itself."""
+    frozen_bytes: float = 0
+    """Of the weights that are not trained, counted as `parameters` are."""
 
     def within(self, module: str) -> "Operator":
         self.rerun_by += (module,)

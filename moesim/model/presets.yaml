@@ -147,7 +147,12 @@ qwen1.5-moe-a2.7b: {layers: 24, hidden: 2048, vocab: 151936, heads: 16, dense_wi
   experts: 60, top_k: 4, expert_width: 1408, shared_experts: 1, shared_width: 5632}
 qwen2-57b-a14b: {layers: 28, hidden: 3584, vocab: 151936, heads: 28, kv_heads: 4, dense_width: 18944,
   experts: 64, top_k: 8, expert_width: 2560, shared_experts: 1, shared_width: 20480}
+qwen2.5-7b: {layers: 28, hidden: 3584, vocab: 152064, heads: 28, kv_heads: 4, dense_width: 18944}
+qwen2.5-14b: {base: qwen2.5-7b, layers: 48, hidden: 5120, heads: 40, kv_heads: 8, dense_width: 13824}
+qwen2.5-32b: {base: qwen2.5-14b, layers: 64, dense_width: 27648}
+qwen3-4b: {base: qwen3-8b, hidden: 2560, tied_embeddings: true, head_dim: 128, dense_width: 9728}
 qwen3-8b: {layers: 36, hidden: 4096, vocab: 151936, heads: 32, kv_heads: 8, qk_norm: true, dense_width: 12288}
+qwen3-14b: {base: qwen3-8b, layers: 40, hidden: 5120, heads: 40, dense_width: 17408}
 qwen3-32b: {base: qwen3-8b, layers: 64, hidden: 5120, heads: 64, head_dim: 128, dense_width: 25600}
 qwen3-30b-a3b: {layers: 48, hidden: 2048, vocab: 151936, heads: 32, kv_heads: 4, head_dim: 128, qk_norm: true,
   dense_width: 6144, experts: 128, top_k: 8, expert_width: 768}

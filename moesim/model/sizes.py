@@ -1,5 +1,7 @@
 """Parameters and FLOPs, counted from the same operators that are timed."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -72,16 +74,23 @@ def model_sizes(source: ModelSource, seq_len: int = 4096) -> ModelSizes:
     )
 
 
-def flops_per_token(model: Model, seq_len: int) -> float:
-    layers = model_blocks(model, Shard(whole_sequences(1, seq_len)))[1 : 1 + model.layers]
-    products = sum(_products_per_token(block, model, seq_len) * layers.count(block) for block in dict.fromkeys(layers))
-    return 2 * TRAINING_PASSES * (products + table_parameters(model, 1))
+def flops_per_token(
+    model: Model, seq_len: int, weight_passes: int = TRAINING_PASSES, masked: Callable[[Block], Block] | None = None
+) -> float:
+    """`masked` takes scores out of a layer's attention."""
+    layers = Counter(model_blocks(model, Shard(whole_sequences(1, seq_len)))[1 : 1 + model.layers])
+    products = sum(
+        number * _products_per_token(masked(block) if masked else block, model, seq_len, weight_passes)
+        for block, number in layers.items()
+    )
+    return 2 * (products + weight_passes * table_parameters(model, 1))
 
 
-def _products_per_token(block: Block, model: Model, seq_len: int) -> float:
+def _products_per_token(block: Block, model: Model, seq_len: int, weight_passes: int) -> float:
     weights = sum(
         op.parameters * (model.top_k if op.segment == "experts" else 1) for op in block.operators if op.weight
     )
     cores = [kernel for op in block.operators for kernel in op.forward if isinstance(kernel, Attention)]
     others = sum(op.products for op in block.operators) / seq_len
-    return weights + others + sum(core.keys_per_query * core.heads * (core.qk_dim + core.v_dim) for core in cores)
+    scores = sum(core.keys_per_query * core.heads * (core.qk_dim + core.v_dim) for core in cores)
+    return weight_passes * weights + TRAINING_PASSES * (others + scores)

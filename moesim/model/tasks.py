@@ -1,6 +1,7 @@
 """The tasks that a layer is made of: kernels and collectives, by their shapes. `cost` gives each its price."""
 
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 BF16_BYTES = 2
 FP32_BYTES = 4
@@ -47,6 +48,15 @@ class Sequences(NamedTuple):
     key_len: int
 
 
+def causal_scores(positions: Any, window: int, chunked: bool) -> Any:
+    """Of the first `positions` queries of a sequence, or of each of an array of sequences."""
+    if chunked:
+        rest = positions % window
+        return ((positions - rest) * window + rest * rest) / 2
+    beyond = (positions - window) * (positions > window)
+    return (positions * positions - beyond * beyond) / 2
+
+
 class Attention(NamedTuple):
     sequences: Sequences
     heads: int
@@ -59,6 +69,8 @@ class Attention(NamedTuple):
     ring: int = 1
     """Context-parallel ranks that share the sequence; this kernel is one rank's whole share."""
     kernel: str = "cudnn"
+    unmasked: float = 1
+    """Of its scores, the share that lies inside one packed document."""
 
     @property
     def visible_keys(self) -> int:
@@ -67,17 +79,10 @@ class Attention(NamedTuple):
 
     @property
     def keys_per_query(self) -> float:
-        """Under the causal mask and the window, on average."""
+        """Under the causal mask, the window and the documents' mask, on average."""
         _, query_len, key_len = self.sequences
-        return (self._scores(key_len) - self._scores(key_len - query_len)) / query_len
-
-    def _scores(self, positions: int) -> float:
-        """Of the first `positions` queries of a sequence."""
-        window = self.visible_keys
-        if self.chunked:
-            rest = positions % window
-            return ((positions - rest) * window + rest * rest) / 2
-        return positions * positions / 2 if positions <= window else window * (positions - window / 2)
+        last, first = (causal_scores(end, self.visible_keys, self.chunked) for end in (key_len, key_len - query_len))
+        return self.unmasked * (last - first) / query_len
 
     def nominal_flops(self, expert_rows: int) -> float:
         scores = self.sequences.number * self.heads * self.sequences.query_len * self.keys_per_query
@@ -158,6 +163,32 @@ class Memory(NamedTuple):
         return (self.bytes + self.row_bytes * expert_rows) * NOMINAL_FLOPS_PER_HBM_BYTE
 
 
+class Straggler(NamedTuple):
+    """The wait for a rank that runs `slowest` where the average rank runs `mean`."""
+
+    slowest: Attention | SparseAttention | IndexScores
+    mean: Attention | SparseAttention | IndexScores
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return self.slowest.nominal_flops(0) - self.mean.nominal_flops(0)
+
+
+@dataclass(frozen=True)
+class HostCopy:
+    """Between a GPU and its host's pinned memory."""
+
+    bytes: float
+    to_host: bool
+
+
+@dataclass(frozen=True)
+class CpuUpdate:
+    """A pass of the CPU over offloaded state, while the node's other `ranks` make theirs."""
+
+    bytes: float
+    ranks: int
+
+
 class Collective(NamedTuple):
     """Even traffic in a named group of ranks. `bytes` and `row_bytes` are the whole buffer, as in nccl-tests."""
 
@@ -177,5 +208,5 @@ class TokenExchange(NamedTuple):
     returns: bool = False
 
 
-Kernel = Gemm | GroupedGemm | Attention | SparseAttention | IndexScores | Scan | Memory
-Task = Kernel | Collective | TokenExchange
+Kernel = Gemm | GroupedGemm | Attention | SparseAttention | IndexScores | Scan | Memory | Straggler
+Task = Kernel | Collective | TokenExchange | HostCopy | CpuUpdate

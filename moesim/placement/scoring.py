@@ -109,11 +109,13 @@ def moving_cost(step: Step, slots: Slots, origin: Origin) -> tuple[float, float]
     """Bytes of weights and optimizer state over the whole job, and the seconds in which the busiest GPU receives."""
     job = step.job
     arrivals = origin.is_move(slots).reshape(len(slots), job.plan.ep, -1).sum(-1)
-    parameters = job.moe_block.expert_parameters
+    parameters, frozen_bytes = job.moe_block.expert_parameters, job.moe_block.frozen_bytes[1]
     total_bytes = busiest_bytes = 0.0
     for weights in step.weights:
-        state_bytes = (FP32_BYTES + weights.moment_bytes) / weights.replicas[1].shards.size
+        shards = weights.replicas[1].shards.size
+        state_bytes = (FP32_BYTES + weights.moments_bytes / weights.shard) / shards if parameters else 0
         each_bytes = parameters * (state_bytes + (0 if job.plan.gathers_every_micro_batch else BF16_BYTES))
+        each_bytes += frozen_bytes / (shards if job.plan.gathers_every_micro_batch else 1)
         layers = [layer for stage in weights.by_stage for layer in job.stage_moe_layers[stage]]
         received = arrivals[layers].sum(0) * each_bytes
         total_bytes += float(received.mean()) * job.gpus / job.plan.pp

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesim.cost.price import IDLE_LINKS, LinkSeconds
+from moesim.cost.price import IDLE_LINKS, PRICED_LINKS, LinkSeconds
 from moesim.hardware.fabric import LINKS, link_name
 from moesim.results.result import PARTS, AllToAll, Bottleneck, HotRank, Imbalance, Link
 from moesim.sim.events import Activity
@@ -110,8 +110,10 @@ def bottleneck_of(step: Step, all_to_all: AllToAll) -> Bottleneck | None:
         return None
     traffic_s = {traffic: float(link_s[link]) for traffic, link_s in by_rank[rank].items() if link_s[link]}
     traffic_s = dict(sorted(traffic_s.items(), key=lambda each: -each[1]))
-    kind, of_tokens = LINKS[link], all_to_all.bottleneck_link
-    if next(iter(traffic_s)) == "all_to_all" and of_tokens and of_tokens.kind == kind:
+    kind, of_tokens = PRICED_LINKS[link], all_to_all.bottleneck_link
+    if kind not in LINKS:
+        name, kind = f"gpu {job.gpu_of(int(rank), 0)} {kind}", "host"
+    elif next(iter(traffic_s)) == "all_to_all" and of_tokens and of_tokens.kind == kind:
         name = of_tokens.name  # routing makes the links of one kind differ
     else:
         gpus = np.append(step.run.pipeline.gpus[rank], job.grid.pipeline_ranks()[rank])

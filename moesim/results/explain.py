@@ -6,6 +6,7 @@ from moesim.model.layout import AUTO, format_layout
 from moesim.results.result import PARTS, TRAFFIC, AllToAll, Bottleneck, Imbalance
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.job import Job
+from moesim.train.plan.defaults import chooses_degrees
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.support import can_overlap_all_to_all
 from moesim.train.step import Step
@@ -19,11 +20,18 @@ _REMEDIES = {
     "cp": "Lower cp, or keep it inside one NVLink domain.",
     "dp": "BF16 gradients, or more tokens for each exchange of weights, would shrink it.",
     "pp": "Fewer stages would send less.",
+    "offload": "Offload less, or give each copy more tokens to hide behind.",
     "waiting": "Better balance, or a placement from `moesim place`, would shrink it.",
     "host": "CUDA graphs, a larger micro_batch or fewer experts on each GPU would shrink it.",
     "optimizer": "A larger batch or more sharding would shrink it.",
 }
-_LINK_NAMES = {"nvlink": "NVLink limits", "pcie": "PCIe limits", "nic": "The NICs limit", "uplink": "The uplinks limit"}
+_LINK_NAMES = {
+    "nvlink": "NVLink limits",
+    "pcie": "PCIe limits",
+    "nic": "The NICs limit",
+    "uplink": "The uplinks limit",
+    "host": "The host link limits",
+}
 BUSY_LINK_SHARE = 0.5
 _MEMORY_REMEDIES = {
     "activations": "Recompute more, lower micro_batch, or raise tp or cp.",
@@ -35,6 +43,7 @@ def _moot_fields(job: Job) -> dict[str, str]:
     """Plan fields that cannot matter here, and why. They are legal, so that a sweep can pass through such a plan."""
     plan = job.plan
     attends_densely = any(part.kind in ("attention", "mla") for part in job.model.used_parts)
+    lengths = ("mean_document_len", "document_lens")
     reasons = (
         (not attends_densely, "without dense attention", ("attention_kernel", "cp_comm")),
         (not job.model.experts, "without experts", ("ep", "etp")),
@@ -46,6 +55,11 @@ def _moot_fields(job: Job) -> dict[str, str]:
         (not FRAMEWORKS[plan.framework].before, f"for {plan.framework}, whose releases count as one", ("release",)),
         (not job.model.experts, "without experts", ("expert_kernel", "permute_fusion")),
         (plan.precision == "bf16", "in BF16", ("fp8_param_gather",)),
+        (not plan.lora_rank, "without lora_rank", ("lora_targets", "base_weights")),
+        ("optimizer" not in plan.offload, "without offload: optimizer", ("offload_share",)),
+        ("activations" not in plan.offload, "without offload: activations", ("activation_offload_share",)),
+        (not job.packing, f"with {plan.attention_kernel}, which computes masked scores too", ("packed", *lengths)),
+        (not plan.packed, "with packed: false", lengths),
     )
     return {name: why for moot, why, names in reasons if moot for name in names}
 
@@ -69,12 +83,11 @@ def ignored_choices(job: Job) -> list[str]:
 def assumptions_of(step: Step, train_tokens: float) -> list[str]:
     job, plan = step.job, step.job.plan
     chosen = job.setup.plan.model_fields_set
-    unsaid = (
-        chosen | _moot_fields(job).keys() | {"dispatcher_sms", "layout"}
-    )  # the last two have sentences of their own
+    unsaid = chosen | _moot_fields(job).keys() | {"dispatcher_sms", "layout"}  # those two have sentences of their own
+    unsaid |= {"mean_document_len" if plan.document_lens else "document_lens"}
     notes = [f"plan.{name} = {setting(value)}" for name, value in plan.__dict__.items() if name not in unsaid]
     notes += ignored_choices(job)
-    if not job.setup.plan.names_a_degree:
+    if chooses_degrees(job.setup.plan):
         notes.append("tp and pp are the least that fit" if step.fits else "no tp and pp fit; these come closest")
     if plan.stages > 1 and plan.layout.strip().lower() == AUTO:
         notes.append(f"stages are balanced as {format_layout(job.layout)}")
@@ -98,7 +111,14 @@ def assumptions_of(step: Step, train_tokens: float) -> list[str]:
         if job.routing.policy == "natural" and not job.routing.trace:
             notes.append(f"routing is natural (seed {job.routing.seed}): even over the batch, skewed in each sequence")
         notes += job.demand.notes
-    notes.append("MFU counts causal attention, without MTP or recomputation, against the dense BF16 rate")
+    if job.packing and not plan.document_lens:
+        notes.append("the lengths of documents are log-normal, with a standard deviation of 1.3 times their mean")
+    if plan.offload:
+        memory_gib, gb_per_s = job.topology.host_memory_gib, job.topology.host_link_gb_per_s
+        notes.append(f"a node's CPUs have {memory_gib:g} GiB, and each GPU's link to them moves {gb_per_s:g} GB/s")
+    left_out = "MTP, recomputation or the gradients of frozen weights" if plan.lora_rank else "MTP or recomputation"
+    masked = " inside documents" if job.packing else ""
+    notes.append(f"MFU counts causal attention{masked}, without {left_out}, against the dense BF16 rate")
     notes.append(
         f"costs are for {train_tokens:g} tokens at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
     )
@@ -109,7 +129,12 @@ def limit_of(
     step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, imbalance: Imbalance, link: Bottleneck | None
 ) -> str:
     sentences = []
-    if not step.fits:
+    if not step.fits_host:
+        sentences.append(
+            f"The host's memory limits this plan: it offloads {step.host_memory_gib:,.0f} GiB on a node that has "
+            f"{step.job.topology.host_memory_gib:,.0f}. Offload less, use more nodes, or set topology.host_memory_gib."
+        )
+    if step.peak_reserved_gib > step.memory_limit_gib:
         parts = max(step.memory, key=lambda rank: rank.gib).parts_bytes
         largest = max(parts, key=parts.__getitem__)
         sentences.append(
@@ -177,6 +202,10 @@ def _remedy(step: Step, part: str, seconds: float, all_to_all: AllToAll) -> str:
     if part in ("waiting", "bubble") and step.job.topology.slow:
         return ""
     plan = step.job.plan
+    if part == "waiting" and step.job.packing and not step.job.has_hot_experts:
+        return "Ranks wait for the one with the longest documents; packs of equal attention would shrink it."
+    if part == "optimizer" and plan.host_share:
+        return "It runs on the CPU; a lower offload_share or a larger batch would shrink it."
     if part == "pp" and plan.vp > 1 and plan.pipeline_schedule.vp is None:
         return "Every stage adds sends, so lower vp."
     if part == "sm_contention" and plan.ep == 1:

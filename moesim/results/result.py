@@ -24,6 +24,7 @@ PARTS = {
     "cp": "exposed CP traffic",
     "dp": "exposed DP traffic",
     "pp": "exposed PP traffic",
+    "offload": "exposed offload",
     "waiting": "waiting on slowest rank",
     "bubble": "pipeline bubble",
     "host": "host overhead",
@@ -40,6 +41,7 @@ TRAFFIC = {
     "cp": "CP traffic",
     "dp": "weights and gradients",
     "pp": "pipeline sends",
+    "offload": "offloaded tensors",
 }
 
 
@@ -60,7 +62,7 @@ class Bottleneck:
 
     name: str
     kind: str
-    """`nvlink`, `pcie`, `nic` or `uplink`."""
+    """`nvlink`, `pcie`, `nic`, `uplink` or `host`."""
     busy_s: float
     """At the payload rate that the traffic reaches."""
     busy_share: float
@@ -137,6 +139,9 @@ class Result:
     fits: bool
     memory_gib: dict[str, float]
     fullest_rank: int
+    host_memory_gib: float
+    """What the GPUs of one node offload. It must fit too."""
+    trainable_parameters: int
 
     breakdown_s: dict[str, float]
     """Of the average GPU; sums to the step."""

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from moesim.base.units import GIB
 from moesim.hardware.topology import NAMED_ALLOCATIONS
 from moesim.model.layout import format_layout
-from moesim.model.sizes import flops_per_token
 from moesim.results.accounting import account, all_to_all_of, bottleneck_of, imbalance_of
 from moesim.results.caveats import caveats_of
 from moesim.results.confidence import interval_of, unmeasured_of
 from moesim.results.explain import assumptions_of, limit_of
 from moesim.results.result import NETWORK_CASES, Result
 from moesim.scenario.scenario import Scenario, load
+from moesim.train.counts import trainable_parameters, trained_flops_per_token
 from moesim.train.job import Job
 from moesim.train.step import Step, prepare
 
@@ -48,7 +48,7 @@ def summarise(step: Step) -> Result:
     bottleneck, by_network_s = bottleneck_of(step, all_to_all), _by_network_s(step)
     most_loaded = max(range(plan.pp), key=lambda rank: step.memory[rank].gib)
     tokens_per_s = plan.global_batch * plan.seq_len / seconds
-    tflops = tokens_per_s / job.gpus * flops_per_token(job.model, plan.seq_len) / 1e12
+    tflops = tokens_per_s / job.gpus * trained_flops_per_token(job) / 1e12
     hours = scenario.train_tokens / tokens_per_s / 3600
     return Result(
         name=scenario.name,
@@ -70,6 +70,8 @@ def summarise(step: Step) -> Result:
         fits=step.fits,
         memory_gib={part: size / GIB for part, size in step.memory[most_loaded].parts_bytes.items()},
         fullest_rank=job.gpu_of(most_loaded, step.memory[most_loaded].ep_rank),
+        host_memory_gib=step.host_memory_gib,
+        trainable_parameters=trainable_parameters(job),
         breakdown_s=time.breakdown_s,
         schedule_s=time.schedule_s,
         all_to_all_s=max(time.all_to_all_s),

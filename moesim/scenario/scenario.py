@@ -20,6 +20,7 @@ from moesim.routing.placement import NAMED_PLACEMENTS, Placement
 from moesim.routing.spec import Routing, load_routing, routed_model
 from moesim.scenario.overrides import Overrides, apply_changes, changes_of, layered, parts_of
 from moesim.train.job import Setup
+from moesim.train.plan.documents import read_lengths
 from moesim.train.plan.fields import Plan
 
 
@@ -52,7 +53,7 @@ class Scenario(Setup):
     folder: Path = field(repr=False, compare=False)
     path: Path | None = field(default=None, repr=False, compare=False)
     named_files: tuple[Path, ...] = field(default=(), repr=False, compare=False)
-    """Those that the model and the topology were read from."""
+    """Those that the model, the topology and the documents' lengths were read from."""
     overrides: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """Those in `document`, by dotted field."""
 
@@ -109,9 +110,10 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
         raise InputError("this is a model's config, not a scenario. Name it as `model:` in one, or use `moesim model`.")
     if misplaced := sorted(keys & Plan.model_fields.keys()):
         raise InputError(f"{misplaced[0]} belongs to the plan. Write plan.{misplaced[0]}, or indent it under `plan:`.")
-    written = parse(ScenarioFile, document)
-    routing = load_routing(written.routing, folder)
     with noting_reads() as named_files:
+        written = parse(ScenarioFile, _with_lengths_read(document, folder))
+    routing = load_routing(written.routing, folder)
+    with noting_reads() as of_hardware_and_model:
         model = routed_model(routing, load_model(written.model, folder))
         topology = load_topology(written.topology, folder)
     return Scenario(
@@ -126,8 +128,16 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
         document=tidy_keys(document),
         folder=folder,
         path=path,
-        named_files=tuple(named_files),
+        named_files=(*named_files, *of_hardware_and_model),
     )
+
+
+def _with_lengths_read(document: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    sections = tidy_keys(document)
+    plan = tidy_keys(sections["plan"]) if isinstance(sections.get("plan"), Mapping) else {}
+    if isinstance(name := plan.get("document_lens"), str | Path):
+        sections["plan"] = plan | {"document_lens": read_lengths(locate(str(name).strip(), folder))}
+    return sections
 
 
 def require_field(name: str) -> None:

@@ -13,6 +13,7 @@ from moesim.cost.price import Price
 from moesim.hardware.topology import Topology
 from moesim.model.layout import COUNT_ENDS
 from moesim.model.operators import ALL_TO_ALLS
+from moesim.model.tasks import BF16_BYTES
 from moesim.search.resource_totals import (
     DENSE_SEGMENTS,
     PASSES,
@@ -26,6 +27,8 @@ from moesim.search.schedule_paths import Paths, outline, paths, short_run
 from moesim.search.space import Group, Space, Staging
 from moesim.train.block_costs import rank_jitter
 from moesim.train.job import Job
+from moesim.train.optimizer import update_s
+from moesim.train.packing import Packing
 from moesim.train.rank_groups import RankGroup
 from moesim.train.schedules import SCHEDULES
 from moesim.train.shared import Shared
@@ -60,20 +63,26 @@ def _weights_of(job: Job) -> Weights:
     counts = np.array([rank.of_block(block) for block in blocks], float)
     if job.model.tied_embeddings:  # the head may be the embedding that the rank holds anyway
         counts[-1] = 0
-    whole, shard = counts.sum(1) / sum(total), counts @ [1 / each.shards.size for each in rank.replicas] / rank.shard
-    state = rank.state_bytes()
-    unsharded_bytes = (0 if gathers else state["weights"]) + (0 if scatters else state["gradients"])
-    state_bytes = whole * unsharded_bytes + shard * state["optimizer"]
+    frozen, counts = counts[:, 2:], counts[:, :2]
+    whole, shard = counts.sum(1) / total.trained, counts @ rank.shard_of(Parameters(1, 1))[:2] / rank.shard
+    state, frozen_shares = rank.state_bytes(), rank.shard_of(Parameters(0, 0, 1, 1))[2:] if gathers else (1, 1)
+    trained_bytes = total.trained * BF16_BYTES if plan.lora_rank or plan.fsdp else state["weights"]
+    unsharded_bytes = (0 if gathers else trained_bytes) + (0 if scatters else state["gradients"])
+    # Muon's matrices have less state than the tables, so only the least of any block is sure.
+    least_share = 0.5 if plan.optimizer == "muon" else 1
+    state_bytes = whole * unsharded_bytes + shard * state["optimizer"] * least_share
+    if "parameters" not in plan.offload:
+        state_bytes += frozen @ frozen_shares
 
     def exposed_s(price_of: Callable[[Parameters], Price], hidden: bool) -> Floats:
         halves = (Parameters(total.dense, 0), Parameters(0, total.experts))
-        return counts @ [0 if hidden else price_of(half).seconds / max(sum(half), 1) for half in halves]
+        return counts @ [0 if hidden else price_of(half).seconds / max(half.trained, 1) for half in halves]
 
     reduce_s, gather_s = (
         exposed_s(rank.final_reduce, plan.dp_overlap),
         exposed_s(rank.gather, plan.dp_overlap or gathers),
     )
-    rates = np.array([state_bytes, reduce_s, np.minimum(whole, shard) * rank.optimizer_s(), gather_s]).T
+    rates = np.array([state_bytes, reduce_s, np.minimum(whole, shard) * update_s(rank) * least_share, gather_s]).T
     traffic_s = 0.0
     if plan.pp == 1 and scatters:
         traffic_s = rank.scatter(total).seconds + (2 * rank.gather(total).seconds if gathers else 0)
@@ -157,8 +166,12 @@ class Bounds:
         return self._micro_batches(group) * self._weights(group).traffic_s * ROUNDING
 
     def _layers(self, group: Group, routed: bool) -> Layers:
-        alike = (group.shape, *group.sharding.values(), self._groups_come_first or group.pp)
+        alike = (group.shape, *group.sharding.values(), self._groups_come_first or group.pp, self._packing(group))
         return self._once(("layers", alike, routed), self._least_layers, group, routed)
+
+    def _packing(self, group: Group) -> Packing | None:
+        plan = self.space.scenario.plan
+        return self._variant(group).packing if plan.packed or plan.mean_document_len or plan.document_lens else None
 
     def _least_layers(self, group: Group, routed: bool) -> Layers:
         """Of the best-placed rank group. That is the first, unless groups straddle NVLink domains in several ways."""
@@ -174,7 +187,7 @@ class Bounds:
         """Attention does not depend on the expert degrees, nor experts on attention's, so each is priced once."""
         space, (tp, cp, ep, etp, size) = self.space, group.shape
         sharding = (job.plan.scatters_every_micro_batch, job.plan.gathers_every_micro_batch)
-        attention = (tp, cp, size, place.tp, place.cp, sharding)
+        attention = (tp, cp, size, place.tp, place.cp, sharding, job.packing)
         tokens = (job.batch, etp, place.etp, place.ep_groups, job.wiring) if routed else ep > 1
         if (key := ("totals", attention, tokens)) in self._known:
             return self._known[key]

@@ -7,6 +7,7 @@ runs:
   zero_stages: [3]
   rank_orders: [tp-cp-ep-dp-pp]
   uneven_rounds: true
+  offload: [optimizer, parameters]
   switches: {expert_kernel: [grouped, loop]}
 defaults:
   zero: 3

@@ -7,6 +7,7 @@ runs:
   zero_stages: [0, 1]
   a2a_overlap: true
   drops_tokens: true
+  lora: false
   switches:
     compile: [false]
     attention_kernel: [cudnn]  # for its own kernel, which `attention_kernel_speed` describes
@@ -14,6 +15,7 @@ runs:
     loss_kernel: [fused]
     permute_fusion: [true]
     master_weights: [true]
+    optimizer: [adam]
     fp8_param_gather: [true]
 defaults:
   schedule: dualpipe

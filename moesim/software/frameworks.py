@@ -27,6 +27,9 @@ class Features(NamedTuple):
     shared_expert_overlap: bool = False
     expert_tp: bool = False
     drops_tokens: bool = False
+    pipelines: bool = True
+    offload: Sequence[str] = ()
+    lora: bool = True
     uneven_rounds: bool = False
     """Interleaving takes any number of micro-batches that splits into equal rounds."""
 
@@ -61,6 +64,12 @@ class Software(NamedTuple):
     """All five as in `Kernels`."""
     stacks_experts: bool = True
     """A loop over experts takes slices of one parameter."""
+    shares_expert_adapters: bool = False
+    """A rank's experts have one LoRA adapter between them."""
+    offloads_gradients: bool = False
+    """They go wherever the optimizer is, in every micro-batch."""
+    keeps_bf16_shards: bool = False
+    """Beside the optimizer's FP32 ones, under FSDP."""
     sums_in_fp32: bool = False
     """The reduce-scatter of the experts' outputs has the precision of the router."""
     compiles_permutes: bool = True
@@ -75,6 +84,8 @@ class Release(NamedTuple):
     """For open plan fields, where the plan allows them."""
     tuned: Mapping[str, Sequence[Any]]
     """The values among which published benchmarks choose, for the cells that their tables leave empty."""
+    packed: Mapping[str, Any]
+    """The defaults that differ for packed documents."""
     behaviour: Software
 
 
@@ -86,8 +97,15 @@ class Framework(NamedTuple):
     """By date: how the releases before it differ from those since."""
 
 
+def _sections(path: Path) -> dict[str, Any]:
+    """A file with a `base` holds only the entries that differ from that framework's."""
+    own = yaml.load(path.read_text(encoding="utf-8"), yaml.CSafeLoader)
+    base = _sections(path.with_stem(own.pop("base"))) if "base" in own else {}
+    return {section: base.get(section, {}) | own.get(section, {}) for section in base | own}
+
+
 def _read(path: Path) -> Framework:
-    data = yaml.load(path.read_text(encoding="utf-8"), yaml.CSafeLoader)
+    data = _sections(path)
     return Framework(path.stem, Features(**data["runs"]), data, data.get("before", {}))
 
 
@@ -108,7 +126,7 @@ def release_of(framework: str, release: str) -> Release:
         values = {name: value for each in (known.latest, *changes) for name, value in each.get(section, {}).items()}
         return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
-    return Release(merged("defaults"), merged("tuned"), Software(framework, **merged("behaviour")))
+    return Release(merged("defaults"), merged("tuned"), merged("packed"), Software(framework, **merged("behaviour")))
 
 
 BARE_KERNELS = release_of("pytorch", "latest").behaviour

@@ -12,11 +12,13 @@ runs:
   shared_expert_overlap: true
   expert_tp: true
   drops_tokens: true
+  offload: [optimizer, activations]
   switches:
     compile: [false]
     attention_kernel: [cudnn, flash2, flash3, flash4]
     loss_kernel: [plain, fused]
     master_weights: [true]
+    base_weights: [bf16, fp8]
 # Those of a Megatron-Bridge or NeMo recipe. Megatron-LM's bare flags fuse less, which `moesim import` reads.
 defaults:
   layout: even
@@ -26,6 +28,7 @@ defaults:
   permute_fusion: true
   unfused: [mla_rope, router, upcast]
   fp8_param_gather: true
+  activation_offload_share: 0.2  # it takes a list of modules, and one or two are what the host link can hide
 tuned:
   dispatcher: [alltoall, deepep, hybridep]
   a2a_overlap: [false, true]
@@ -38,6 +41,7 @@ behaviour:
   copies_qkv: true
   sequence_first: true
   stacks_experts: false
+  shares_expert_adapters: true
   sums_in_fp32: true
   plain_loss: vocab_parallel
 before:

@@ -9,6 +9,7 @@ runs:
   cuda_graphs: [full_iteration]
   rank_orders: [tp-cp-ep-dp-pp]
   uneven_rounds: true
+  offload: [optimizer, parameters]
   switches:
     expert_kernel: [grouped, loop]
     loss_kernel: [plain, chunked]
@@ -21,6 +22,7 @@ defaults:
   permute_fusion: false
   unfused: [cast, router]
   fp8_param_gather: false
+packed: {attention_kernel: flex}
 tuned:
   compile: [true]
   fp8_param_gather: [true]

@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moesim.cost.limits import Seconds
+from moesim.cost.limits import US, Seconds
 from moesim.cost.price import IDLE_LINKS, LinkSeconds
 from moesim.model.blocks import Block
 from moesim.model.operators import ALL_TO_ALLS
+from moesim.model.tasks import HostCopy
 from moesim.sim.links import NO_LINKS, Links, LinkUse
 from moesim.sim.streams import COMPUTE, Launch, Streams, TimedLaunch, mean_s
 from moesim.train.block_costs import BlockCosts, Work
 from moesim.train.job import Job
-from moesim.train.order import BACKWARD, FORWARD, WEIGHT_TRAFFIC, Item, OverlapOptions, issue_order
+from moesim.train.order import ACTIVATION_COPIES, BACKWARD, FORWARD, WEIGHT_TRAFFIC, Item, OverlapOptions, issue_order
 from moesim.train.program import Kind
 from moesim.train.rank_groups import RankGroup
+from moesim.train.recompute import OFFLOADED_IN_FLIGHT, recomputation
 from moesim.train.weights import RankWeights
 
 ALL_TO_ALL_STREAM, FSDP_STREAM = "all-to-all", "fsdp"
@@ -93,7 +95,7 @@ class Chunks:
     ) -> ChunkTime:
         """`weights` are needed under FSDP. `lightest` gives a quick lower bound on every sample."""
         costs, options = self.job.costs(group), self.options
-        sharded = (weights.replicas, self.job.grad_bytes) if weights and options.scatters else None
+        sharded = weights.traffic_key if weights and options.scatters else None
         key = (self.content(kind), options, self.host_leads, sharded, lightest)
         if (known := costs.chunks.get(key)) is None or (explain and known.spans is None):
             priced = self._priced(kind, costs, weights, lightest)
@@ -104,15 +106,18 @@ class Chunks:
         job, paired = self.job, kind.name == "F&B"
         blocks: list[Any] = [None if stage is None else job.stage_blocks[stage] for stage in kind.stages]
         samples = {} if lightest or not job.model.experts else self._samples(kind.stages, paired)
-        found, of_weights = [], dict[tuple[Block, str], Work]()
+        found, transfers = [], dict[tuple[Block, str], Work]()
         for item in issue_order(blocks[FORWARD], blocks[BACKWARD], "BW" if paired else kind.name, self.options):
             block, own = blocks[item.chain][item.block], samples.get((item.chain, item.block))
             if item.what in WEIGHT_TRAFFIC:
                 assert weights
-                if (block, item.what) not in of_weights:
-                    of_weights[block, item.what] = _weight_traffic(item, block, weights)
-                moved = of_weights[block, item.what]
+                if (moved := transfers.get((block, item.what))) is None:
+                    moved = transfers[block, item.what] = _weight_traffic(item, block, weights)
                 found.append(Priced(item, FSDP_STREAM, moved, own, moved.seconds))
+            elif item.what in ACTIVATION_COPIES:
+                if (moved := transfers.get((block, item.what))) is None:
+                    moved = transfers[block, item.what] = _activation_copy(item, block, job, costs)
+                found.append(Priced(item, item.what, moved, own, moved.seconds))
             elif work := costs.works(block, job.plan.recompute).get((item.what, item.phase)):
                 work = work.lightest if lightest else work
                 stream, seconds = ALL_TO_ALL_STREAM if item.what in ALL_TO_ALLS else COMPUTE, sampled(work.seconds, own)
@@ -136,7 +141,9 @@ class Chunks:
     def _run(self, priced: list[Priced], paired: bool, costs: BlockCosts, explain: bool, lightest: bool) -> ChunkTime:
         options, means_s = self.options, [mean_s(each.seconds) for each in priced]
         link_s, contended = _link_totals(priced)
-        contended = contended and (options.a2a_overlap or options.shared_overlap or options.scatters)
+        contended = contended and (
+            options.a2a_overlap or options.shared_overlap or options.scatters or options.offloads
+        )
         losses = self._sm_losses(priced, means_s, paired)
         # The host cannot stay ahead for ever, so a chunk takes at least its launches' time.
         launches_s = sum(each.work.host_s for each in priced)
@@ -170,7 +177,8 @@ class Chunks:
 
         # While it is not computing, it waits for its transfers.
         inner = [each.work for each in priced if each.stream == COMPUTE and each.work.link_s]
-        transfers_s = total_s(ALL_TO_ALL_STREAM, FSDP_STREAM) + sum(mean_s(work.transfer_s) for work in inner)
+        transfers_s = total_s(ALL_TO_ALL_STREAM, FSDP_STREAM, *ACTIVATION_COPIES)
+        transfers_s += sum(mean_s(work.transfer_s) for work in inner)
         exposed_s = mean_s(seconds) - total_s(COMPUTE) + sum(mean_s(work.exposed_s) for work in inner)
         return ChunkTime(
             seconds=np.ravel(seconds).tolist(),
@@ -192,8 +200,8 @@ class Chunks:
                 blocking = mean_s(work.exposed_s) / mean_s(work.transfer_s) if stream == COMPUTE else 0.0
                 costs.uses[work, alone_s] = link_use(sum(work.link_s.values(), IDLE_LINKS), alone_s, blocking)
             use = costs.uses[work, alone_s]
-        if stream == FSDP_STREAM:
-            return Launch(work.name, stream, item.chain, seconds, 0.0, (), item[:3], traffic, use)
+        if stream in (FSDP_STREAM, *ACTIVATION_COPIES):
+            return Launch(work.name, stream, item.chain, seconds, work.host_s, (), item[:3], traffic, use)
         if stream == ALL_TO_ALL_STREAM:
             name, sync_s = f"{item.what} {item.phase}", None
             if item.what == "dispatch" and item.phase != "B":
@@ -204,6 +212,8 @@ class Chunks:
             awaits = ((item.chain, item.block, "gather"), *awaits)
         if options.scatters and not options.prefetches:
             awaits += ((item.chain, item.block + 1, "scatter"),)
+        if options.offloads:  # forward reuses the memory of the layer before last
+            awaits += ((item.chain, item.block, "reload"), (item.chain, item.block - OFFLOADED_IN_FLIGHT, "offload"))
         if sm_loss:
             seconds = seconds + sampled(work.tensor_core_s, samples) * sm_loss
         return Launch(work.name, stream, item.chain, seconds, work.host_s, awaits, None, traffic, use, None, priced)
@@ -251,7 +261,14 @@ class Chunks:
 def _weight_traffic(item: Item, block: Block, weights: RankWeights) -> Work:
     price = (weights.gather if item.what == "gather" else weights.scatter)(weights.of_block(block))
     name, seconds = f"{item.what} {block.name}", price.seconds
-    return Work(name, item.phase, [], True, seconds, link_s={price.part: price.link_s}, sms=price.sms)
+    host_s = weights.tensors_in(block, item.what == "gather") * weights.job.constants.sharded_tensor_us * US
+    return Work(name, item.phase, [], True, seconds, host_s=host_s, link_s={price.part: price.link_s}, sms=price.sms)
+
+
+def _activation_copy(item: Item, block: Block, job: Job, costs: BlockCosts) -> Work:
+    size = recomputation(block, job.plan.recompute).offloaded.at(block.even_rows)
+    price = costs.pricer.price(HostCopy(size, to_host=item.what == "offload"))
+    return Work(f"{item.what} {block.name}", item.phase, [], True, price.seconds, link_s={price.part: price.link_s})
 
 
 def _link_totals(priced: list[Priced]) -> tuple[dict[str, LinkSeconds], bool]:

@@ -18,7 +18,7 @@ from moesim.hardware.fabric import wire
 from moesim.hardware.routes import Ring, ring_of
 from moesim.hardware.topology import Topology, constants_for
 from moesim.model.architecture import Model
-from moesim.model.blocks import Block, model_blocks
+from moesim.model.blocks import Block
 from moesim.model.layout import AUTO, COUNT_ENDS, Layout, even_layout, is_layout_string, parse_layout
 from moesim.model.operators import Shard, whole_sequences
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Kernel, TokenExchange
@@ -29,11 +29,14 @@ from moesim.routing.spec import Routing
 from moesim.routing.traffic import Traffic, route
 from moesim.train.block_costs import BlockCosts, host_of
 from moesim.train.kernels import kernels_of
+from moesim.train.lora import Lora
+from moesim.train.packing import Packing, packing_of
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.support import unsupported
 from moesim.train.rank_groups import Pipeline, RankGroup, Replicas, first_group, pipelines, replicas
 from moesim.train.shared import Shared
 from moesim.train.stages import balanced_layout
+from moesim.train.trained_blocks import trained_blocks
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,7 @@ class Job:
             sender_permutes=dispatcher.sender_permutes or not spread,
             receiver_permutes=(regroups and not arrives_in_order) or pads_rows,
             dispatcher_sorts=dispatcher.stages_tokens and spread,
+            local_experts=self.local_experts if plan.lora_rank else 0,
             sliced_experts=self.local_experts if loops and self.software.stacks_experts else 0,
             arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if spread or plan.etp > 1 else 1,
             fp8_dispatch=self.fp8_dispatch and spread,
@@ -131,7 +135,27 @@ class Job:
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
-        return model_blocks(self.model, self.shard)
+        plan = self.plan
+        offloaded_share = plan.activation_offload_share if "activations" in plan.offload else 0
+        return trained_blocks(self.model, self.shard, self.packing, self.lora, offloaded_share)
+
+    @property
+    def lora(self) -> Lora | None:
+        plan, sharing_experts = self.plan, max(self.local_experts, 1) // max(self.separate_experts, 1)
+        return Lora(plan.lora_rank, plan.lora_targets, plan.base_weights, sharing_experts) if plan.lora_rank else None
+
+    @property
+    def packing(self) -> Packing | None:
+        return packing_of(self.plan, self.gpus)
+
+    @property
+    def separate_experts(self) -> int:
+        """The local experts that train weights of their own."""
+        return 1 if self.plan.lora_rank and self.software.shares_expert_adapters else self.local_experts
+
+    @property
+    def gpus_per_node(self) -> int:
+        return min(self.gpus, self.topology.gpus_per_node)
 
     @property
     def moe_block(self) -> Block:

@@ -19,6 +19,8 @@ class StageMemory(NamedTuple):
     """[samples, ranks], from a micro-batch's forward until its backward."""
     deferred: Bytes
     """[samples, ranks], from then until its weight gradients, where those run later."""
+    offloaded: Bytes
+    """[samples, ranks], on the host for as long as `kept`."""
     one_layer: Bytes
     """[ranks]: the most that one block keeps."""
     scratch: Bytes
@@ -33,7 +35,7 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
     """`rank_rows` is [routing samples, ranks]."""
     kept = np.zeros((1, rank_rows.shape[1]))
     one_layer = scratch = unrecomputed = layer_scratch = kept[0]
-    deferred = kept
+    deferred = offloaded = kept
     blocks, samples = job.stage_blocks[stage], job.stage_samples(stage)
     moe_blocks = [block for block in blocks if block.moe]
     for block in dict.fromkeys(blocks):
@@ -41,6 +43,8 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
         rows = rank_rows[samples[[each is block for each in moe_blocks]]] if block.moe else np.zeros((1, 1, 1))
         most_rows = rows[:, : job.micro_batches].max((0, 1))
         kept = kept + blocks.count(block) * plan.kept.bytes + plan.kept.row_bytes * rows.sum(0)
+        if block.offloaded_share:
+            offloaded = offloaded + blocks.count(block) * plan.offloaded.bytes + plan.offloaded.row_bytes * rows.sum(0)
         waiting = held_for_weights(block)
         deferred = deferred + blocks.count(block) * waiting.bytes + waiting.row_bytes * rows.sum(0)
         if block.is_layer or job.micro_batches > 1:  # the loss matters only to a pair of micro-batches
@@ -51,7 +55,8 @@ def stage_memory(job: Job, stage: int, rank_rows: Bytes) -> StageMemory:
         unrecomputed = np.maximum(unrecomputed, plan.scratch.at(most_rows) - plan.restored.at(most_rows))
     passing = 2 * job.plan.tokens_per_rank * job.model.residual_width * BF16_BYTES  # gradients into and out of a block
     deferred = np.maximum(deferred, kept)
-    return StageMemory(kept, deferred, one_layer, scratch + passing, scratch - unrecomputed, layer_scratch + passing)
+    scratches = (scratch + passing, scratch - unrecomputed, layer_scratch + passing)
+    return StageMemory(kept, deferred, offloaded, one_layer, *scratches)
 
 
 def buffer_bytes(job: Job, blocks: Iterable[Block]) -> float:

@@ -11,6 +11,7 @@ from moesim.train.recompute import recomputation
 
 FORWARD, BACKWARD = 0, 1
 WEIGHT_TRAFFIC = ("gather", "scatter")
+ACTIVATION_COPIES = ("offload", "reload")
 
 
 class Item(NamedTuple):
@@ -18,7 +19,7 @@ class Item(NamedTuple):
     block: int
     """Its position in the stage."""
     what: str
-    """A segment, an all-to-all, or traffic in weights or gradients."""
+    """A segment, an all-to-all, traffic in weights or gradients, or a copy of activations."""
     phase: str
     independent: bool = False
     """It need not wait for its chain's all-to-all."""
@@ -31,12 +32,13 @@ class OverlapOptions(NamedTuple):
     gathers: bool = False
     scatters: bool = False
     prefetches: bool = False
+    offloads: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> "OverlapOptions":
         sharded = (plan.gathers_every_micro_batch, plan.scatters_every_micro_batch, plan.dp_overlap)
         overlaps = (plan.a2a_overlap, plan.shared_expert_overlap)
-        return cls(*overlaps, plan.recompute, *sharded)
+        return cls(*overlaps, plan.recompute, *sharded, "activations" in plan.offload)
 
 
 Steps = list[tuple[str, str, bool]]
@@ -105,8 +107,13 @@ def _chain(chain: int, blocks: Sequence[Block], phases: str, options: OverlapOpt
         else:
             steps = _backward(blocks[at], "W" in phases, options)
         items = [Item(chain, at, *step) for step in steps if step[0] in blocks[at].segments]
+        ahead = positions[turn + bool(turn) : turn + 2]  # the next block, and at first this one too
+        if options.offloads and phases == "F" and blocks[at].is_layer:
+            items.append(Item(chain, at, "offload", "F"))
+        elif options.offloads and "B" in phases:
+            items = [Item(chain, each, "reload", "B") for each in ahead if blocks[each].is_layer] + items
         if options.gathers and phases != "W":
-            wanted = positions[turn + bool(turn) : turn + 2] if options.prefetches else [at]
+            wanted = ahead if options.prefetches else [at]
             items = [Item(chain, each, "gather", phases[0]) for each in wanted] + items
         if options.scatters and "W" in phases:
             items.append(Item(chain, at, "scatter", "W"))
@@ -137,7 +144,7 @@ def issue_order(
                     slot = (layer + bool(layer), -1)
                 elif item.phase == "R" and recomputation(block, options.recompute).repeats_all_to_all:
                     slot = (layer, _PAIRED.index(("recompute", "R")))
-                elif item.what not in WEIGHT_TRAFFIC:
+                elif item.what not in (*WEIGHT_TRAFFIC, *ACTIVATION_COPIES):
                     step = (item.what, "B" if item.phase == "R" else item.phase)
                     slot = (layer + (step in _OF_THE_LAYER_BEFORE), _PAIRED.index(step))
                 elif item.what == "gather":  # after the layer before has finished

@@ -18,6 +18,7 @@ from moesim.model.tasks import (
     TokenExchange,
 )
 
+OFFLOADED_IN_FLIGHT = 2  # the layer in use, and the one on its way
 _PERMUTES = ("sort routed tokens", "permute", "group by expert", "group by rank", "unpermute")
 _ONLY_ADDED = ("mlp down", "shared expert down")  # to the residual, so backward never reads their results
 
@@ -40,6 +41,8 @@ class Recomputation(NamedTuple):
     """On top of that, while this block's backward runs."""
     restored: Size
     """The part of `scratch` that recomputation brings back."""
+    offloaded: Size
+    """On the host from forward until backward, and not in `kept`."""
 
     @property
     def repeats_all_to_all(self) -> bool:
@@ -67,11 +70,16 @@ def recomputation(block: Block, modules: tuple[str, ...]) -> Recomputation:
     # One operator's scratch is alive at a time. On a busier rank than the even one, the experts' grows.
     row_bytes = max(op.scratch_row_bytes for op in operators)
     fixed_bytes = max(op.scratch_bytes + (op.scratch_row_bytes - row_bytes) * block.even_rows for op in operators)
-    scratch = Size(restored.bytes + fixed_bytes, restored.row_bytes + row_bytes)
+    offloaded = Size(*(size * block.offloaded_share for size in kept))
+    kept = Size(kept.bytes - offloaded.bytes, kept.row_bytes - offloaded.row_bytes)
+    scratch = Size(
+        restored.bytes + fixed_bytes + OFFLOADED_IN_FLIGHT * offloaded.bytes,
+        restored.row_bytes + row_bytes + OFFLOADED_IN_FLIGHT * offloaded.row_bytes,
+    )
     by_segment: dict[str, tuple[Operator, ...]] = {
         name: tuple(op for op in rerun if op.segment == name) for name in dict.fromkeys(op.segment for op in rerun)
     }
-    return Recomputation(by_segment, kept, scratch, restored)
+    return Recomputation(by_segment, kept, scratch, restored, offloaded)
 
 
 @lru_cache(maxsize=1024)

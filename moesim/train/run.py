@@ -118,7 +118,7 @@ class Run:
 
     def _sum_embeddings(self) -> list[float]:
         """A tied head or MTP keeps a copy of the embedding. A mirrored stage is already among the replicas."""
-        job, holders = self.job, [rank for rank, weights in enumerate(self.weights) if weights.holds_embedding]
+        job, holders = self.job, [rank for rank, weights in enumerate(self.weights) if weights.trains_embedding]
         if len(holders) <= (2 if job.plan.pipeline_schedule.mirrored else 1):
             return self.own_reduced_s
         task = Collective("all_reduce", "ends", table_parameters(job.model, job.plan.tp) * job.grad_bytes)

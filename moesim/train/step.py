@@ -12,6 +12,7 @@ from moesim.train.allocator import Unallocated, unallocated_bytes
 from moesim.train.chunks import Chunks, ChunkTime
 from moesim.train.job import Job, Setup
 from moesim.train.memory import StageMemory, buffer_bytes, stage_memory
+from moesim.train.optimizer import optimizer_s
 from moesim.train.plan.defaults import complete_plan, degree_candidates
 from moesim.train.program import RankProgram, compile_program, peak_held
 from moesim.train.rank_groups import Pipeline, RankGroup
@@ -28,6 +29,8 @@ class RankMemory(NamedTuple):
     parts_bytes: dict[str, float]
     ep_rank: int
     unallocated: Unallocated
+    host_bytes: float
+    """What it offloads."""
 
     @property
     def gib(self) -> float:
@@ -62,13 +65,13 @@ class Step:
 
     def _rank_memory(self, rank: RankProgram, weights: RankWeights, stages: list[StageMemory]) -> RankMemory:
         job, state = self.job, weights.state_bytes()
-        one_layer, scratch, restored, layer_scratch = np.max([each[2:] for each in stages], 0)
+        one_layer, scratch, restored, layer_scratch = np.max([each[3:] for each in stages], 0)
         holdings = [size for each in stages for size in (each.kept, each.deferred)]
         activations = peak_held(rank, holdings, one_layer, restored)
         passing = activations + scratch
         if job.software.fsdp2 and job.plan.gathers_every_micro_batch and job.micro_batches == 1 and job.plan.pp == 1:
             # Gradients fill up while activations drain, so the peak is at one end of backward.
-            shards = weights.shard * job.grad_bytes
+            shards = 0 if weights.has_gradients_on_host else weights.shard * job.grad_bytes
             if passing.max() > (one_layer + layer_scratch).max() + shards:
                 state["gradients"] = max(state["gradients"] - shards, 0)
             else:
@@ -77,7 +80,11 @@ class Step:
         blocks = [block for stage in rank.stages for block in job.stage_blocks[stage]]
         parts = {"activations": float(activations[at]), "workspace": float(scratch[at]) + buffer_bytes(job, blocks)}
         unallocated = unallocated_bytes(job, float(passing[at]), any(block.moe for block in blocks))
-        return RankMemory(state | parts, at, unallocated)
+        host_bytes = weights.host_bytes()
+        if "activations" in job.plan.offload:
+            on_host = [size for each in stages for size in (each.offloaded, 0 * each.offloaded)]
+            host_bytes += float(peak_held(rank, on_host, 0 * restored, 0 * restored).mean())
+        return RankMemory(state | parts, at, unallocated, host_bytes)
 
     @property
     def peak_memory_gib(self) -> float:
@@ -98,7 +105,18 @@ class Step:
 
     @property
     def fits(self) -> bool:
-        return self.peak_reserved_gib <= self.memory_limit_gib
+        return self.peak_reserved_gib <= self.memory_limit_gib and self.fits_host
+
+    @property
+    def host_memory_gib(self) -> float:
+        """What the GPUs of one node offload. A node that holds several pipeline ranks is taken to hold the fullest."""
+        job, sizes = self.job, sorted((rank.host_bytes for rank in self.memory), reverse=True)
+        ranks = max(job.gpus_per_node // (job.gpus // job.plan.pp), 1)
+        return job.gpus_per_node * sum(sizes[:ranks]) / ranks / GIB
+
+    @property
+    def fits_host(self) -> bool:
+        return not self.job.plan.offload or self.host_memory_gib <= self.job.topology.host_memory_gib
 
     @property
     def is_near_limit(self) -> bool:
@@ -136,7 +154,7 @@ class Step:
         slowdowns = [
             max(max(each.groups[rank].slowdown, default=1) for each in job.pipelines) for rank in range(job.plan.pp)
         ]
-        return max(weights.optimizer_s() * slowdown for weights, slowdown in zip(self.weights, slowdowns, strict=True))
+        return max(optimizer_s(weights) * slowdown for weights, slowdown in zip(self.weights, slowdowns, strict=True))
 
     @cached_property
     def last_gather_s(self) -> float:

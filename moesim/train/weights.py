@@ -1,20 +1,42 @@
-"""A pipeline rank's weights: the memory of their state, their data-parallel traffic, and the optimizer's time."""
+"""A pipeline rank's weights: the memory of their state, and their traffic between replicas and with the host."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from moesim.cost.price import IDLE_LINKS, Price, Pricer
 from moesim.model.blocks import Block, table_parameters
-from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Memory
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, CpuUpdate, Gemm, GroupedGemm, HostCopy
 from moesim.train.job import Job
 
-ADAM_LAUNCHES = 8
+MOMENT_BYTES = {"fp32": FP32_BYTES, "bf16": BF16_BYTES, "int8": 1 + FP32_BYTES / 256}
+Shapes = Counter[tuple[int, int]]
 
 
 class Parameters(NamedTuple):
-    dense: int
-    experts: int
+    """Those that are trained; and the bytes of the frozen ones, as their layers use them."""
+
+    dense: float = 0
+    experts: float = 0
+    frozen_dense_bytes: float = 0
+    frozen_expert_bytes: float = 0
+
+    @property
+    def trained(self) -> float:
+        return self.dense + self.experts
+
+    @property
+    def frozen_bytes(self) -> float:
+        return self.frozen_dense_bytes + self.frozen_expert_bytes
+
+    @property
+    def bytes(self) -> float:
+        return self.trained * BF16_BYTES + self.frozen_bytes
+
+
+def total_of(parts: Sequence[Parameters]) -> Parameters:
+    return Parameters(*map(sum, zip(*parts, strict=True)))
 
 
 class RankWeights:
@@ -29,58 +51,117 @@ class RankWeights:
             needed = {"embedding"} if "E" in letters or "m" in letters else set()
             needed |= {"embedding" if job.model.tied_embeddings else "head"} if "L" in letters else set()
             own = [self._own_parameters(block) for block in job.stage_blocks[stage]]
-            dense = sum(each.dense for each in own) + len(needed - tables) * table_parameters(job.model, job.plan.tp)
-            self.by_stage[stage] = Parameters(dense, sum(each.experts for each in own))
+            self.by_stage[stage] = total_of([self._tables(len(needed - tables)), *own])
             tables |= needed
-        self.holds_embedding = "embedding" in tables
-        self.total = Parameters(*map(sum, zip(*self.by_stage.values(), strict=True)))
-        self.shard = sum(count / group.shards.size for count, group in zip(self.total, self.replicas, strict=True))
+        self.trains_embedding = "embedding" in tables and not job.plan.lora_rank
+        self.total = total_of(list(self.by_stage.values()))
+        self.shard = self.shard_of(self.total).trained
+
+    def _tables(self, number: int) -> Parameters:
+        count = number * table_parameters(self.job.model, self.job.plan.tp)
+        return Parameters(frozen_dense_bytes=count * BF16_BYTES) if self.job.plan.lora_rank else Parameters(count)
 
     def _own_parameters(self, block: Block) -> Parameters:
-        return Parameters(block.dense_parameters, block.expert_parameters * self.job.local_experts)
+        experts, (dense_bytes, expert_bytes) = self.job.local_experts, block.frozen_bytes
+        return Parameters(
+            block.dense_parameters, block.expert_parameters * experts, dense_bytes, expert_bytes * experts
+        )
 
     def of_block(self, block: Block) -> Parameters:
         """With the table that the embedding or the loss uses."""
         own = self._own_parameters(block)
-        return own if block.is_layer else Parameters(own.dense + table_parameters(self.job.model, self.job.plan.tp), 0)
+        return own if block.is_layer else total_of([own, self._tables(1)])
+
+    def shard_of(self, parameters: Parameters) -> Parameters:
+        """This rank's own. Only FSDP shards frozen weights."""
+        sizes = [group.shards.size for group in self.replicas]
+        sizes += sizes if self.job.plan.fsdp else [1, 1]
+        return Parameters(*(each / size for each, size in zip(parameters, sizes, strict=True)))
+
+    @cached_property
+    def _blocks(self) -> Counter[Block]:
+        return Counter(block for stage in self.by_stage for block in self.job.stage_blocks[stage])
+
+    @cached_property
+    def matrices(self) -> tuple[Shapes, Shapes]:
+        """The layers' trained matrices: dense, and of the experts."""
+        dense, experts = Shapes(), Shapes()
+        for block, number in self._blocks.items():
+            for task in (task for op in block.operators if block.is_layer and op.parameters for task in op.weight):
+                if isinstance(task, Gemm):
+                    dense[task.m, task.n] += number
+                elif isinstance(task, GroupedGemm):
+                    experts[task.out_features, task.in_features] += number * self.job.separate_experts
+        return dense, experts
+
+    def tensors_in(self, block: Block, frozen_too: bool) -> int:
+        """A weight for each GEMM of an operator, and for each expert unless the experts are stacked in one."""
+        experts = 1 if self.job.software.stacks_experts else self.job.local_experts
+        return sum(
+            max(sum(isinstance(task, Gemm | GroupedGemm) for task in (op.forward if frozen_too else op.weight)), 1)
+            * (experts if op.segment == "experts" else 1)
+            for op in block.operators
+            if op.parameters or (frozen_too and op.frozen_bytes)
+        )
 
     def gather(self, parameters: Parameters) -> Price:
-        return self._price(self._sharded("all_gather", parameters, self.gathered_bytes))
+        frozen = parameters[2:] if self.job.plan.fsdp else (0, 0)
+        sizes = [count * self.gathered_bytes + more for count, more in zip(parameters[:2], frozen, strict=True)]
+        tasks = self._sharded("all_gather", sizes)
+        if "parameters" in self.job.plan.offload:
+            tasks.append(HostCopy(self._stored_bytes(self.shard_of(parameters)), to_host=False))
+        return self._price(tasks)
 
     def scatter(self, parameters: Parameters) -> Price:
-        return self._price(self._sharded("reduce_scatter", parameters, self.job.grad_bytes))
+        job = self.job
+        tasks = self._sharded("reduce_scatter", [count * job.grad_bytes for count in parameters[:2]])
+        if self.has_gradients_on_host:
+            size = self.shard_of(parameters).trained * job.plan.host_share * job.grad_bytes
+            added = 3 * size * (1 - 1 / job.micro_batches)  # to those of the earlier micro-batches
+            tasks += [HostCopy(size, to_host=True), CpuUpdate(added, job.gpus_per_node)]
+        return self._price(tasks)
 
     def final_reduce(self, parameters: Parameters) -> Price:
         """Gradient traffic that happens once a step."""
-        job = self.job
-        tasks = (
-            [] if job.plan.scatters_every_micro_batch else self._sharded("reduce_scatter", parameters, job.grad_bytes)
-        )
-        for name, count, group in zip(Parameters._fields, parameters, self.replicas, strict=True):
-            tasks.append(Collective("all_reduce", f"{name} copies", count / group.shards.size * job.grad_bytes))
+        job, sizes = self.job, [count * self.job.grad_bytes for count in parameters[:2]]
+        tasks = [] if job.plan.scatters_every_micro_batch else self._sharded("reduce_scatter", sizes)
+        for name, size, group in zip(("dense", "experts"), sizes, self.replicas, strict=True):
+            tasks.append(Collective("all_reduce", f"{name} copies", size / group.shards.size))
         if parameters.experts and (spare := job.placement.slot_count - job.model.experts):
             # A redundant expert swaps gradients with its original; a rank does so for as many as it may hold.
-            share = min(2 * spare / job.placement.slot_count, 1)
-            tasks.append(Collective("sendrecv", "ep", parameters.experts * share * job.grad_bytes))
+            tasks.append(Collective("sendrecv", "ep", sizes[1] * min(2 * spare / job.placement.slot_count, 1)))
         return self._price(tasks)
 
     @staticmethod
-    def _sharded(op: Any, parameters: Parameters, bytes_each: int) -> list[Collective]:
-        return [Collective(op, f"{name} shards", count * bytes_each) for name, count in parameters._asdict().items()]
+    def _sharded(op: Any, sizes: Sequence[float]) -> list[Any]:
+        return [Collective(op, f"{name} shards", size) for name, size in zip(("dense", "experts"), sizes, strict=True)]
 
-    def _price(self, tasks: list[Collective]) -> Price:
-        """One after another."""
-        prices = [self._pricer.price(task) for task in tasks if task.bytes] or [Price(0.0, 0.0, "dp")]
-        return prices[0]._replace(
+    def _price(self, tasks: Sequence[Any]) -> Price:
+        """One after another. The longest names the kind of traffic."""
+        prices = [self.pricer.price(task) for task in tasks if task.bytes] or [Price(0.0, 0.0, "dp")]
+        return max(prices, key=lambda price: price.seconds)._replace(
             seconds=sum(each.seconds for each in prices), link_s=sum((each.link_s for each in prices), IDLE_LINKS)
         )
 
     @cached_property
-    def _pricer(self) -> Pricer:
+    def pricer(self) -> Pricer:
         job, (dense, experts) = self.job, self.replicas
         groups = {"dense shards": dense.shards, "dense copies": dense.copies, "ep": job.ep_ring}
         groups |= {"experts shards": experts.shards, "experts copies": experts.copies}
         return job.shared.get(("weights", job.gpu, *groups.values()), lambda: Pricer(job.gpu, job.network, groups))
+
+    @property
+    def traffic_key(self) -> tuple[object, ...]:
+        """Equal for ranks whose gathers and scatters of one block are equal."""
+        job, plan = self.job, self.job.plan
+        on_host = (plan.offload, plan.host_share, job.micro_batches) if self.has_gradients_on_host else None
+        return self.replicas, job.grad_bytes, bool(plan.fsdp), plan.base_weights, on_host
+
+    @property
+    def has_gradients_on_host(self) -> bool:
+        plan = self.job.plan
+        follow = self.job.software.offloads_gradients and plan.scatters_every_micro_batch
+        return "parameters" in plan.offload or (follow and "optimizer" in plan.offload)
 
     @property
     def gathered_bytes(self) -> int:
@@ -93,34 +174,55 @@ class RankWeights:
         """Of a weight as the optimizer sees it."""
         return FP32_BYTES if self.job.plan.master_weights else BF16_BYTES
 
-    @property
-    def moment_bytes(self) -> int:
-        return 2 * (FP32_BYTES if self.job.plan.optimizer_precision == "fp32" else BF16_BYTES)
-
-    def optimizer_s(self) -> float:
-        """The gradient norm, Adam, the copy back to BF16, zeroing the gradients, and casting weights for FP8."""
-        job = self.job
-        copied = FP32_BYTES + BF16_BYTES if job.plan.master_weights else 0
-        updated = self.shard * (2 * (self.updated_bytes + self.moment_bytes) + 2 * job.grad_bytes + copied)
-        held = self.shard if job.plan.gathers_every_micro_batch else sum(self.total)
-        whole = held * (job.grad_bytes + (4 if job.plan.precision != "bf16" else 0))
-        return self._pricer.price(Memory(updated + whole, access="adam", launches=ADAM_LAUNCHES)).seconds
+    def _stored_bytes(self, shard: Parameters) -> float:
+        """Of the shards that FSDP gathers from. FSDP2 casts the optimizer's own weights, where others keep a copy."""
+        plan = self.job.plan
+        trained_bytes = shard.trained * (self.updated_bytes if self.job.software.fsdp2 else BF16_BYTES)
+        return trained_bytes + shard.frozen_bytes * (2 if plan.base_weights == "fp32" else 1)
 
     @cached_property
-    def largest_block(self) -> int:
-        """The most parameters that FSDP gathers at once."""
-        blocks = {block for stage in self.by_stage for block in self.job.stage_blocks[stage]}
-        return max((sum(self.of_block(block)) for block in blocks), default=0)
+    def moments_bytes(self) -> float:
+        """Adam has two for each weight of the shard, and Muon one."""
+        plan, moments = self.job.plan, 2 * self.shard
+        if plan.optimizer == "muon":
+            counts = (sum(m * n * number for (m, n), number in shapes.items()) for shapes in self.matrices)
+            moments -= self.shard_of(Parameters(*counts)).trained
+        return moments * MOMENT_BYTES[plan.optimizer_precision]
+
+    @cached_property
+    def _largest_block(self) -> Parameters:
+        """That FSDP gathers at once."""
+        return max(map(self.of_block, self._blocks), key=lambda each: each.bytes, default=Parameters())
 
     def state_bytes(self) -> dict[str, float]:
-        """FP8 keeps a row-wise and a column-wise copy of a weight: in place of the BF16 one, or else beside it."""
-        job, plan, whole = self.job, self.job.plan, sum(self.total)
-        weights, gradients = whole * BF16_BYTES, float(whole * job.grad_bytes)
+        """On the GPU. FP8 keeps a weight by rows and by columns: in place of the BF16 one, or else beside it."""
+        job, plan, total = self.job, self.job.plan, self.total
+        weights, gradients, stays = total.bytes, total.trained, 1 - plan.host_share
         if plan.gathers_every_micro_batch:  # the block in use, the one prefetched, and FSDP2's buffer for it
-            weights = min((3 if job.software.fsdp2 else 2) * self.largest_block, whole) * BF16_BYTES
-        elif plan.precision != "bf16" and not plan.fp8_param_gather:
+            weights = min((3 if job.software.fsdp2 else 2) * self._largest_block.bytes, weights)
+        elif plan.precision != "bf16" and not plan.fp8_param_gather and plan.base_weights != "fp8":
             weights *= 2
+        if plan.fsdp and "parameters" not in plan.offload:
+            weights += self._stored_bytes(self.shard_of(total._replace(dense=0, experts=0)))
+            weights += self.shard * BF16_BYTES * (1 if job.software.keeps_bf16_shards else plan.host_share)
+        elif plan.base_weights == "fp32" and not plan.fsdp:
+            weights += total.frozen_bytes
         if plan.scatters_every_micro_batch:
-            gradients = min(self.shard + self.largest_block, whole) * job.grad_bytes
-        own_copy = self.updated_bytes if plan.master_weights or plan.fsdp else 0
-        return {"weights": weights, "gradients": gradients, "optimizer": self.shard * (own_copy + self.moment_bytes)}
+            kept = self.shard * (stays if self.has_gradients_on_host else 1)
+            gradients = min(kept + self._largest_block.trained, gradients)
+        return {"weights": weights, "gradients": gradients * job.grad_bytes, "optimizer": self._optimizer_bytes * stays}
+
+    @property
+    def _optimizer_bytes(self) -> float:
+        plan = self.job.plan
+        return self.shard * (self.updated_bytes if plan.master_weights or plan.fsdp else 0) + self.moments_bytes
+
+    def host_bytes(self) -> float:
+        """The offloaded part of the optimizer with its weights and gradients, and any offloaded frozen weights."""
+        plan = self.job.plan
+        if not plan.host_share:
+            return 0.0
+        copy_bytes = BF16_BYTES if plan.master_weights and not self.job.software.fsdp2 else 0
+        size = self.shard * (2 * self.updated_bytes + copy_bytes) + self.moments_bytes
+        frozen = self.shard_of(self.total._replace(dense=0, experts=0))
+        return size * plan.host_share + (self._stored_bytes(frozen) if "parameters" in plan.offload else 0)

@@ -3,7 +3,8 @@
 
 operator_us: {unit: us, range: [1, 200], prior: 12, fit: {launch: [], runs: [all]}, spread: 0.3,
   about: Host time for each further operator of a step with its autograd node}
-launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, torchtitan: 20, automodel: 25, pytorch: 12},
+launch_us: {unit: us, range: [1, 200], prior: 40, by_scope: {deepseek: 10, torchtitan: 20, automodel: 25, pytorch: 12,
+  transformers: 25, deepspeed: 25, fsdp2: 20},
   fit: {launch: [], runs: [megatron]}, about: Host time to launch one step of a layer through the framework's wrappers}
 dispatch_call_launches: {unit: launches, range: [0.5, 20], prior: 1, by_scope: {megatron: 2}, spread: 0.25,
   fit: {runs: [megatron]}, about: Host time of each call that a dispatch or a combine makes}
@@ -62,6 +63,13 @@ tp_hidden_share: {unit: share, range: [0.05, 1], prior: 0.7, fit: {runs: []}, sp
   about: How much of an overlapped TP or CP transfer its kernel hides}
 rank_jitter: {unit: share, range: [0.0001, 0.2], prior: 0.01, by_scope: {pytorch: 0.0001}, fit: {runs: [all]},
   about: Standard deviation of compute time between the GPUs of a job which all wait for the slowest}
+
+host_link_efficiency: {unit: share of the link's rate, range: [0.05, 1], prior: 0.5,
+  about: Copies to or from the host while all GPUs of a node make them; pairs often share a switch port}
+cpu_update_gb_per_s: {unit: GB/s a node, range: [5, 2000], prior: 120,
+  about: Memory traffic of Adam on a node's CPUs; about four billion parameters a second}
+sharded_tensor_us: {unit: us, range: [0.01, 3000], prior: 0.01, by_scope: {deepspeed: 150},
+  about: Host time for each weight tensor that ZeRO gathers or reduces; nothing where a block is one buffer}
 
 runtime_reserve_gib: {unit: GiB, range: [0, 64], prior: 2.5, by_scope: {cpu: 0},
   about: Memory outside the allocator for the CUDA context and NCCL}

@@ -29,6 +29,7 @@ class GroupedAttention(Part):
     """Multi-head or grouped-query attention."""
 
     kind: ClassVar[str] = "attention"
+    attends: ClassVar[bool] = True
     modules: ClassVar[tuple[str, ...]] = ("core_attn",)
     heads: Count = Field(le=4096, description="Query heads.")
     kv_heads: CountOrZero = Field(0, description="Key and value heads; 0 for as many as `heads`.")

@@ -31,6 +31,7 @@ class CompressedAttention(Part):
     """
 
     kind: ClassVar[str] = "compressed_attention"
+    attends: ClassVar[bool] = True
     modules: ClassVar[tuple[str, ...]] = ("mla_up_proj",)
     heads: Count = Field(le=4096, description="Query heads.")
     head_dim: Count = Field(512, le=2**16, description="The width of each, and of the key.")

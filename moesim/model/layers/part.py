@@ -33,6 +33,8 @@ class Part(Record):
     """Its fields are what a user writes under `model.parts`. Equal parts compare equal."""
 
     kind: ClassVar[str]
+    attends: ClassVar[bool] = False
+    """It is softmax attention of some kind."""
     modules: ClassVar[tuple[str, ...]] = ()
     """That `recompute` and `cuda_graphs` can name only in a model with this part."""
     hidden: int = Field(0, exclude=True)

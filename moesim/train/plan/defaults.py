@@ -13,6 +13,7 @@ from moesim.train.plan.legality import check_degrees, check_plan, check_written_
 from moesim.train.schedules import SCHEDULES
 
 MAX_DEFAULT_EP = 64
+USUAL_DOCUMENTS = 4  # in a sequence that is just long enough for all but the longest few percent
 CUDNN_GENERATIONS = ("hopper", "blackwell", "cpu")  # elsewhere, frameworks prefer FlashAttention
 
 
@@ -27,21 +28,24 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
     def so_far() -> Plan:
         return Plan.model_construct(set(chosen), **values)
 
+    release = release_of(plan.framework, plan.release)
+    resolve(packed=bool(plan.mean_document_len or plan.document_lens))
+    usual = {**release.defaults, **(release.packed if values["packed"] else {})}
     if model.experts:
         fitting = [n for n in divisors(model.experts) if gpus % (n * plan.pp * plan.etp) == 0]
-        resolve(ep=max((n for n in fitting if n <= MAX_DEFAULT_EP), default=1))
+        resolve(ep=usual.get("ep") or max((n for n in fitting if n <= MAX_DEFAULT_EP), default=1))
     check_degrees(so_far(), model, gpus, slots)
     check_written_layout(plan, model)
 
-    usual = release_of(plan.framework, plan.release).defaults
     laid_out_vp = len(parse_layout(plan.layout)) // plan.pp if is_layout_string(plan.layout) else 0
     resolve(schedule=_schedule(plan, gpus, laid_out_vp, usual.get("schedule", "1f1b")))
     schedule = SCHEDULES[values["schedule"]]
     resolve(vp=schedule.vp or laid_out_vp or 2)
 
-    shards_weights = (plan.zero if "zero" in chosen else usual.get("zero")) == 3
+    shards_weights = (plan.zero if "zero" in chosen else 3 if "parameters" in plan.offload else usual.get("zero")) == 3
     resolve(fsdp=plan.dp(gpus) * plan.cp if shards_weights else 0)
-    resolve(zero=3 if values["fsdp"] else 1, fsdp_reshard=plan.pp == 1 or not values["fsdp"])
+    resolve(zero=3 if values["fsdp"] else 1)
+    resolve(fsdp_reshard=plan.pp == 1 or values["zero"] < 3 or "parameters" in plan.offload)
 
     expert_parallel = values["ep"] > 1
     overlaps = schedule.built_on_pairs or (usual.get("a2a_overlap", False) and schedule.pairs)
@@ -49,10 +53,17 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
         dispatcher=usual.get("dispatcher", "alltoall") if expert_parallel and topology.has_nvlink else "alltoall",
         a2a_overlap=expert_parallel and overlaps and not plan.shared_expert_overlap,
         tp_overlap=plan.tp > 1 and plan.sequence_parallel and not model.experts,
+        grad_precision=usual.get("grad_precision", "fp32"),
         optimizer_precision=usual.get("optimizer_precision", "fp32"),
         dp_overlap=usual.get("dp_overlap", True),
     )
     resolve(**{name: usual[name] for name in SWITCHES if name in usual})
+    if plan.lora_rank and values["master_weights"]:
+        resolve(base_weights=usual.get("base_weights", "bf16"))
+    if "activations" in plan.offload:
+        resolve(activation_offload_share=usual.get("activation_offload_share", 1))
+    if values["packed"] and not (plan.document_lens or plan.mean_document_len):
+        values["mean_document_len"] = max(plan.seq_len / USUAL_DOCUMENTS, 1)
     if values["zero"] == 0:  # nothing is gathered
         resolve(fp8_param_gather=False)
     if values["attention_kernel"] == "cudnn" and topology.generation not in CUDNN_GENERATIONS:
@@ -72,9 +83,14 @@ def _schedule(plan: Plan, gpus: int, laid_out_vp: int, preferred: str) -> str:
     return preferred if suits else "1f1b"
 
 
+def chooses_degrees(plan: Plan) -> bool:
+    """Whether tp and pp are chosen to fit memory. A trainer that spreads no experts unless asked does neither."""
+    return not plan.names_a_degree and "ep" not in release_of(plan.framework, plan.release).defaults
+
+
 def degree_candidates(plan: Plan, model: Model, topology: Topology, gpus: int) -> Iterator[Plan]:
     """With no degree named: ever more model parallelism, until the caller finds one that fits."""
-    if plan.names_a_degree:
+    if not chooses_degrees(plan):
         yield plan
         return
     sizes = [(tp, pp) for tp in divisors(topology.gpus_per_node) for pp in divisors(gpus) if gpus % (tp * pp) == 0]

@@ -3,17 +3,19 @@
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
 from moesim.base.errors import InputError
-from moesim.base.schema import AnyCase, Count, CountOrZero, Record, parse
+from moesim.base.schema import AnyCase, Count, CountOrZero, Numeric, Record, parse
 from moesim.cost.dispatch import DISPATCHERS
 from moesim.software.frameworks import FRAMEWORKS, Software, release_of
+from moesim.train.plan.documents import MAX_DOCUMENT_LEN, Histogram, histogram_of
 from moesim.train.plan.rank_order import USUAL_ORDER, RankGrid, stride_of
 from moesim.train.schedules import SCHEDULES, Schedule
 
 MAX_SEQ_LEN = 2**24
 MAX_DEGREE = 1024
+MAX_LORA_RANK = 4096
 
 Precision = Literal["bf16", "fp8", "fp8-blockwise", "mxfp8"]
 if TYPE_CHECKING:
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
     FrameworkName = str
 else:  # their own tables name them
     ScheduleName, DispatcherName, FrameworkName = (Literal[*names] for names in (SCHEDULES, DISPATCHERS, FRAMEWORKS))
-StatePrecision = Literal["fp32", "bf16"]
 Recompute = Literal[
     "none",
     "full",
@@ -40,6 +41,8 @@ Recompute = Literal[
 GraphScope = Literal["none", "on", "full_iteration", "attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess"]
 AttentionKernel = Literal["cudnn", "flash2", "flash3", "flash4", "flex", "sdpa"]
 Unfused = Literal["none", "norm", "rope", "mla_rope", "activation", "router", "cast", "upcast"]
+Offload = Literal["none", "optimizer", "parameters", "activations"]
+Share = Annotated[float, Field(gt=0, le=1), Numeric]
 SWITCHES = (
     *("compile", "attention_kernel", "expert_kernel", "loss_kernel", "permute_fusion", "unfused", "master_weights"),
     *("fp8_param_gather", "cpu_binding"),
@@ -89,8 +92,15 @@ class Plan(Record):
     )
 
     precision: Annotated[Precision, AnyCase] = Field("bf16", description="Precision of the layers' GEMMs.")
-    grad_precision: Annotated[StatePrecision, AnyCase] = Field("fp32", description="Accumulated and reduced gradients.")
-    optimizer_precision: Annotated[StatePrecision, AnyCase] = Field("fp32", description="Adam's two moments.")
+    grad_precision: Annotated[Literal["fp32", "bf16"], AnyCase] = Field(
+        "fp32", description="Accumulated and reduced gradients."
+    )
+    optimizer: Annotated[Literal["adam", "muon"], AnyCase] = Field(
+        "adam", description="Muon updates the layers' matrices, and leaves the rest to Adam."
+    )
+    optimizer_precision: Annotated[Literal["fp32", "bf16", "int8"], AnyCase] = Field(
+        "fp32", description="The optimizer's moments."
+    )
     recompute: Annotated[tuple[Recompute, ...], BeforeValidator(_names)] = Field(
         (), description="Modules whose forward runs again in backward."
     )
@@ -127,6 +137,27 @@ class Plan(Record):
         False, description="The host is set up as for a benchmark, with each rank pinned beside its GPU."
     )
 
+    lora_rank: CountOrZero = Field(0, le=MAX_LORA_RANK, description="Rank of the adapters; 0 trains every weight.")
+    lora_targets: Annotated[Literal["attention", "all-linear", "with-experts"], AnyCase] = Field(
+        "all-linear", description="`all-linear` leaves out the routed experts, the routers and the output head."
+    )
+    base_weights: Annotated[Literal["bf16", "fp32", "fp8", "mxfp4", "int4"], AnyCase] = Field(
+        "bf16",
+        description="How LoRA's frozen weights are stored. `mxfp4` covers the routed experts; `int4` is NF4 too.",
+    )
+    offload: Annotated[tuple[Offload, ...], BeforeValidator(_names)] = Field(
+        (), description="What is kept in the host's memory. `parameters` takes the gradients and the optimizer along."
+    )
+    offload_share: Share = Field(1, description="Of the optimizer, the part that is offloaded.")
+    activation_offload_share: Share = Field(1, description="Of what each layer keeps, the part that is offloaded.")
+    packed: bool = Field(False, description="A sequence holds several documents, with no attention between them.")
+    mean_document_len: Annotated[float, Field(ge=0, le=MAX_DOCUMENT_LEN), Numeric] = Field(
+        0, description="Mean tokens in a packed document; 0 for a quarter of `seq_len`."
+    )
+    document_lens: Annotated[Histogram, BeforeValidator(histogram_of)] = Field(
+        (), description="In place of that mean: a file of the documents' lengths, a list, or `length: documents`."
+    )
+
     framework: Annotated[FrameworkName, AnyCase] = Field("megatron", description="Sets software costs and defaults.")
     release: str = Field("latest", description="The framework's date, as `2025`, `2025-09` or `2025.09`.")
 
@@ -153,6 +184,20 @@ class Plan(Record):
     @classmethod
     def _true_is_full(cls, value: Any) -> Any:
         return "full" if value is True else value
+
+    @field_validator("base_weights", mode="before")
+    @classmethod
+    def _four_bits(cls, value: Any) -> Any:
+        return "int4" if str(value).strip().lower() in ("nf4", "4bit", "4-bit") else value
+
+    @field_validator("offload")
+    @classmethod
+    def _optimizer_follows_parameters(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted({*names, "optimizer"})) if "parameters" in names else names
+
+    @field_serializer("document_lens")
+    def _documents_by_length(self, histogram: Histogram) -> dict[int, int]:
+        return dict(histogram)
 
     @field_validator("cp_comm", mode="before")
     @classmethod
@@ -201,6 +246,11 @@ class Plan(Record):
     @property
     def gathers_fp8(self) -> bool:
         return self.fp8_param_gather and self.precision != "bf16"
+
+    @property
+    def host_share(self) -> float:
+        """Of the optimizer."""
+        return self.offload_share if "optimizer" in self.offload else 0.0
 
     @property
     def tokens_per_rank(self) -> int:

@@ -43,6 +43,7 @@ def check_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots: i
     _check_stages(plan, model)
     _check_sharding(plan, gpus)
     _check_options(plan, model, topology)
+    _check_fine_tuning(plan, model)
 
 
 def _divides(fields: str, value: int, total: int, what: str, also: int = 0) -> None:
@@ -187,9 +188,9 @@ def check_written_layout(plan: Plan, model: Model) -> None:
 
 
 def _check_sharding(plan: Plan, gpus: int) -> None:
-    clash = (plan.zero == 3) != (plan.fsdp > 0)
-    if clash:
-        raise _broken("fsdp zero", "plan.fsdp is ZeRO stage 3", "Set only one of zero and fsdp.")
+    if (plan.zero == 3 and not plan.fsdp) or (plan.fsdp and plan.zero < 2):
+        rule = "plan.fsdp is ZeRO stage 3, or 2 if it keeps the weights gathered"
+        raise _broken("fsdp zero", rule, "Set only one of zero and fsdp.")
     if plan.fsdp:
         _divides("fsdp", plan.fsdp, plan.dp(gpus) * plan.cp, "dp x cp")
     elif not plan.fsdp_reshard:
@@ -238,6 +239,28 @@ def _check_options(plan: Plan, model: Model, topology: Topology) -> None:
     if not model.experts and (plan.a2a_overlap or plan.dispatcher != "alltoall"):
         rule = "plan.dispatcher and plan.a2a_overlap need a model with experts"
         raise _broken("dispatcher a2a_overlap", rule, "Leave them out.")
+
+
+def _check_fine_tuning(plan: Plan, model: Model) -> None:
+    if plan.lora_rank:
+        if plan.lora_targets == "attention" and not any(part.attends for part in model.used_parts):
+            raise _broken("lora_targets", "plan.lora_targets: the model has no softmax attention", "Use all-linear.")
+        if plan.base_weights == "mxfp4" and not model.experts:
+            raise _broken("base_weights", "plan.base_weights: mxfp4 covers routed experts only", "Use int4.")
+    if "parameters" in plan.offload:
+        if not plan.gathers_every_micro_batch:
+            rule = "plan.offload: parameters needs ZeRO stage 3 with fsdp_reshard"
+            raise _broken("offload zero fsdp_reshard", rule, "Set zero to 3, or offload the optimizer alone.")
+        if plan.offload_share < 1:
+            rule = "plan.offload: parameters takes the whole optimizer along"
+            raise _broken("offload_share offload", rule, "Leave offload_share out.")
+    if plan.host_share and plan.optimizer == "muon":
+        raise _broken("offload optimizer", "plan.optimizer: muon runs on the GPU", "Use adam, or do not offload it.")
+    if plan.mean_document_len and plan.document_lens:
+        rule = "plan.mean_document_len and document_lens both describe the documents"
+        raise _broken("mean_document_len document_lens", rule, "Keep one.")
+    if 0 < plan.mean_document_len < 1:
+        raise _broken("mean_document_len", "plan.mean_document_len is under one token", "Give it in tokens.")
 
 
 def modules_lacking(model: Model) -> set[str]:

@@ -71,6 +71,11 @@ def _missing(has: Features, plan: Plan, drops_tokens: bool) -> Iterator[str]:
             yield f"{name}: {setting(getattr(plan, name))}"
     if has.rank_orders and plan.rank_order not in has.rank_orders:
         yield f"rank_order {plan.rank_order}"
+    yield from (f"offload of {name}" for name in plan.offload if name not in has.offload)
+    if plan.lora_rank and not has.lora:
+        yield "LoRA"
+    if plan.pp > 1 and not has.pipelines:
+        yield "pipeline"
     if plan.a2a_overlap and not has.a2a_overlap:
         yield "a2a_overlap"
     if plan.shared_expert_overlap and not has.shared_expert_overlap:

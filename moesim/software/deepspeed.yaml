@@ -1,0 +1,13 @@
+# The same models and Trainer as in `transformers`, with DeepSpeed's ZeRO in place of FSDP.
+base: transformers
+runs:
+  precisions: [bf16]
+  zero_stages: [0, 1, 2, 3]
+  switches: {master_weights: [true]}
+defaults:
+  grad_precision: bf16
+behaviour:
+  fsdp2: false
+  dtensor_tp: false
+  offloads_gradients: true
+  keeps_bf16_shards: true

@@ -1,0 +1,26 @@
+# A team's own trainer on PyTorch's FSDP2: eager layers with PyTorch's grouped GEMM, and whatever else the team wrote.
+runs:
+  schedules: [gpipe, 1f1b, interleaved, zb1p, zbv, dualpipev]
+  dispatchers: [alltoall, deepep, hybridep]
+  recompute: [full, selective]
+  precisions: [bf16, fp8, fp8-blockwise, mxfp8]
+  zero_stages: [0, 2, 3]
+  offload: [optimizer, parameters, activations]
+  uneven_rounds: true
+defaults:
+  ep: 1
+  zero: 3
+  layout: even
+  attention_kernel: sdpa
+  loss_kernel: chunked
+  permute_fusion: false
+  unfused: [activation, cast, mla_rope, rope, router]
+  fp8_param_gather: false
+  base_weights: fp32
+packed: {attention_kernel: flash2}
+behaviour:
+  trains_mtp: false
+  recompute_stops_early: true
+  fsdp2: true
+  dtensor_tp: true
+  separate_projections: [dense]
