@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moesim.cost.limits import US, Seconds
+from moesim.cost.limits import Seconds
 from moesim.cost.price import IDLE_LINKS, LinkSeconds
 from moesim.model.blocks import Block
 from moesim.model.operators import ALL_TO_ALLS
@@ -261,7 +261,7 @@ class Chunks:
 def _weight_traffic(item: Item, block: Block, weights: RankWeights) -> Work:
     price = (weights.gather if item.what == "gather" else weights.scatter)(weights.of_block(block))
     name, seconds = f"{item.what} {block.name}", price.seconds
-    host_s = weights.tensors_in(block, item.what == "gather") * weights.job.constants.sharded_tensor_us * US
+    host_s = weights.hooks_s(block, item.what == "gather")
     return Work(name, item.phase, [], True, seconds, host_s=host_s, link_s={price.part: price.link_s}, sms=price.sms)
 
 

@@ -94,15 +94,19 @@ class RankWeights:
                     experts[task.out_features, task.in_features] += number * self.job.separate_experts
         return dense, experts
 
-    def tensors_in(self, block: Block, frozen_too: bool) -> int:
-        """A weight for each GEMM of an operator, and for each expert unless the experts are stacked in one."""
-        experts = 1 if self.job.software.stacks_experts else self.job.local_experts
-        return sum(
+    def hooks_s(self, block: Block, frozen_too: bool) -> float:
+        """Host time to gather or reduce a block's tensors one by one. Stacked experts are one tensor."""
+        job = self.job
+        if not job.plan.gathers_every_micro_batch:
+            return 0.0
+        experts = 1 if job.software.stacks_experts else job.local_experts
+        tensors = sum(
             max(sum(isinstance(task, Gemm | GroupedGemm) for task in (op.forward if frozen_too else op.weight)), 1)
             * (experts if op.segment == "experts" else 1)
             for op in block.operators
             if op.parameters or (frozen_too and op.frozen_bytes)
         )
+        return tensors * job.constants.sharded_tensor_operators * self.pricer.operator_s
 
     def gather(self, parameters: Parameters) -> Price:
         frozen = parameters[2:] if self.job.plan.fsdp else (0, 0)
