@@ -87,9 +87,11 @@ def mean_and_slowest(packing: Packing, window: int, chunked: bool = False) -> tu
     ranks = mean + (np.sort(shares) - mean) / sqrt(packing.micro_batch)
     is_slowest = np.diff(np.linspace(0, 1, len(ranks) + 1) ** packing.coupled)
     slowest = float(is_slowest @ ranks)
-    step_spread = sqrt(is_slowest @ (ranks - slowest) ** 2 / packing.micro_batches)
-    among_groups = float(ndtri((packing.groups - 0.375) / (packing.groups + 0.25)))  # Blom's expected maximum
-    return mean, min(slowest + among_groups * step_spread, float(ranks[-1]))
+    # The slowest group over the whole step: Blom's expected maximum of normals, with Cornish and Fisher's term for skew.
+    variance, third_moment = (float(is_slowest @ (ranks - slowest) ** power) for power in (2, 3))
+    sigmas = float(ndtri((packing.groups - 0.375) / (packing.groups + 0.25)))
+    skewed = max(third_moment, 0) / max(variance, 1e-18) / packing.micro_batches * max(sigmas**2 - 1, 0) / 6
+    return mean, min(slowest + sigmas * sqrt(variance / packing.micro_batches) + skewed, float(ranks[-1]))
 
 
 def packed(block: Block, packing: Packing) -> Block:

@@ -25,6 +25,8 @@ SLOW = {"topology.slow": {"part": "nic", "rank": 0, "speed": 0.5}}
 TRACE = str(shipped("examples") / "granite-trace.npz")
 HOSTS = {"topology.allocation": "n[1-4]", "topology.leaf_hosts": ["n[1-2]", "n[3-4]"]}
 TWO_MLPS = {"model.pattern": "attention+extra+moe", "model.parts": {"extra": {"kind": "mlp", "width": 128}}}
+LORA = {"plan.lora_rank": 8}
+OFFLOAD = {"plan.offload": "optimizer"}
 REFUSED = "refused"
 
 # Field: (a new value, and what the scenario needs for it to matter).
@@ -45,6 +47,11 @@ CASES = {
     "plan.expert_kernel": ("loop", {}), "plan.loss_kernel": ("plain", {}), "plan.permute_fusion": (False, {}),
     "plan.unfused": ("none", {}), "plan.master_weights": (False, {}), "plan.cpu_binding": (True, {}),
     "plan.fp8_param_gather": (False, {"plan.precision": "fp8"}),
+    "plan.lora_rank": (8, {}), "plan.lora_targets": ("attention", LORA), "plan.base_weights": ("int4", LORA),
+    "plan.offload": ("optimizer", {}), "plan.offload_share": (0.5, OFFLOAD), "plan.optimizer": ("muon", {}),
+    "plan.activation_offload_share": (0.5, {"plan.offload": "activations"}), "plan.packed": (True, {}),
+    "plan.mean_document_len": (50, {}), "plan.document_lens": ([50, 300], {}),
+    "topology.host_link_gb_per_s": (8, OFFLOAD), "topology.host_memory_gib": (1, OFFLOAD),
     "plan.release": ("2024", {}), "plan.rank_order": ("tp-cp-dp-ep-pp", {"plan.ep": 8}),
 
     "model.pattern": ("attention+moe, moe", {}), "model.mtp_pattern": ("attention", {"model.mtp_layers": 1}),
