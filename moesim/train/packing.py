@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import lru_cache
 from math import sqrt
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from moesim.model.blocks import Block
 from moesim.model.tasks import Attention, IndexScores, SparseAttention, Straggler, Task, causal_scores
@@ -53,6 +53,8 @@ def packing_of(plan: Plan, gpus: int) -> Packing | None:
 @lru_cache(maxsize=16)
 def _pieces(documents: Documents) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """Documents in a row, cut where a sequence ends: the sequence of each piece, and its length."""
+    from scipy.special import ndtri
+
     seq_len, mean_len, histogram = documents
     lengths, counts = np.array(histogram or [(mean_len, 1)], float).T
     number = int(np.clip(SAMPLED_SEQUENCES * seq_len * counts.sum() / (lengths @ counts), 64, MOST_SAMPLED_DOCUMENTS))
@@ -87,9 +89,9 @@ def mean_and_slowest(packing: Packing, window: int, chunked: bool = False) -> tu
     ranks = mean + (np.sort(shares) - mean) / sqrt(packing.micro_batch)
     is_slowest = np.diff(np.linspace(0, 1, len(ranks) + 1) ** packing.coupled)
     slowest = float(is_slowest @ ranks)
-    # The slowest group over the whole step: Blom's expected maximum of normals, with Cornish and Fisher's term for skew.
+    # The slowest group over the step: Blom's expected maximum of normals, with Cornish and Fisher's term for skew.
     variance, third_moment = (float(is_slowest @ (ranks - slowest) ** power) for power in (2, 3))
-    sigmas = float(ndtri((packing.groups - 0.375) / (packing.groups + 0.25)))
+    sigmas = NormalDist().inv_cdf((packing.groups - 0.375) / (packing.groups + 0.25))
     skewed = max(third_moment, 0) / max(variance, 1e-18) / packing.micro_batches * max(sigmas**2 - 1, 0) / 6
     return mean, min(slowest + sigmas * sqrt(variance / packing.micro_batches) + skewed, float(ranks[-1]))
 
