@@ -48,6 +48,19 @@ ROPE = Counts(Chain(20, 5), Chain(26, 7))
 MLA_ASSEMBLY = Counts(Chain(3, 3), Chain(4, 4))
 """Of the queries, keys and values, which are split and joined around their rotated parts."""
 
+SOFTMAX = (
+    Counts(Chain(12, 2, "stream"), Chain(16, 2, "stream"), saved_bytes=6, scratch_bytes=6),
+    Counts(Chain(16, 3), Chain(12, 2)),
+)
+"""Of attention's scores, masked or not: scaling and an FP32 softmax; then the mask and the casts."""
+SOFTMAX_WITH_SINKS = (
+    Counts(Chain(10, 3, "stream"), Chain(24, 8, "stream"), saved_bytes=2, scratch_bytes=4),
+    Counts(Chain(12, 3), Chain(4, 1)),
+)
+"""The same in BF16, with a column of sinks joined on and each row's largest score taken off."""
+REPEAT = Counts(Chain(2, 2), Chain(2, 2))
+"""Of the keys and values and of their copies for every query head."""
+
 PLAIN_ACTIVATION = Counts(Chain(4, 1, "stream"), Chain(6, 1, "stream"), saved_bytes=2)
 """Of the output, as are the next five."""
 SWIGLU = Counts(Chain(10, 2, "stream"), Chain(18, 3, "stream"), saved_bytes=6)

@@ -8,7 +8,9 @@ runs:
   rank_orders: [tp-cp-ep-dp-pp]
   uneven_rounds: true
   offload: [optimizer, parameters]
-  switches: {expert_kernel: [grouped, loop]}
+  switches:
+    attention_kernel: [cudnn, flash2, flash3, flash4, flex, sdpa]
+    expert_kernel: [grouped, loop]
 defaults:
   zero: 3
   layout: even

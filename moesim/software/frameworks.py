@@ -77,6 +77,8 @@ class Software(NamedTuple):
     compiled_loss: Literal["eager", "compiled"] = "compiled"
     """How a loss that is not fused runs, without `compile` and with it."""
     sdpa_runs_cudnn_on: tuple[str, ...] = ("hopper", "blackwell")
+    sinks_need_own_kernel: bool = False
+    """It does not rescale the output of `sdpa` or `flash2` for attention sinks."""
 
 
 class Release(NamedTuple):

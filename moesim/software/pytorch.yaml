@@ -6,7 +6,9 @@ runs:
   precisions: [bf16]
   zero_stages: [0, 1, 2, 3]
   drops_tokens: true
-  switches: {expert_kernel: [grouped, loop]}
+  switches:
+    attention_kernel: [cudnn, flash2, flash3, flash4, flex, sdpa]
+    expert_kernel: [grouped, loop]
 behaviour:
   trains_mtp: false
   fp32_router_input: true

@@ -11,6 +11,7 @@ runs:
   uneven_rounds: true
   offload: [optimizer, parameters]
   switches:
+    attention_kernel: [cudnn, flash2, flash3, flash4, flex, sdpa]
     expert_kernel: [grouped, loop]
     loss_kernel: [plain, chunked]
     permute_fusion: [false]

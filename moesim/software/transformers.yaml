@@ -19,6 +19,7 @@ defaults:
 packed: {attention_kernel: flash2}
 behaviour:
   trains_mtp: false
+  sinks_need_own_kernel: true
   recompute_stops_early: true
   fsdp2: true
   dtensor_tp: true

@@ -8,12 +8,10 @@ from moesim.model.operators import FP8_SAVED_BYTES, Operator, Shard, adds
 from moesim.model.tasks import (
     BF16_BYTES,
     FP32_BYTES,
-    Attention,
     Collective,
     Gemm,
     GroupedGemm,
     Memory,
-    SparseAttention,
     Task,
 )
 
@@ -32,7 +30,7 @@ class Lora(NamedTuple):
 
 
 def adapted(block: Block, shard: Shard, lora: Lora) -> Block:
-    attends = any(isinstance(task, Attention | SparseAttention) for op in block.operators for task in op.forward)
+    attends = any(op.name == "attention result" for op in block.operators)
 
     def operator(op: Operator) -> Operator:
         gradients = [task for task in op.weight if isinstance(task, Gemm | GroupedGemm)]

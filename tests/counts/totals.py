@@ -83,7 +83,8 @@ def counted(count: Count, *aside: str) -> dict:
     """Collectives are priced apart, and so are the kernels of the sites `aside`."""
 
     def is_memory_bound(kernel: Kernel) -> bool:
-        return kernel.kind == "memory" or kernel.name == "bmm"  # a row of weights times each token's outputs
+        # Outside attention, a batched product is a row of weights times each token's outputs.
+        return kernel.kind == "memory" or (kernel.name == "bmm" and "attention" not in kernel.site)
 
     totals = {"saved": count.saved_bytes(), "peak": count.peak_bytes}
     for phase in ("forward", "recompute", "backward"):

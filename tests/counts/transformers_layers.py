@@ -38,6 +38,18 @@ def block(family: str, sizes: Sizes, experts: str = "grouped_mm", attention: str
         return count(lambda x: layer(x, position_embeddings=angles), hidden)
 
 
+def eager_attention(family: str, sizes: Sizes, sequences: int) -> Count:
+    """From queries, keys and values to the output, under a mask."""
+    code = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    module = torch.nn.Module()
+    module.num_key_value_groups = sizes.heads // sizes.kv_heads
+    module.sinks = torch.nn.Parameter(activations(sizes.heads))
+    heads = (sizes.heads, sizes.kv_heads, sizes.kv_heads)
+    inputs = (activations(sequences, number, sizes.tokens, sizes.head_dim) for number in heads)
+    mask = activations(sequences, 1, sizes.tokens, sizes.tokens)
+    return count(lambda *qkv: code.eager_attention_forward(module, *qkv, mask, 0.125)[0], *inputs)
+
+
 def loss(sizes: Sizes) -> Count:
     """The output head and its loss."""
     head, labels = initialized(torch.nn.Linear(sizes.hidden, sizes.vocab, bias=False)), sizes.labels()[None]

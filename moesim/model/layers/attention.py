@@ -9,10 +9,20 @@ from moesim.base.errors import InputError, divisors, suggest_number
 from moesim.base.schema import AnyCase, Count, CountOrZero
 from moesim.model import eager
 from moesim.model.layers.part import Cache, Heads, Part
-from moesim.model.operators import FP8_SAVED_BYTES, Operator, Shard, gating, linear, norm, residual_add, unfused
-from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Attention, Collective, Memory, Task
+from moesim.model.operators import (
+    FP8_SAVED_BYTES,
+    Operator,
+    Shard,
+    chained,
+    gating,
+    linear,
+    norm,
+    residual_add,
+    unfused,
+)
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Attention, Collective, Gemm, Memory
 
-KERNELS_WITH_SINKS = ("cudnn", "flash3", "flash4")
+KERNELS_WITH_SINKS = ("cudnn", "flash3", "flash4", "eager")
 
 
 def fused_rope(moved_bytes: float, launches: int) -> Operator:
@@ -146,13 +156,9 @@ class GroupedAttention(Part):
         query, output = (shard.tokens * heads * width * BF16_BYTES for width in (self.qk_dim, self.v_dim))
         key_value = shard.tokens * kv_heads * (self.qk_dim + self.v_dim) * BF16_BYTES
         ring, split = (shard.cp, 1) if shard.cp_ring else (1, shard.cp)
-        sizes = (heads // split, kv_heads // split, self.qk_dim, self.v_dim)
-        name, chunked = shard.kernels.attention, self.window_kind == "chunked"
-        if name == "sdpa":  # its FlashAttention needs heads of one width
-            name = "flash2" if self.qk_dim == self.v_dim else "efficient"
-        kernels = [Attention(each, *sizes, False, self.window, chunked, ring, name) for each in shard.batch]
-        forward: tuple[Task, ...] = tuple(kernels)
-        backward: tuple[Task, ...] = tuple(kernel._replace(backward=True) for kernel in kernels)
+        is_eager = shard.kernels.attention == "eager"
+        core = self._written_out(shard) if is_eager else self._fused(shard, ring, split)
+        forward, backward = core.forward, core.backward
         if ring > 1:  # keys circle the ring, in backward with their gradients; partial results are merged at each turn
             forward += (Collective("sendrecv", "cp", (ring - 1) * key_value, overlapped=True),)
             forward += (Memory(3 * ring * output, launches=3 * ring),)
@@ -162,8 +168,38 @@ class GroupedAttention(Part):
             exchange = query + key_value + output
             swap = (Collective("alltoall", "cp", exchange), Memory(2 * exchange, launches=8))
             forward, backward = forward + swap, backward + swap
-        core = Operator("attention", forward, backward, saved_bytes=query + key_value, rerun_by=("core_attn",))
-        core.freed_by, core.scratch_bytes = ("mla_up_proj",), query + key_value
+        core = replace(core, forward=forward, backward=backward, rerun_by=("core_attn",), freed_by=("mla_up_proj",))
+        core.saved_bytes += query + key_value
+        core.scratch_bytes += query + key_value
         kept = output / BF16_BYTES * FP8_SAVED_BYTES if shard.fp8 and shard.fp8_saves else output
-        statistics = shard.tokens * heads * FP32_BYTES
+        statistics = 0 if is_eager else shard.tokens * heads * FP32_BYTES
         return core, Operator("attention result", (), (), saved_bytes=kept + statistics)
+
+    def _fused(self, shard: Shard, ring: int, split: int) -> Operator:
+        heads, kv_heads = self._local_heads(shard)
+        sizes = (heads // split, kv_heads // split, self.qk_dim, self.v_dim)
+        name, chunked = shard.kernels.attention, self.window_kind == "chunked"
+        if name == "sdpa":  # its FlashAttention needs heads of one width
+            name = "flash2" if self.qk_dim == self.v_dim else "efficient"
+        kernels = tuple(Attention(each, *sizes, False, self.window, chunked, ring, name) for each in shard.batch)
+        return Operator("attention", kernels, tuple(kernel._replace(backward=True) for kernel in kernels))
+
+    def _written_out(self, shard: Shard) -> Operator:
+        """Every score goes through memory, whatever masks it. A batched product is priced as one tall GEMM."""
+        heads, kv_heads = self._local_heads(shard)
+        head_elements = shard.tokens * (self.qk_dim + self.v_dim)
+        steps = []
+        if heads > kv_heads:
+            steps.append(unfused("attention", eager.REPEAT, (heads + kv_heads) * head_elements))
+            steps[0].saved_bytes = (heads - kv_heads) * head_elements * BF16_BYTES
+        for number, query_len, keys in shard.batch:
+            queries = number * query_len * heads // shard.cp
+            scores, score_gradients = (Gemm(queries, keys, width) for width in (self.qk_dim, self.v_dim))
+            to_keys, to_values = (Gemm(queries, width, keys, layout="nn") for width in (self.qk_dim, self.v_dim))
+            mask = Memory(queries // heads * keys * BF16_BYTES, launches=0, eager=True)
+            steps.append(Operator("attention", (scores, mask), (to_keys, to_keys)))
+            softmax = eager.SOFTMAX_WITH_SINKS if self.sinks else eager.SOFTMAX
+            steps += [unfused("attention", counts, queries * keys) for counts in softmax]
+            steps.append(Operator("attention", (to_values,), (to_values, score_gradients)))
+        by_token = eager.REORDER.over(shard.tokens * heads * self.v_dim)
+        return chained(*steps, Operator("attention", (by_token,), ()))

@@ -15,6 +15,7 @@ from moesim.train.schedules import SCHEDULES
 MAX_DEFAULT_EP = 64
 USUAL_DOCUMENTS = 4  # in a sequence that is just long enough for all but the longest few percent
 CUDNN_GENERATIONS = ("hopper", "blackwell", "cpu")  # elsewhere, frameworks prefer FlashAttention
+FLASH_WITH_SINKS = {"hopper": "flash3", "blackwell": "flash4"}
 
 
 def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots: int = 0) -> Plan:
@@ -68,6 +69,8 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
         resolve(fp8_param_gather=False)
     if values["attention_kernel"] == "cudnn" and topology.generation not in CUDNN_GENERATIONS:
         resolve(attention_kernel="flash2")
+    if release.behaviour.sinks_need_own_kernel and any(getattr(part, "sinks", False) for part in model.used_parts):
+        resolve(attention_kernel=FLASH_WITH_SINKS.get(topology.generation, "eager") if values["packed"] else "eager")
     stages, layout = so_far().stages, usual.get("layout", AUTO)
     if stages > 1 and splits_evenly(model, stages, layout) and keeps_indexers(model, stages, layout):
         resolve(layout=layout)

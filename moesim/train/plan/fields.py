@@ -39,7 +39,7 @@ Recompute = Literal[
     "mhc",
 ]
 GraphScope = Literal["none", "on", "full_iteration", "attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess"]
-AttentionKernel = Literal["cudnn", "flash2", "flash3", "flash4", "flex", "sdpa"]
+AttentionKernel = Literal["cudnn", "flash2", "flash3", "flash4", "flex", "sdpa", "eager"]
 Unfused = Literal["none", "norm", "rope", "mla_rope", "activation", "router", "cast", "upcast"]
 Offload = Literal["none", "optimizer", "parameters", "activations"]
 Share = Annotated[float, Field(gt=0, le=1), Numeric]
@@ -117,7 +117,7 @@ class Plan(Record):
 
     compile: bool = Field(False, description="`torch.compile` fuses a plain loss and `unfused`, but for RoPE.")
     attention_kernel: Annotated[AttentionKernel, AnyCase] = Field(
-        "cudnn", description="`sdpa` is the kernel that PyTorch picks for the GPU and the heads."
+        "cudnn", description="`sdpa` is PyTorch's pick for the GPU and the heads; `eager` writes out every score."
     )
     expert_kernel: Annotated[Literal["grouped", "fused", "loop"], AnyCase] = Field(
         "grouped", description="Grouped GEMMs; those with the activation and casts fused in; or a loop over experts."
