@@ -6,9 +6,6 @@ ssd_gb_per_sm_s:
 - bridge-tables
 - card-lightning
 - card-nano4b
-sparse_attention_backward_speed:
-- bridge-cards
-- card-glm52
 operator_us:
 - aws-dsv3
 - aws-q30

@@ -6,11 +6,11 @@ below:
   network: 0.101
   routing: 0.566
 above:
-  kernels: 0.126
-  software: 0.488
-  host: 0.139
-  network: 0.587
-  routing: 1.692
+  kernels: 0.131
+  software: 0.518
+  host: 0.128
+  network: 0.559
+  routing: 1.166
 measured:
 - TP overlap with experts
 - ZeRO stage 1
