@@ -33,10 +33,6 @@ _LINK_NAMES = {
     "host": "The host link limits",
 }
 BUSY_LINK_SHARE = 0.5
-_MEMORY_REMEDIES = {
-    "activations": "Recompute more, lower micro_batch, or raise tp or cp.",
-    "workspace": "Lower micro_batch, or raise tp or cp.",
-}
 
 
 def _moot_fields(job: Job) -> dict[str, str]:
@@ -139,7 +135,7 @@ def limit_of(
         largest = max(parts, key=parts.__getitem__)
         sentences.append(
             f"Memory limits this plan: it needs {step.peak_reserved_gib:,.1f} GiB of {step.memory_limit_gib:.1f}, most "
-            f"of all for {largest}. " + _MEMORY_REMEDIES.get(largest, "Raise pp, ep or tp, or use more GPUs.")
+            f"of all for {largest}. " + _memory_remedy(step.job.plan, largest)
         )
     share = {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
     compute = sum(share.pop(part) for part in _COMPUTE)
@@ -180,6 +176,20 @@ def limit_of(
     if step.job.topology.slow:
         sentences.append("Every rank waits for the parts in topology.slow.")
     return " ".join(sentence.strip() for sentence in sentences)
+
+
+def _memory_remedy(plan: Plan, largest: str) -> str:
+    if largest in ("activations", "workspace"):
+        recomputes = ["recompute more"] if largest == "activations" and "full" not in plan.recompute else []
+        loss = ["use another loss_kernel"] if plan.loss_kernel == "plain" else []
+        options = [*recomputes, *loss, *(["lower micro_batch"] if plan.micro_batch > 1 else []), "raise tp or cp"]
+    else:
+        options = ["use more GPUs"]
+        if plan.zero < 3:
+            options.insert(0, "raise pp, ep or tp" if FRAMEWORKS[plan.framework].runs.pipelines else "set zero to 3")
+        if plan.lora_rank and plan.base_weights in ("bf16", "fp32"):
+            options.append("quantise base_weights")
+    return f"You could {', or '.join(options)}. `moesim search` looks for a plan that fits."
 
 
 def better_fabrics(topology: Topology) -> dict[str, dict[str, object]]:
