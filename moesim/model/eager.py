@@ -36,7 +36,7 @@ ADD = Chain(6, 1, "stream")
 COPY = Counts(Chain(4, 1, "stream"), Chain(4, 1, "stream"))
 """Of a tensor that is joined from pieces, or split into them."""
 SLICE_GRADIENT = Chain(8, 0, "stream", expert_launches=2)
-"""Of all experts' weights: the gradient of one expert's slice is written among zeros, and added to the others."""
+"""Of a tensor that each expert takes a part of: that part's gradient is written among zeros, and added to the rest."""
 REORDER = Chain(4, 1)
 """Of a tensor whose chunks are joined in another order."""
 FP8_CAST = Chain(35, 12)
@@ -94,7 +94,22 @@ COMPILED_UNPERMUTE = Counts(Chain(22, 4, "stream"), Chain(6, 2, "stream"))
 PERMUTE = Counts(Chain(4, 1, "index"), Chain(6, 3, "index"))
 """Of the routed rows, in every framework."""
 
-MoeStyle = Literal["chunks", "indexing", "scatter"]
+LOOP_GATHER = Counts(Chain(4, 0, "index", 1), Chain(6, 0, "index", 1))
+"""Of the routed rows, as are the next two: transformers' loop picks out one expert's tokens,"""
+LOOP_WEIGH = Counts(Chain(4, 0, expert_launches=2), Chain(12, 0, expert_launches=6), saved_bytes=2)
+"""looks up their weights and multiplies the outputs by them,"""
+LOOP_ADD = Counts(Chain(6, 0, "index", 1), Chain(4, 0, "index", 1), saved_bytes=2)
+"""and adds those to the tokens' sums."""
+LOOP_BIAS = Counts(Chain(4, 0, expert_launches=2), Chain(2, 0, expert_launches=6))
+"""Of both GEMMs' outputs."""
+LOOP_MASK = Chain(24, 7, "strided", 2)
+"""Of a one-hot mask with a 64-bit entry for each routed token and expert, which is written, summed and searched."""
+LOOP_SYNCS = {"stacked": 5, "biased": 7, "modules": 2}
+"""For each expert, the host waits for its tokens' count, and for its number wherever that picks a slice or module."""
+SYNC_LAUNCHES = 2
+"""A copy to the host and the wait for it. An estimate."""
+
+MoeStyle = Literal["chunks", "indexing", "scatter", "unsort"]
 
 
 class MoeCounts(NamedTuple):
@@ -109,7 +124,7 @@ class MoeCounts(NamedTuple):
     sums: Counts
     """Of the tokens, into which the rows are added."""
     weigh: Counts | None = None
-    """Of the routed rows, where the experts' outputs are multiplied by the router's weights in FP32."""
+    """Of the routed rows, where the experts' outputs are multiplied by the router's weights."""
 
 
 MOE: dict[MoeStyle, MoeCounts] = {
@@ -141,5 +156,13 @@ MOE: dict[MoeStyle, MoeCounts] = {
         unpermute=Counts(Chain(6, 1, "index"), Chain(4, 1, "index")),
         sums=Counts(Chain(6, 1, "stream"), Chain(2, 1, "stream")),
         weigh=Counts(Chain(12, 2), Chain(34, 5), saved_bytes=2, scratch_bytes=14),
+    ),
+    # transformers' grouped experts. Rows go back to their tokens' order, and are weighed and summed there in BF16.
+    "unsort": MoeCounts(
+        router=Counts(Chain(20, 6), Chain(24, 10)),
+        regroup=(PERMUTE, PERMUTE),
+        unpermute=Counts(Chain(4, 1, "index"), Chain(4, 1, "index"), saved_bytes=2),
+        sums=Counts(Chain(2, 0, "stream"), Chain(6, 0, "stream")),
+        weigh=Counts(Chain(6, 2), Chain(8, 3), saved_bytes=2, scratch_bytes=4),
     ),
 }

@@ -54,9 +54,11 @@ class Software(NamedTuple):
     """Gathered weights are copied out of their buffer, and gradients exist only from backward to the optimizer."""
     grouped_gemm: Literal["grouped", "streams"] = "grouped"
     """One kernel; or a GEMM and a cast for each expert, on several streams."""
+    groups_gemms_only_on: tuple[str, ...] = ()
+    """Where set, the other generations of GPU run a GEMM for each expert."""
     pads_fp8_rows: bool = False
     """Separate copies pad each expert's rows for FP8 and take the padding off."""
-    moe_style: Literal["chunks", "indexing", "scatter"] = "indexing"
+    moe_style: Literal["chunks", "indexing", "scatter", "unsort"] = "indexing"
     separate_projections: tuple[str, ...] = ()
     copies_qkv: bool = False
     sequence_first: bool = False

@@ -12,7 +12,7 @@ defaults:
   zero: 3
   attention_kernel: sdpa
   expert_kernel: grouped
-  loss_kernel: plain
+  loss_kernel: chunked  # TRL's; the bare Trainer's is plain
   permute_fusion: false
   unfused: [activation, cast, mla_rope, norm, rope, router]
   fp8_param_gather: false
@@ -21,10 +21,14 @@ behaviour:
   trains_mtp: false
   sinks_need_own_kernel: true
   recompute_stops_early: true
+  moe_style: unsort
+  groups_gemms_only_on: [hopper, blackwell]
   fsdp2: true
   dtensor_tp: true
   separate_projections: [dense]
 before:
-  "2026":
+  "2026-07":  # TRL 1.7
+    defaults: {loss_kernel: plain}
+  "2026-02":  # transformers 5.0. Until then each expert was a module, and checkpoints were reentrant
     defaults: {expert_kernel: loop}
-    behaviour: {stacks_experts: false, separate_projections: [dense, experts]}
+    behaviour: {stacks_experts: false, separate_projections: [dense, experts], recompute_stops_early: false}

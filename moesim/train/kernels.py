@@ -15,7 +15,9 @@ def kernels_of(plan: Plan, generation: str) -> Kernels:
     software = plan.software
     unfused = tuple(name for name in plan.unfused if not plan.compile or name in BEYOND_COMPILE)
     picks_cudnn = plan.attention_kernel == "sdpa" and generation in software.sdpa_runs_cudnn_on
-    experts: Any = software.grouped_gemm if plan.expert_kernel == "grouped" else plan.expert_kernel
+    is_grouped = generation in (software.groups_gemms_only_on or (generation,))
+    grouped_gemm = software.grouped_gemm if is_grouped else "streams"
+    experts: Any = grouped_gemm if plan.expert_kernel == "grouped" else plan.expert_kernel
     return Kernels(
         attention="cudnn" if picks_cudnn else plan.attention_kernel,
         experts=experts,

@@ -21,6 +21,7 @@ NO_KERNEL = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "scalar_tensor"),
     *("wait_tensor", "_wrap_tensor_autograd", "_local_scalar_dense"),
 }
+SYNCS = {"nonzero", "_local_scalar_dense"}  # on a GPU, the host waits for their results
 FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_"}
 GATHERS = {"index", "index_select", "gather", "embedding"}
 SCATTERS = {"index_put", "_index_put_impl", "index_copy", "scatter", "index_add", "scatter_add"}
@@ -49,6 +50,7 @@ class Count:
     kernels: list[Kernel]
     saved: list[Storage]
     peak_bytes: int  # with the input, the output and their gradients; without parameters and theirs
+    syncs: int
 
     def select(self, phase: str | None = None, kind: str | None = None, site: str = "") -> list[Kernel]:
         return [k for k in self.kernels if phase in (None, k.phase) and kind in (None, k.kind) and site in k.site]
@@ -158,6 +160,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.kernels: list[Kernel] = []
         self.in_backward = False
+        self.syncs = 0
         self.live: dict[int, Storage] = {}
         self.history: list[set[Storage]] = []  # what was live after each allocation
         self.node_sites: dict[int, str] = {}
@@ -181,6 +184,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name, kind = func.overloadpacket.__name__, kind_of(func)
+        self.syncs += name in SYNCS
         site, in_forward = calling_site()
         node = torch._C._current_autograd_node()
         if node is not None and not (self.in_backward and in_forward):
@@ -225,4 +229,5 @@ def count(function: Callable, *inputs: torch.Tensor) -> Count:
         recorder.kernels,
         saved=[storage for storage in saved if storage not in lasting],
         peak_bytes=max(sum(storage.size_bytes for storage in live - state) for live in recorder.history),
+        syncs=recorder.syncs,
     )

@@ -3,10 +3,7 @@
 import pytest
 import torch
 
-from moesim.model.architecture import Model
-from moesim.model.blocks import model_blocks
-from moesim.model.kernel_choice import Kernels
-from moesim.model.operators import Shard, whole_sequences
+from moesim.model.eager import SYNC_LAUNCHES
 
 from . import megatron_layers, torchtitan_0_2_layers, torchtitan_layers, transformers_layers
 from .sizes import COARSE, FINE
@@ -110,36 +107,35 @@ def test_what_biases_and_clamps_add_to_megatrons_fused_experts(sizes):
     assert_close({name: biased[name] - plain[name] for name in theirs}, theirs)
 
 
-TRANSFORMERS = Kernels(
-    loss="eager",
-    permutes="eager",
-    unfused=("norm", "rope", "activation", "router"),
-    moe_style="indexing",
-    separate_projections=("dense",),
-)
-
-
-def transformers_blocks(sizes, model, kernels=TRANSFORMERS, **choices):
-    return model_blocks(Model(**model), Shard(whole_sequences(1, sizes.tokens), kernels=kernels, **choices))
+def transformers_job(family, sizes, release="latest", **switches):
+    return job_of(transformers_layers.model(family, sizes), sizes, "transformers", release, **switches)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "mixtral", "gpt_oss"])
 def test_transformers(sizes, family):
-    model = model_of(sizes, "dense" if family == "qwen3" else "moe", qk_norm="qwen3" in family)
-    if family == "gpt_oss":
-        model["expert_bias"] = True
-    theirs = counted(transformers_layers.block(family, sizes))
-    # It weighs the experts' outputs in BF16, but shares torchtitan's count, which is in FP32. Its norms of the queries
-    # peak after the MLP's tensors are freed, where moesim counts them all.
-    assert_close(predicted(transformers_blocks(sizes, model)[1], sizes.experts), theirs, bytes=0.15, peak=0.2)
+    job = transformers_job(family, sizes, recompute="none")
+    # Mixtral weighs the experts' outputs in FP32. The norms of the queries peak after the MLP's tensors are
+    # freed, where moesim counts them all.
+    wider = {"bytes": 0.2, "peak": 0.3} if family == "mixtral" else {"peak": 0.2}
+    assert_close(layer_totals(job), counted(transformers_layers.block(family, sizes)), **wider)
 
 
-def test_transformers_with_a_loop_over_experts(sizes):
-    kernels = TRANSFORMERS._replace(experts="loop")
-    block = transformers_blocks(sizes, model_of(sizes, "moe"), kernels, sliced_experts=sizes.experts)[1]
-    theirs = without_peak(counted(transformers_layers.block("mixtral", sizes, "eager")))
-    # It also gathers and scatters inside the loop, which no framework that moesim knows does.
-    assert_close(predicted(block, sizes.experts), theirs, launches=0.5)
+@pytest.mark.parametrize(
+    ("family", "release"),
+    [
+        *((family, "latest") for family in ("qwen3_moe", "mixtral", "gpt_oss")),
+        *(pytest.param(family, "2025-10", marks=needs("transformers", "4.5")) for family in ("qwen3_moe", "gpt_oss")),
+    ],
+)
+def test_transformers_with_a_loop_over_experts(sizes, family, release):
+    job = transformers_job(family, sizes, release, expert_kernel="loop", recompute="none")
+    count = transformers_layers.block(family, sizes, "eager")
+    wider = {"saved": 0.1, "forward_bytes": 0.2} if family == "mixtral" else {}
+    assert_close(layer_totals(job, "wait for tokens"), without_peak(counted(count)), launches=0.1, **wider)
+    waits = layer_totals(job)["forward launches"] - layer_totals(job, "wait for tokens")["forward launches"]
+    # The mask has a few of its own, and gpt-oss used to look up its router's weights by the expert's number too.
+    more = 3 + (sizes.experts if (family, release) == ("gpt_oss", "2025-10") else 0)
+    assert 0 <= count.syncs - waits / SYNC_LAUNCHES <= more
 
 
 def both_phases(totals):
@@ -149,7 +145,7 @@ def both_phases(totals):
 
 
 def test_transformers_loss(sizes):
-    block = without(transformers_blocks(sizes, model_of(sizes, "dense"))[-1], "final norm")
+    block = without(blocks_of(transformers_job("qwen3", sizes, loss_kernel="plain"))[-1], "final norm")
     assert_close(both_phases(predicted(block)), both_phases(counted(transformers_layers.loss(sizes))))
 
 

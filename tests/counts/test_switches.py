@@ -101,3 +101,21 @@ def test_full_recomputation_never_needs_more_memory_than_none(schedule, pp, laye
     plan |= {"layout": "even", "a2a_overlap": False} | ({"vp": 2} if schedule == "interleaved" else {})
     none, full = (step_of(MODEL | {"layers": layers}, **plan, recompute=each).memory for each in ("none", "full"))
     assert all(with_it.gib <= without.gib * (1 + 1e-9) for with_it, without in zip(full, none, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("release", "experts", "loss"),
+    [
+        ("2025", "loop", "plain"),
+        ("2026-01", "loop", "plain"),
+        ("2026-06", "grouped", "plain"),
+        ("latest", "grouped", "chunked"),
+    ],
+)
+@pytest.mark.parametrize("framework", ["transformers", "deepspeed"])
+def test_transformers_sorts_tokens_only_for_the_grouped_experts_of_later_releases(framework, release, experts, loss):
+    plan = {"framework": framework, "release": release, "ep": 1}
+    resolved = step_of(**plan).job.plan
+    assert (resolved.expert_kernel, resolved.loss_kernel) == (experts, loss)
+    steps = {"sort routed tokens", "find tokens", "group by expert", "join experts"} & kernel_seconds(**plan).keys()
+    assert steps == {"find tokens" if experts == "loop" else "sort routed tokens"}

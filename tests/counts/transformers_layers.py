@@ -9,8 +9,15 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from .cuda_kernels import as_on_cuda
 from .harness import Count, count
 from .sizes import Sizes, activations, initialized
+from .totals import model_of
 
 CLASS_PREFIXES = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral", "gpt_oss": "GptOss"}
+
+
+def model(family: str, sizes: Sizes) -> dict:
+    """moesim's description of what `block` counts."""
+    biases = {"expert_bias": True} if family == "gpt_oss" else {}
+    return model_of(sizes, "dense" if family == "qwen3" else "moe", qk_norm="qwen3" in family, **biases)
 
 
 def block(family: str, sizes: Sizes, experts: str = "grouped_mm", attention: str = "sdpa") -> Count:
@@ -26,16 +33,20 @@ def block(family: str, sizes: Sizes, experts: str = "grouped_mm", attention: str
         intermediate_size=sizes.dense_width if family == "qwen3" else sizes.expert_width,
         moe_intermediate_size=sizes.expert_width,
         num_local_experts=sizes.experts,
+        **({"num_experts": sizes.experts} if family == "qwen3_moe" else {}),
         num_experts_per_tok=sizes.top_k,
         norm_topk_prob=True,
         attn_implementation=attention,
         experts_implementation=experts,
     )
     layer = initialized(getattr(code, f"{prefix}DecoderLayer")(config, 0))
+    for name, parameter in layer.named_parameters():
+        if name.endswith("bias"):  # so that every expert gets tokens
+            parameter.data.zero_()
     hidden = activations(1, sizes.tokens, sizes.hidden)
     angles = getattr(code, f"{prefix}RotaryEmbedding")(config)(hidden, torch.arange(sizes.tokens)[None])
     with as_on_cuda():
-        return count(lambda x: layer(x, position_embeddings=angles), hidden)
+        return count(lambda x: layer(x, position_embeddings=angles, attention_mask=None), hidden)
 
 
 def eager_attention(family: str, sizes: Sizes, sequences: int) -> Count:

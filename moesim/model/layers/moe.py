@@ -6,7 +6,13 @@ from typing import ClassVar
 from moesim.model import eager
 from moesim.model.layers.mlp import Mlp, mlp_norm
 from moesim.model.layers.part import Part
-from moesim.model.layers.permutes import chunk_sorts, sort_routed_tokens, token_permutes
+from moesim.model.layers.permutes import (
+    chunk_sorts,
+    loop_permutes,
+    permutes_in_loop,
+    sort_routed_tokens,
+    token_permutes,
+)
 from moesim.model.operators import (
     Operator,
     Shard,
@@ -58,7 +64,9 @@ class Moe(Part):
         """Without the norm and the residual."""
         elements = shard.residual_tokens * self.token_width
         before, after = [sort_routed_tokens(shard, shard.residual_tokens * self.top_k)], []
-        if shard.sender_permutes:
+        if permutes_in_loop(shard):
+            before = []
+        elif shard.sender_permutes:
             permute, *after = token_permutes(shard, (elements, 0), (elements * self.top_k, 0))
             before.append(permute)
         if self.latent_width:
@@ -113,7 +121,8 @@ class Moe(Part):
 
     def _on_receiver(self, shard: Shard) -> list[Operator]:
         """The experts, inside the steps that bring their rows into order and take them back."""
-        operators, row = self._experts(shard), self.token_width * BF16_BYTES
+        operators = self._loop(shard) if permutes_in_loop(shard) else self._experts(shard)
+        row = self.token_width * BF16_BYTES
         arrived = self.token_width * shard.arrivals_per_row  # elements for each row
         if shard.fp8 and shard.kernels.pads_fp8_rows and shard.kernels.experts != "fused":
             copy = Memory(0, 2 * row, launches=2)
@@ -139,6 +148,13 @@ class Moe(Part):
         operators[-1].scratch_row_bytes += row + max(row, arrived * sum_bytes)
         return operators
 
+    def _loop(self, shard: Shard) -> list[Operator]:
+        if self.expert_bias:  # gpt-oss's experts were stacked even when other models' were modules
+            shard = shard._replace(sliced_experts=self.experts)
+        kind = "biased" if self.expert_bias else "stacked" if shard.sliced_experts else "modules"
+        before, after = loop_permutes(shard, self.token_width, self.top_k, eager.LOOP_SYNCS[kind])
+        return [*before, *self._experts(shard), *after]
+
     def _experts(self, shard: Shard) -> list[Operator]:
         width, kernel = self.expert_width // shard.etp, shard.kernels.experts
         outer_casts, inner_casts = not shard.fp8_dispatch, kernel != "fused"
@@ -151,12 +167,14 @@ class Moe(Part):
         operators = [up, act, down]
         if kernel == "loop":
             act.forward, act.backward, up.backward = map(_for_each_expert, (act.forward, act.backward, up.backward))
-            operators.append(unfused("join experts", eager.COPY, 0, self.token_width))
+            if not permutes_in_loop(shard):
+                operators.append(unfused("join experts", eager.COPY, 0, self.token_width))
         if self.expert_bias and kernel != "fused":
             if shard.kernels.moe_style == "chunks":
                 operators.append(unfused("expert bias", eager.WEIGHTED_BIAS, 0, self.token_width))
             else:
-                operators.append(unfused("expert bias", eager.GATHERED_BIAS, 0, inner + self.token_width))
+                bias = eager.LOOP_BIAS if permutes_in_loop(shard) else eager.GATHERED_BIAS
+                operators.append(unfused("expert bias", bias, 0, inner + self.token_width))
         return operators
 
     def _activation(self, shard: Shard, width: int, separate: bool) -> Operator:

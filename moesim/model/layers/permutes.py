@@ -32,6 +32,25 @@ def token_permutes(shard: Shard, tokens: tuple[float, float], rows: tuple[float,
     return [unfused("permute", eager.PERMUTE, *rows), chained(*steps, unfused("sums", counts.sums, *tokens))]
 
 
+def permutes_in_loop(shard: Shard) -> bool:
+    """transformers' loop sorts nothing: each expert picks out its own tokens, and adds to their sums."""
+    kernels, is_local = shard.kernels, not shard.exchanges_tokens and shard.etp == 1
+    return is_local and kernels.experts == "loop" and kernels.moe_style == "unsort" and kernels.permutes != "fused"
+
+
+def loop_permutes(shard: Shard, width: int, top_k: int, syncs: int) -> tuple[list[Operator], list[Operator]]:
+    """What that loop runs before and after an expert."""
+    elements, mask, spread = shard.residual_tokens * width, eager.LOOP_MASK, eager.SLICE_GRADIENT
+    search = mask.over(0)._replace(expert_bytes=shard.residual_tokens * top_k * mask.bytes)
+    wait = Memory(0, launches=0, eager=True, expert_launches=syncs * eager.SYNC_LAUNCHES)
+    gather = unfused("permute", eager.LOOP_GATHER, 0, width)
+    gather.backward += (spread.over(0)._replace(expert_bytes=elements * spread.bytes),)
+    scatter = chained(*(unfused("unpermute", counts, 0, width) for counts in (eager.LOOP_WEIGH, eager.LOOP_ADD)))
+    scatter.forward += (Memory(elements * BF16_BYTES, eager=True),)
+    find = Operator("find tokens", (search,), (), saved_row_bytes=ROW_INDEX_BYTES)
+    return [find, Operator("wait for tokens", (wait,), ()), gather], [scatter]
+
+
 def chunk_sorts(shard: Shard, hidden: int) -> list[Operator]:
     """An all-to-all delivers rows by sender. These order them by expert, and back."""
     names = ("group by expert", "group by rank")
