@@ -43,6 +43,10 @@ FP8_CAST = Chain(35, 12)
 """Of the input. An estimate."""
 NORM = Counts(Chain(36, 8), Chain(92, 16), saved_bytes=6, scratch_bytes=12)
 """Of the input, for an RMSNorm written out in FP32."""
+FROZEN_NORM = NORM._replace(backward=Chain(84, 14), saved_bytes=4)
+"""The same where its weight needs no gradient."""
+ADAPTER_CASTS = Counts(Chain(12, 4), Chain(12, 4), saved_bytes=2)
+"""Of an FP32 adapter's input: PEFT widens it, and autocast narrows it into a copy, as it does both matrices."""
 ROPE = Counts(Chain(20, 5), Chain(26, 7))
 """Of the rotated queries, and again of the keys."""
 MLA_ASSEMBLY = Counts(Chain(3, 3), Chain(4, 4))

@@ -34,4 +34,8 @@ class Kernels(NamedTuple):
     pads_fp8_rows: bool = False
     weight_copy_bytes: int = 0
     """Moved for each weight before it is used, in forward and again in backward."""
+    fp32_adapters: bool = False
+    """LoRA's matrices reach their layer in FP32, and are multiplied under autocast."""
+    merges_expert_adapters: bool = False
+    """Stacked experts run on a copy of their weights to which their adapters' product is added."""
     checkpointing: Checkpointing = Checkpointing()

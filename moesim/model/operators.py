@@ -140,6 +140,13 @@ def adds(number: int, elements: float, row_elements: float = 0) -> tuple[Memory,
     return (eager.ADD.over(number * elements, number * row_elements)._replace(launches=number),) if number else ()
 
 
+def for_each_expert(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+    """A loop launches every memory-bound kernel on one expert's rows at a time."""
+    return tuple(
+        task._replace(launches=0, expert_launches=task.launches) if isinstance(task, Memory) else task for task in tasks
+    )
+
+
 def norm(shard: Shard, name: str, tokens: int, width: int, weights: int | None = None) -> Operator:
     size = tokens * width * BF16_BYTES
     if "norm" in shard.kernels.unfused:

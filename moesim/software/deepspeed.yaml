@@ -7,6 +7,7 @@ runs:
 defaults:
   grad_precision: bf16
 behaviour:
+  fp32_adapters: false  # its engine casts the whole model
   fsdp2: false
   dtensor_tp: false
   offloads_gradients: true

@@ -68,6 +68,9 @@ class Software(NamedTuple):
     """A loop over experts takes slices of one parameter."""
     shares_expert_adapters: bool = False
     """A rank's experts have one LoRA adapter between them."""
+    fp32_adapters: bool = False
+    merges_expert_adapters: bool = False
+    """Both as in `Kernels`."""
     offloads_gradients: bool = False
     """They go wherever the optimizer is, in every micro-batch."""
     keeps_bf16_shards: bool = False

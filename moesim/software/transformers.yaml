@@ -23,6 +23,8 @@ behaviour:
   recompute_stops_early: true
   moe_style: unsort
   groups_gemms_only_on: [hopper, blackwell]
+  fp32_adapters: true
+  merges_expert_adapters: true
   fsdp2: true
   dtensor_tp: true
   separate_projections: [dense]

@@ -33,6 +33,9 @@ def kernels_of(plan: Plan, generation: str) -> Kernels:
         dtensor_tp=software.dtensor_tp,
         pads_fp8_rows=software.pads_fp8_rows,
         weight_copy_bytes=_weight_copy_bytes(plan),
+        # FSDP gathers them in BF16, and a compiler drops casts that undo each other.
+        fp32_adapters=software.fp32_adapters and plan.master_weights and plan.fsdp <= 1 and not plan.compile,
+        merges_expert_adapters=software.merges_expert_adapters,
         checkpointing=Checkpointing(software.recompute_stops_early or plan.compile, software.selective_keeps),
     )
 

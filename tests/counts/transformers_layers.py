@@ -11,17 +11,25 @@ from .harness import Count, count
 from .sizes import Sizes, activations, initialized
 from .totals import model_of
 
-CLASS_PREFIXES = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral", "gpt_oss": "GptOss"}
+CLASS_PREFIXES = {
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3Moe",
+    "mixtral": "Mixtral",
+    "gpt_oss": "GptOss",
+    "glm4_moe": "Glm4Moe",
+}
+
+EXPERT_COUNTS = {"qwen3_moe": "num_experts", "glm4_moe": "n_routed_experts"}
 
 
 def model(family: str, sizes: Sizes) -> dict:
     """moesim's description of what `block` counts."""
-    biases = {"expert_bias": True} if family == "gpt_oss" else {}
-    return model_of(sizes, "dense" if family == "qwen3" else "moe", qk_norm="qwen3" in family, **biases)
+    more = {"gpt_oss": {"expert_bias": True}, "glm4_moe": {"shared_experts": 1}}.get(family, {})
+    return model_of(sizes, "dense" if family == "qwen3" else "moe", qk_norm="qwen3" in family, **more)
 
 
-def block(family: str, sizes: Sizes, experts: str = "grouped_mm", attention: str = "sdpa") -> Count:
-    """One decoder layer. `experts` is `eager`, the Python loop, or `grouped_mm`."""
+def block(family: str, sizes: Sizes, experts: str = "grouped_mm", attention: str = "sdpa", adapt=None) -> Count:
+    """One decoder layer, which `adapt` may change. `experts` is `eager`, the Python loop, or `grouped_mm`."""
     prefix = CLASS_PREFIXES[family]
     code = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     config = getattr(transformers, f"{prefix}Config")(
@@ -32,8 +40,8 @@ def block(family: str, sizes: Sizes, experts: str = "grouped_mm", attention: str
         head_dim=sizes.head_dim,
         intermediate_size=sizes.dense_width if family == "qwen3" else sizes.expert_width,
         moe_intermediate_size=sizes.expert_width,
-        num_local_experts=sizes.experts,
-        **({"num_experts": sizes.experts} if family == "qwen3_moe" else {}),
+        **{EXPERT_COUNTS.get(family, "num_local_experts"): sizes.experts},
+        **({"first_k_dense_replace": 0, "partial_rotary_factor": 1.0} if family == "glm4_moe" else {}),
         num_experts_per_tok=sizes.top_k,
         norm_topk_prob=True,
         attn_implementation=attention,
@@ -43,6 +51,8 @@ def block(family: str, sizes: Sizes, experts: str = "grouped_mm", attention: str
     for name, parameter in layer.named_parameters():
         if name.endswith("bias"):  # so that every expert gets tokens
             parameter.data.zero_()
+    if adapt:
+        adapt(layer)
     hidden = activations(1, sizes.tokens, sizes.hidden)
     angles = getattr(code, f"{prefix}RotaryEmbedding")(config)(hidden, torch.arange(sizes.tokens)[None])
     with as_on_cuda():

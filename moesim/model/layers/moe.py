@@ -20,13 +20,14 @@ from moesim.model.operators import (
     adds,
     chained,
     expert_linear,
+    for_each_expert,
     gating,
     linear,
     placed,
     residual_add,
     unfused,
 )
-from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory, Task, TokenExchange
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, Gemm, Memory, TokenExchange
 
 # Even with its scoring and top-k fused, a router's auxiliary loss and counts are many tiny kernels.
 ROUTER_LAUNCHES = 12
@@ -166,7 +167,7 @@ class Moe(Part):
         act.rerun_by, down.freed_by = ("moe_act",), ("moe_act",)
         operators = [up, act, down]
         if kernel == "loop":
-            act.forward, act.backward, up.backward = map(_for_each_expert, (act.forward, act.backward, up.backward))
+            act.forward, act.backward, up.backward = map(for_each_expert, (act.forward, act.backward, up.backward))
             if not permutes_in_loop(shard):
                 operators.append(unfused("join experts", eager.COPY, 0, self.token_width))
         if self.expert_bias and kernel != "fused":
@@ -196,10 +197,3 @@ class Moe(Part):
         if self.expert_bias and weighted and "activation" not in shard.kernels.unfused:
             return chained(unfused("activation", eager.CLAMPS, 0, width), operator)
         return operator
-
-
-def _for_each_expert(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
-    """A loop launches every memory-bound kernel on one expert's rows at a time."""
-    return tuple(
-        task._replace(launches=0, expert_launches=task.launches) if isinstance(task, Memory) else task for task in tasks
-    )
