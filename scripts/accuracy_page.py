@@ -18,7 +18,7 @@ from moesim.hardware.constants import declared, fitted, priors
 from moesim.results.confidence import published
 
 ROOT = Path(__file__).parents[1]
-SECTIONS = ("field", "hybrid", "cluster", "one-node")
+SECTIONS = ("field", "hybrid", "fine-tuning", "cluster", "one-node")
 WORST_RUNS = 14
 # Table 4 of arXiv:2505.09343, with the actions of ours that each figure covers.
 DEEPSEEK_STEP = {

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from math import ceil, log2
 
 from moesim.model import eager
 from moesim.model.architecture import Model
@@ -113,11 +114,14 @@ def _loss(model: Model, shard: Shard) -> Block:
         head = linear(shard, "output head", model.hidden, model.vocab, "column", precision="bf16")
         logits = next(kernel.m * kernel.n for kernel in head.forward if isinstance(kernel, Gemm))
         head.scratch_bytes += (head.parameters + (shard.tokens * model.hidden if shard.tp > 1 else 0)) * BF16_BYTES
-        operators += [head, _cross_entropy(shard, logits)]
-        if (chunks := shard.kernels.loss_chunks) > 1:  # each further chunk's GEMM adds to the head's gradient
-            moved = shard.grad_bytes + (chunks - 1) * 2 * BF16_BYTES
+        chunks = _loss_chunks(model, shard)
+        operators += [head, _cross_entropy(shard, logits, chunks)]
+        if shard.kernels.chunked_loss:  # each further chunk's GEMM adds to the head's gradient, or writes its own
+            widens = shard.kernels.chunked_loss == "liger_widening"
+            moved = shard.grad_bytes + (chunks - 1) * (1 if widens else 2) * BF16_BYTES
             head.weight = tuple(t._replace(output_bytes=moved) if isinstance(t, Gemm) else t for t in head.weight)
             head.weight += (Memory(0, launches=(chunks - 1) * CHUNK_LAUNCHES, eager=True),)
+            head.weight += (eager.WIDENED_SUM.over(chunks * head.parameters),) if widens else ()
             operators[-1].scratch_bytes += head.scratch_bytes
         head.parameters = 0
     for operator in operators:
@@ -125,7 +129,14 @@ def _loss(model: Model, shard: Shard) -> Block:
     return Block("loss", tuple(operators), is_layer=False)
 
 
-def _cross_entropy(shard: Shard, logits: int) -> Operator:
+def _loss_chunks(model: Model, shard: Shard) -> int:
+    if not shard.kernels.chunked_loss.startswith("liger"):
+        return 8 if shard.kernels.chunked_loss else 1
+    least_tokens = ceil(shard.tokens / ceil(model.vocab / model.hidden))
+    return ceil(shard.tokens / 2 ** ceil(log2(least_tokens)))
+
+
+def _cross_entropy(shard: Shard, logits: int, chunks: int) -> Operator:
     kernels, size = shard.kernels, logits * BF16_BYTES
     if kernels.loss in _FP32_LOSSES:
         operator = unfused("cross entropy", _FP32_LOSSES[kernels.loss], logits)
@@ -135,7 +146,7 @@ def _cross_entropy(shard: Shard, logits: int) -> Operator:
         operator = Operator("cross entropy", (forward,), (backward,), saved_bytes=size, scratch_bytes=scratch)
     if shard.tp > 1:
         operator.forward += (Collective("all_reduce", "tp", shard.tokens * FP32_BYTES),) * 2
-    if kernels.loss_chunks > 1:
-        operator.scratch_bytes = (operator.saved_bytes + operator.scratch_bytes) / kernels.loss_chunks
+    if kernels.chunked_loss:
+        operator.scratch_bytes = (operator.saved_bytes + operator.scratch_bytes) / chunks
         operator.saved_bytes = 0
     return operator

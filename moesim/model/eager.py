@@ -88,6 +88,8 @@ VOCAB_PARALLEL_LOSS = Counts(Chain(38, 22), Chain(14, 8), saved_bytes=4, scratch
 """Megatron's, which works in place on its FP32 copy."""
 UPCAST_FUSED_LOSS = Counts(Chain(26, 8, "stream"), Chain(14, 2, "stream"), saved_bytes=4, scratch_bytes=2)
 """The same with its steps compiled. An estimate."""
+WIDENED_SUM = Chain(14, 2)
+"""Of a BF16 gradient that is copied to FP32 and added to a BF16 sum."""
 
 COMPILED_ROPE = Counts(Chain(20, 3, "stream"), Chain(20, 3, "stream"))
 """As `ROPE`: `torch.compile` does not fuse complex numbers. This and the next two are estimates."""

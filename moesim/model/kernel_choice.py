@@ -17,7 +17,8 @@ class Kernels(NamedTuple):
     """`sdpa` here is PyTorch's choice where that is not cuDNN."""
     experts: Literal["grouped", "fused", "streams", "loop"] = "grouped"
     loss: Literal["fused", "upcast", "compiled", "eager", "vocab_parallel"] = "fused"
-    loss_chunks: int = 1
+    chunked_loss: Literal["", "eighths", "liger", "liger_widening"] = ""
+    """Liger's chunks hold about as many logits as there are inputs. It used to widen each one's gradient to FP32."""
     permutes: Literal["fused", "eager", "compiled"] = "fused"
     unfused: tuple[str, ...] = ()
     compiled: bool = False

@@ -81,6 +81,8 @@ class Software(NamedTuple):
     plain_loss: Literal["eager", "vocab_parallel", "compiled"] = "eager"
     compiled_loss: Literal["eager", "compiled"] = "compiled"
     """How a loss that is not fused runs, without `compile` and with it."""
+    chunked_loss: Literal["eighths", "liger", "liger_widening"] = "eighths"
+    """As in `Kernels`."""
     sdpa_runs_cudnn_on: tuple[str, ...] = ("hopper", "blackwell")
     sinks_need_own_kernel: bool = False
     """It does not rescale the output of `sdpa` or `flash2` for attention sinks."""

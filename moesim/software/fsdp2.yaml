@@ -1,4 +1,4 @@
-# A team's own trainer on PyTorch's FSDP2: eager layers with PyTorch's grouped GEMM, and whatever else the team wrote.
+# A team's own trainer on PyTorch's FSDP2: fused norms, activations and loss, with PyTorch's permutes and grouped GEMM.
 runs:
   schedules: [gpipe, 1f1b, interleaved, zb1p, zbv, dualpipev]
   dispatchers: [alltoall, deepep, hybridep]
@@ -14,7 +14,7 @@ defaults:
   attention_kernel: sdpa
   loss_kernel: chunked
   permute_fusion: false
-  unfused: [activation, cast, mla_rope, rope, router]
+  unfused: [cast, mla_rope, router]
   fp8_param_gather: false
   base_weights: fp32
 packed: {attention_kernel: flash2}
@@ -24,3 +24,7 @@ behaviour:
   fsdp2: true
   dtensor_tp: true
   separate_projections: [dense]
+  chunked_loss: liger
+before:
+  "2026-09":  # Liger 0.8.3
+    behaviour: {chunked_loss: liger_widening}

@@ -28,7 +28,10 @@ behaviour:
   fsdp2: true
   dtensor_tp: true
   separate_projections: [dense]
+  chunked_loss: liger
 before:
+  "2026-09":  # Liger 0.8.3
+    behaviour: {chunked_loss: liger_widening}
   "2026-07":  # TRL 1.7
     defaults: {loss_kernel: plain}
   "2026-02":  # transformers 5.0. Until then each expert was a module, and checkpoints were reentrant

@@ -6,7 +6,6 @@ from moesim.model.kernel_choice import Checkpointing, Kernels
 from moesim.model.tasks import BF16_BYTES
 from moesim.train.plan.fields import Plan
 
-LOSS_CHUNKS = 8
 BEYOND_COMPILE = ("rope", "mla_rope")  # they multiply complex numbers
 FP8_WEIGHT_CAST_BYTES = 6  # read for its largest value, read again, and written in two layouts
 
@@ -22,7 +21,7 @@ def kernels_of(plan: Plan, generation: str) -> Kernels:
         attention="cudnn" if picks_cudnn else plan.attention_kernel,
         experts=experts,
         loss=_loss(plan, unfused),
-        loss_chunks=LOSS_CHUNKS if plan.loss_kernel == "chunked" else 1,
+        chunked_loss=software.chunked_loss if plan.loss_kernel == "chunked" else "",
         permutes=_permutes(plan),
         unfused=unfused,
         compiled=plan.compile,
@@ -49,6 +48,8 @@ def _permutes(plan: Plan) -> Any:
 def _loss(plan: Plan, unfused: tuple[str, ...]) -> Any:
     if plan.loss_kernel == "fused":
         return "upcast" if "upcast" in unfused else "fused"
+    if plan.loss_kernel == "chunked" and plan.software.chunked_loss != "eighths":
+        return "fused"
     return plan.software.compiled_loss if plan.compile else plan.software.plain_loss
 
 

@@ -61,6 +61,7 @@ def adapted(block: Block, shard: Shard, lora: Lora) -> Block:
 def _frozen(op: Operator, shard: Shard, gradients: list[Gemm | GroupedGemm]) -> Operator:
     """Without what it runs and keeps only for its weight's gradient, such as a linear layer's input."""
     frozen = replace(op, weight=(), parameters=0, frozen_bytes=op.parameters * BF16_BYTES)
+    frozen.forward, frozen.backward = _cast_by_rows_only(op.forward), _cast_by_rows_only(op.backward)
     elements = op.saved_bytes / eager.NORM.saved_bytes
     match gradients, op.backward:
         case [Gemm() as gemm, *_], _:
@@ -78,11 +79,21 @@ def _frozen(op: Operator, shard: Shard, gradients: list[Gemm | GroupedGemm]) -> 
     return frozen
 
 
+def _cast_by_rows_only(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+    """Only a weight's gradient needs the FP8 copy by columns, which is one of a fused cast's four bytes."""
+    return tuple(
+        task._replace(bytes=0.75 * task.bytes, row_bytes=0.75 * task.row_bytes, launches=1)
+        if isinstance(task, Memory) and task.casts and not task.eager
+        else task
+        for task in tasks
+    )
+
+
 def _without_head_gradient(operators: tuple[Operator, ...], trained: Block, shard: Shard) -> tuple[Operator, ...]:
     """It is the head's scratch, and a chunked loss's too."""
     heads = (task for op in trained.operators if op.name == "output head" for task in op.weight)
     size = next((task.m * task.n * BF16_BYTES for task in heads if isinstance(task, Gemm)), 0)
-    holders = ("output head", "cross entropy") if shard.kernels.loss_chunks > 1 else ("output head",)
+    holders = ("output head", "cross entropy") if shard.kernels.chunked_loss else ("output head",)
     return tuple(replace(op, scratch_bytes=op.scratch_bytes - size) if op.name in holders else op for op in operators)
 
 

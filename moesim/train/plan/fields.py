@@ -123,7 +123,7 @@ class Plan(Record):
         "grouped", description="Grouped GEMMs; those with the activation and casts fused in; or a loop over experts."
     )
     loss_kernel: Annotated[Literal["plain", "fused", "chunked"], AnyCase] = Field(
-        "fused", description="On FP32 logits; one kernel on BF16 logits; or on an eighth of the logits at a time."
+        "fused", description="On FP32 logits; one kernel on BF16 logits; or on a few tokens' logits at a time."
     )
     permute_fusion: bool = Field(True, description="Tokens are sorted by fused kernels, and not by indexing.")
     unfused: Annotated[tuple[Unfused, ...], BeforeValidator(_names)] = Field(
