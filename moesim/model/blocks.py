@@ -6,7 +6,7 @@ from math import ceil, log2
 
 from moesim.model import eager
 from moesim.model.architecture import Model
-from moesim.model.kernel_choice import Checkpointing
+from moesim.model.kernel_choice import LOSS_CHUNKS, Checkpointing
 from moesim.model.layers.hyper_connections import Streams
 from moesim.model.operators import Operator, Shard, linear, norm, unfused
 from moesim.model.structure import Layer
@@ -131,7 +131,7 @@ def _loss(model: Model, shard: Shard) -> Block:
 
 def _loss_chunks(model: Model, shard: Shard) -> int:
     if not shard.kernels.chunked_loss.startswith("liger"):
-        return 8 if shard.kernels.chunked_loss else 1
+        return LOSS_CHUNKS if shard.kernels.chunked_loss else 1
     least_tokens = ceil(shard.tokens / ceil(model.vocab / model.hidden))
     return ceil(shard.tokens / 2 ** ceil(log2(least_tokens)))
 

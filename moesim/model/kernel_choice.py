@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from moesim.model.eager import MoeStyle
 
+LOSS_CHUNKS = 8
+
 
 class Checkpointing(NamedTuple):
     stops_early: bool = False

@@ -8,9 +8,9 @@ from typing import Any
 
 from moesim.interop.launch.megatron import export_lines, torch_environment, torchrun
 from moesim.model.architecture import Model
+from moesim.model.kernel_choice import LOSS_CHUNKS
 from moesim.model.layout import parse_layout
 from moesim.scenario.scenario import Scenario
-from moesim.train.kernels import LOSS_CHUNKS
 
 _SCHEDULES = {
     "gpipe": "GPipe",
