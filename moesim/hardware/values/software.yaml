@@ -68,10 +68,11 @@ host_link_efficiency: {unit: share of the link's rate, range: [0.05, 1], prior: 
   about: Copies to or from the host while all GPUs of a node make them; pairs often share a switch port}
 cpu_update_gb_per_s: {unit: GB/s a node, range: [5, 2000], prior: 120,
   about: Memory traffic of Adam on a node's CPUs; about four billion parameters a second}
-# DeepSpeed 0.20 on a CPU, with tiny layers and a fake process group: over two gathers and a reduction, stage 3 adds 30
-# times the host time of a linear layer's own seven or eight operators. FSDP gathers a whole block in one call.
-sharded_tensor_operators: {unit: operators, range: [0.001, 500], prior: 0.001, by_scope: {deepspeed: 73},
-  about: Host time for each weight tensor that ZeRO-3 gathers or reduces}
+# Timed on a CPU, with tiny layers and a fake process group. Over two gathers and a reduction, DeepSpeed 0.20 adds 30 times
+# the host time of a linear layer's own seven or eight operators, and PyTorch 2.13's FSDP2 about 3 times.
+sharded_tensor_operators: {unit: operators, range: [0.001, 500], prior: 0.001,
+  by_scope: {deepspeed: 73, transformers: 7, fsdp2: 7, torchtitan: 7, automodel: 7},
+  about: Host time for each weight tensor that ZeRO-3 or FSDP2 gathers or reduces}
 
 runtime_reserve_gib: {unit: GiB, range: [0, 64], prior: 2.5, by_scope: {cpu: 0},
   about: Memory outside the allocator for the CUDA context and NCCL}
