@@ -31,7 +31,7 @@ _HOME = {
     "sweep": "search.sweeps",
     "what_if": "search.what_if",
     "export_launch": "interop.export",
-    "import_launch": "interop.launch",
+    "import_launch": "interop.importing",
     "validate": "accuracy.validate",
     "calibrate": "accuracy.calibrate",
 }

@@ -47,9 +47,13 @@ def export(
 def import_files(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="A Megatron launch script; or `nvidia-smi topo -m` and topology.conf."),
+        typer.Argument(
+            metavar="FILE...",
+            help="A Megatron launch script; configs of DeepSpeed, Accelerate, TRL, Axolotl or LLaMA-Factory; "
+            "or `nvidia-smi topo -m` and topology.conf.",
+        ),
     ],
-    gpus: Annotated[int | None, typer.Option(help="GPUs in the job, if the script does not tell.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="GPUs in the job, if no file tells.")] = None,
     topology: Annotated[str | None, typer.Option(help="The cluster's preset or file, if no file tells.")] = None,
     variables: Annotated[
         list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Fix a shell variable. Repeatable.")
@@ -65,11 +69,11 @@ def import_files(
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn a launch script into a scenario, or a cluster's dumps into a topology file. Nothing is executed."""
+    """Turn a launch script or configs into a scenario, or a cluster's dumps into a topology. Nothing is executed."""
     from moesim.accuracy.nccl_log import is_nccl_log
     from moesim.base.documents import to_comments, to_yaml, wrapped
     from moesim.interop.discover import draft_topology, is_cluster_dump
-    from moesim.interop.launch import import_launch
+    from moesim.interop.importing import import_launch
     from moesim.scenario.overrides import merged, parse_assignments
 
     texts = {path: read_text(path) for path in files}
@@ -90,8 +94,6 @@ def import_files(
         text = to_comments(draft.notes) + to_yaml(draft.document)
         _deliver(text, draft.notes if output else (), output, draft.to_dict() if as_json else None)
         return
-    if len(files) > 1:
-        raise InputError("a scenario comes from one launch script. Give one; the files it sources are read.")
     if malformed := [pair for pair in variables or () if "=" not in pair]:
         raise InputError(f"--var {malformed[0]!r} needs a name and a value, as in --var TP=4.")
     fixed = dict(pair.split("=", 1) for pair in variables or ())
@@ -102,7 +104,7 @@ def import_files(
         words = None if arguments is None else shlex.split(arguments)
     except ValueError:
         raise InputError("--args ends inside a quote or after a backslash. Close it.") from None
-    found = import_launch(files[0], gpus, topology, changes or (), fixed, words, skip_unread)
+    found = import_launch(files, gpus, topology, changes or (), fixed, words, skip_unread)
     notes = [*found.notes, *found.flag_notes()]
     text = to_comments([*(f"WARNING: {warning}" for warning in found.warnings), *notes]) + found.scenario.to_yaml()
     reserve_output(output, overwrite, found.scenario.input_files())

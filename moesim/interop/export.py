@@ -16,6 +16,7 @@ from moesim.interop.launch.megatron import (
     torch_environment,
 )
 from moesim.interop.launch.model_flags import beyond_flags
+from moesim.interop.launch.offload_flags import activation_offload_flags, beyond_offload_flags
 from moesim.interop.launch.torchtitan import (
     beyond_flavors,
     beyond_recipes,
@@ -23,7 +24,7 @@ from moesim.interop.launch.torchtitan import (
     torchtitan_overrides,
     torchtitan_recipe,
 )
-from moesim.model.layout import COUNT_ENDS, EVEN, Layout, format_layout
+from moesim.model.layout import COUNT_ENDS, EVEN, format_layout
 from moesim.results.caveats import caveats_of
 from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
@@ -31,6 +32,7 @@ from moesim.train.plan.support import missing_mechanisms, needs_hybrid_stack
 from moesim.train.step import Step, prepare
 
 EXPORT_FRAMEWORKS = ("megatron", "torchtitan")
+_CONFIGURED_BY_HAND = ("transformers", "deepspeed", "fsdp2")  # too unlike Megatron for it to stand in unasked
 MAX_REASONS = 8
 RANK_CAPACITY_HEADROOM = 1.25
 
@@ -63,7 +65,13 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
     A plan that does not fit in memory is an error, unless `allow_oom` is set.
     """
     own = scenario.plan.framework
-    framework = framework.strip().lower() if framework else own if own in EXPORT_FRAMEWORKS else "megatron"
+    default = own if own in (*EXPORT_FRAMEWORKS, *_CONFIGURED_BY_HAND) else "megatron"
+    framework = (framework or default).strip().lower()
+    if framework in _CONFIGURED_BY_HAND:
+        raise InputError(
+            f"there is no export for {framework}. Copy the plan that `moesim simulate` shows into your trainer's "
+            "files, or move the job with --framework megatron or --framework torchtitan."
+        )
     if framework not in EXPORT_FRAMEWORKS:
         raise InputError(f"there is no export for {framework!r}. {suggest_name(framework, EXPORT_FRAMEWORKS)}")
     if framework != own:
@@ -74,7 +82,7 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
     if framework != "megatron" or layout not in (EVEN, COUNT_ENDS) or needs_hybrid_stack(scenario.model):
         layout = format_layout(step.job.layout)
     resolved = replace(scenario, plan=step.job.plan.model_copy(update={"layout": layout}))
-    if reasons := list(_unsupported(resolved, step.job.layout)):
+    if reasons := list(_unsupported(resolved, step.job)):
         raise InputError(
             f"{framework} cannot run this plan:\n"
             + "".join(f"  - {reason}\n" for reason in reasons)
@@ -93,7 +101,8 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
         recipe = torchtitan_recipe(resolved) + ending
         environment, overrides = torch_environment(resolved), torchtitan_overrides(resolved)
         return ExportedLaunch(framework, recipe, notes, caveats, environment=environment, overrides=overrides)
-    flags, environment = megatron_flags(resolved) | _static_shape_flags(step.job), megatron_environment(resolved)
+    flags = megatron_flags(resolved) | _static_shape_flags(step.job) | activation_offload_flags(step.job)
+    environment = megatron_environment(resolved)
     arguments = [word for name, value in flags.items() for word in as_words(name, value)]
     script = megatron_script(resolved, flags, environment) + ending
     return ExportedLaunch(framework, script, notes, caveats, arguments, environment)
@@ -112,14 +121,15 @@ def _check_model(scenario: Scenario) -> None:
         )
 
 
-def _unsupported(scenario: Scenario, stages: Layout) -> Iterator[str]:
+def _unsupported(scenario: Scenario, job: Job) -> Iterator[str]:
     """What the framework lacks in the release that exports are written for, and what no launch can express."""
     plan = scenario.plan.model_copy(update={"release": "latest"})
     yield from scenario.unsupported(plan)
     if plan.framework == "torchtitan":
         yield from beyond_recipes(scenario)
     else:
-        yield from beyond_scripts(scenario, stages)
+        yield from beyond_scripts(scenario, job.layout)
+        yield from beyond_offload_flags(job)
     if scenario.placement != "contiguous":
         yield f"{plan.framework} has no placement but contiguous"
 
@@ -139,6 +149,12 @@ def _notes(step: Step, resolved: Scenario, own_framework: str) -> Iterator[str]:
         yield f"the scenario names {own_framework}; simulate with --set plan.framework={plan.framework} for this launch"
     if model.experts and step.job.routing.policy == "balanced":
         yield "the launch does not force balanced routing, which would ruin training; a real router runs slower"
+    if plan.packed and plan.framework == "megatron":
+        yield "documents are told apart by the end-of-document token; for chat data, give --sft in place of the masking"
+    if plan.packed and plan.framework == "torchtitan":
+        yield "your recipe's dataloader must pack documents, as torchtitan's own text loaders do"
+    if plan.lora_rank:
+        yield "choose LoRA's alpha and load the base checkpoint in your recipe"
     if plan.framework == "megatron" and "mamba" in model.modules:
         yield "a model names no activation or positions; Nemotron's are --squared-relu --position-embedding-type none"
     if plan.framework == "torchtitan" and plan.cp > 1 and plan.cp_comm == "ring":

@@ -15,10 +15,10 @@ runs:
   offload: [optimizer, activations]
   switches:
     compile: [false]
-    attention_kernel: [cudnn, flash2, flash3, flash4]
+    attention_kernel: [cudnn, flash2, flash3, flash4, eager]
     loss_kernel: [plain, fused]
     master_weights: [true]
-    base_weights: [bf16, fp8]
+    base_weights: [bf16, fp8]  # for LoRA, which Megatron-Bridge and ms-swift add
 # Those of a Megatron-Bridge or NeMo recipe. Megatron-LM's bare flags fuse less, which `moesim import` reads.
 defaults:
   layout: even

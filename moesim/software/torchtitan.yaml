@@ -9,12 +9,14 @@ runs:
   cuda_graphs: [full_iteration]
   rank_orders: [tp-cp-ep-dp-pp]
   uneven_rounds: true
-  offload: [optimizer, parameters]
+  offload: [optimizer, parameters, activations]
   switches:
     attention_kernel: [cudnn, flash2, flash3, flash4, flex, sdpa]
     expert_kernel: [grouped, loop]
     loss_kernel: [plain, chunked]
     permute_fusion: [false]
+    optimizer_precision: [fp32, bf16]
+    base_weights: [bf16, fp32]
 defaults:
   zero: 3
   layout: count-embedding-and-loss

@@ -18,11 +18,18 @@ CHOICES = {
     "grad_precision": ["fp32", "bf16"], "optimizer_precision": ["fp32", "bf16"],
 }  # fmt: skip
 SWITCH_CHOICES = {
-    "attention_kernel": ["cudnn", "flash2", "flash3", "flash4", "flex"], "loss_kernel": ["plain", "fused", "chunked"],
+    "attention_kernel": ["cudnn", "flash2", "flash3", "flash4", "flex", "eager"],
+    "loss_kernel": ["plain", "fused", "chunked"],
     "expert_kernel": ["grouped", "loop"], "permute_fusion": [False, True], "master_weights": [False, True],
     "unfused": ["none", "router", "router+activation+rope+mla_rope", "upcast+rope", "router+mla_rope"],
     "fp8_param_gather": [False, True], "cpu_binding": [False, True],
     "layout": ["auto", "even", "count-embedding-and-loss"],
+}  # fmt: skip
+FINE_TUNING = {
+    "optimizer": ["adam", "muon"], "optimizer_precision": ["fp32", "bf16", "int8"], "packed": [True],
+    "offload": ["optimizer", "activations", "parameters", "optimizer+activations"], "offload_share": [0.25, 1],
+    "activation_offload_share": [0.1, 0.5, 1], "mean_document_len": [300], "lora_rank": [4, 16],
+    "lora_targets": ["attention", "all-linear", "with-experts"], "base_weights": ["bf16", "fp32"],
 }  # fmt: skip
 DEGREES = ("tp", "pp", "ep")
 
@@ -31,13 +38,17 @@ DEGREES = ("tp", "pp", "ep")
 def exports():
     """Seeded random scenarios that a framework accepts, each with its export."""
 
-    def draw(framework, models, count, routings=("balanced",)):
+    def draw(framework, models, count, routings=("balanced",), fine_tuning=()):
+        """Each plan takes the next of the fields in `fine_tuning`, and some other fields of that kind."""
         rng, h100 = random.Random(0), moesim.load_topology("h100")
         for turn in range(count):
             model = moesim.load_model(models[turn % len(models)])
             for _ in range(200_000):
                 plan = {field: rng.choice(CHOICES[field]) for field in (*DEGREES, *rng.sample(list(CHOICES), 7))}
                 plan |= {field: rng.choice(SWITCH_CHOICES[field]) for field in rng.sample(list(SWITCH_CHOICES), 4)}
+                if fine_tuning:
+                    fields = (fine_tuning[turn % len(fine_tuning)], *rng.sample(list(FINE_TUNING), 3))
+                    plan |= {field: rng.choice(FINE_TUNING[field]) for field in fields}
                 plan |= {"global_batch": 256, "seq_len": 1024, "framework": framework}
                 document = {"model": model, "topology": "h100", "gpus": 32, "plan": plan}
                 try:

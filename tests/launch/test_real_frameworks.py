@@ -18,6 +18,12 @@ from moesim.interop.launch.torchtitan import needs_flex
 from moesim.train.step import prepare
 
 PLANS = int(os.environ.get("MOESIM_EXPORT_PLANS", "40"))
+FLAVORS = {
+    "qwen3-30b-a3b": ("qwen3", "30B-A3B"),
+    "deepseek-v2-lite": ("deepseek_v3", "16B"),
+    "gpt-oss-20b": ("gpt_oss", "20b"),
+    "deepseek-v4-flash": ("deepseek_v4", "deepseek_v4_flash"),
+}
 PIPELINE = {"framework": "torchtitan", "global_batch": 64, "pp": 2, "tp": 1}
 
 
@@ -80,7 +86,7 @@ def test_megatron_accepts_the_arguments(exports, megatron, monkeypatch):
         if config.cross_entropy_loss_fusion:
             assert (config.cross_entropy_fusion_impl == "native") == ("upcast" in plan.unfused)
         attention = f"{config.attention_backend.name}{config.flash_attention_version or ''}"
-        assert attention == plan.attention_kernel.replace("cudnn", "fused")
+        assert attention == plan.attention_kernel.replace("cudnn", "fused").replace("eager", "unfused")
     assert not errors, "\n".join(f"{why}: {plan}" for why, plan in errors.items())
 
 
@@ -153,7 +159,8 @@ def import_on_released_torch(name, monkeypatch):
     return importlib.import_module(name)
 
 
-def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
+@pytest.fixture
+def recipes(monkeypatch):
     pytest.importorskip("torchtitan")
     # Linear attention's kernels, which none of these models uses, need a newer attn-gym.
     unused = type("Unused", (), {"Config": type("Config", (), {})})
@@ -161,23 +168,24 @@ def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
         module = ModuleType(f"torchtitan.models.common.attention.{file}")
         setattr(module, name, unused)
         monkeypatch.setitem(sys.modules, module.__name__, module)
-    recipes = import_on_released_torch("torchtitan_recipes.models.deepseek_v3", monkeypatch)
+    return import_on_released_torch("torchtitan_recipes.models.deepseek_v3", monkeypatch)
+
+
+def with_plan(recipes, scenario, launch):
+    family, flavor = FLAVORS[scenario.model.name]
+    build = importlib.import_module(f"torchtitan.models.{family}").build_model_config
+    module, recipe = {}, recipes.deepseek_v3_671b()
+    recipe.dataloader.max_num_documents = 32
+    exec(launch.text, module)
+    return module["with_plan"](recipe, partial(build, flavor))
+
+
+def test_torchtitan_accepts_the_overrides(exports, recipes):
     from torchtitan.components.loss import ChunkedLossWrapper
     from torchtitan.models.common.attention import VarlenInnerAttention
 
-    flavors = {
-        "qwen3-30b-a3b": ("qwen3", "30B-A3B"),
-        "deepseek-v2-lite": ("deepseek_v3", "16B"),
-        "gpt-oss-20b": ("gpt_oss", "20b"),
-        "deepseek-v4-flash": ("deepseek_v4", "deepseek_v4_flash"),
-    }
-    for scenario, launch in exports("torchtitan", list(flavors), PLANS):
-        family, flavor = flavors[scenario.model.name]
-        build = importlib.import_module(f"torchtitan.models.{family}").build_model_config
-        module, recipe = {}, recipes.deepseek_v3_671b()
-        recipe.dataloader.max_num_documents = 32
-        exec(launch.text, module)
-        config = module["with_plan"](recipe, partial(build, flavor))
+    for scenario, launch in exports("torchtitan", list(FLAVORS), PLANS):
+        config = with_plan(recipes, scenario, launch)
         mesh = config.parallelism
         mesh.__post_init__()
         dp = mesh.data_parallel_replicate_degree * mesh.data_parallel_shard_degree
@@ -201,3 +209,55 @@ def test_torchtitan_accepts_the_overrides(exports, monkeypatch):
         backends = {tuple(name[0] for name in attention.sdpa_backends) for _, attention, *_ in varlen}
         expected = {"sdpa": {("C", "F")}, "cudnn": {("C",)}, "flash3": {("F",)}, "flex": set()}
         assert backends == expected["flex" if needs_flex(replace(scenario, plan=plan)) else plan.attention_kernel]
+
+
+def test_megatron_accepts_muon_offload_and_packing(exports, megatron, monkeypatch):
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.training import argument_utils
+
+    optimizers = ModuleType("transformer_engine.pytorch.optimizers")  # only its signature is looked at
+    optimizers.FusedAdam = lambda master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: None
+    monkeypatch.setitem(sys.modules, optimizers.__name__, optimizers)
+    parser = megatron.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+    models, errors = ["deepseek-v2-lite", "qwen3-30b-a3b", "gpt-oss-20b"], {}
+    fields = ("offload", "optimizer", "offload", "optimizer_precision", "packed")
+    for scenario, launch in exports("megatron", models, PLANS, ["balanced", "capacity-1.0-padded"], fields):
+        for name, value in launch.environment.items():
+            monkeypatch.setenv(name, value)
+        args, plan = parser.parse_args([*launch.arguments, "--mock-data"]), prepare(scenario).job.plan
+        args.rank, args.world_size, args.moe_permute_fusion, args.apply_rope_fusion = 0, scenario.gpus, False, False
+        try:
+            config = argument_utils.core_transformer_config_from_args(megatron.validate_args(args))
+            optimizer = argument_utils._default_config_from_args(OptimizerConfig, args)
+            optimizer.validate()
+            ddp = argument_utils.get_megatron_ddp_config(args, use_torch_fsdp2=False)
+            optimizer.validate_run(ddp_config=ddp, use_torch_fsdp2=False, ckpt_format=args.ckpt_format)
+        except (AssertionError, ValueError) as error:
+            errors[str(error)] = scenario.plan.given()
+            continue
+        assert (optimizer.optimizer, args.dataloader_inter_document_masking) == (plan.optimizer, plan.packed)
+        assert optimizer.optimizer_cpu_offload * optimizer.optimizer_offload_fraction == plan.host_share
+        assert (config.fine_grained_activation_offloading or config.cpu_offloading) == ("activations" in plan.offload)
+        assert optimizer.exp_avg_sq_dtype == plan.optimizer_precision.replace("int8", "fp8")
+    assert not errors, "\n".join(f"{why}: {plan}" for why, plan in errors.items())
+
+
+def test_torchtitan_offloads_and_adapts_what_was_priced(exports, recipes):
+    import torch
+    from torchtitan.models.common.linear import GroupedLinear, Linear
+
+    for scenario, launch in exports("torchtitan", list(FLAVORS)[:3], PLANS // 2, fine_tuning=("lora_rank", "offload")):
+        config, plan = with_plan(recipes, scenario, launch), prepare(scenario).job.plan
+        assert config.parallelism.fsdp_enable_cpu_offloading == ("parameters" in plan.offload)
+        assert ("dp_shard" in config.debug.distinct_seed_mesh_axes) == ("parameters" in plan.offload)
+        remat = config.activation_remat
+        assert bool(remat and remat.offloads_activations) == ("activations" in plan.offload)
+        adapted = [
+            each for kind in (Linear, GroupedLinear) for _, each, *_ in config.model.traverse(kind.Config)
+            if hasattr(each, "rank")
+        ]  # fmt: skip
+        assert bool(adapted) == bool(plan.lora_rank)
+        if plan.lora_rank:
+            with torch.device("meta"):
+                trained = sum(p.numel() for each in adapted for p in each.build().parameters() if p.requires_grad)
+            assert trained == moesim.simulate(scenario).trainable_parameters

@@ -73,10 +73,10 @@ def test_real_flags_are_never_taken_for_misspellings():
 
 def test_unmodelled_flags_are_sorted_by_effect():
     found = imported(
-        "--lr 1 --optimizer-cpu-offload --no-rope-fusion --fp32-residual-connection --hidden-dropout 0.0 --our-own-flag"
+        "--lr 1 --optimizer sgd --no-rope-fusion --fp32-residual-connection --hidden-dropout 0.0 --our-own-flag"
     )
     assert [note.partition(": ")[2] for note in found.flag_notes()] == [
-        "--optimizer-cpu-offload --fp32-residual-connection",
+        "--optimizer --fp32-residual-connection",
         "--our-own-flag",
         "--lr",
     ]

@@ -47,6 +47,7 @@ def plan_of(scenario):
         (f"{FUSER} {MXFP8}", "expert_kernel", "fused"),
         (FUSER, "expert_kernel", "grouped"),
         (f"--use-transformer-engine-op-fuser {MXFP8}", "expert_kernel", "grouped"),
+        ("--attention-backend unfused", "attention_kernel", "eager"),
         ("--use-flash-attn", "attention_kernel", "cudnn"),
         ("--use-flash-attn --transformer-impl local", "attention_kernel", "flash2"),
         ("--attention-backend flash --flash-attention-version 4", "attention_kernel", "flash4"),

@@ -14,10 +14,11 @@ from moesim.base.errors import InputError
 from moesim.base.files import read_text
 from moesim.base.schema import Count, Record, field_name, parse
 from moesim.hardware.topology import MAX_GPUS, TopologySource
-from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_FLAGS, Arguments
+from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, Arguments
 from moesim.interop.launch.launcher import Allocation, allocation_of, binds_ranks
 from moesim.interop.launch.model_flags import matching_preset, read_model
-from moesim.interop.launch.plan_flags import companion_flags, read_plan
+from moesim.interop.launch.offload_flags import offloads_activations, read_activation_offload
+from moesim.interop.launch.plan_flags import companion_flags, read_capacity, read_plan
 from moesim.interop.launch.questions import require_answers
 from moesim.interop.launch.script import MAX_SCRIPT_BYTES, Launch, Script
 from moesim.interop.launch.spelling import harmless_flags, megatron_flag_names
@@ -26,12 +27,15 @@ from moesim.model.architecture import Model
 from moesim.model.load import load_model
 from moesim.scenario.overrides import apply_changes, parse_assignments
 from moesim.scenario.scenario import Scenario, load
+from moesim.train.job import Job
 from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.fields import Plan
 
 _REMARK = re.compile(r"^[ \t]*# moesim: (\{.*)$", re.MULTILINE)
+DOCUMENT_FIELDS = ("mean_document_len", "document_lens")
 _UNFUSED_ATTENTION = (
-    "the script runs attention without a fused kernel, which moesim cannot cost. The scenario has one, so it is too "
-    "fast and too small, the more so the longer the sequence"
+    "the script runs attention without a fused kernel. It is priced as PyTorch's eager attention, which makes more "
+    "passes over the scores than Megatron's, so the real step may be somewhat faster and smaller"
 )
 _NO_PRECISION = (
     "the script has neither --bf16 nor --fp16, so Megatron would train in FP32, which moesim cannot cost. The scenario "
@@ -47,6 +51,7 @@ class Remark(Record):
     model: dict[str, Any] = Field({}, description="Fields that Megatron lacks.")
     parts_per_layer: list[Count] = Field([], description="Megatron makes a layer of each part of a hybrid.")
     routing: dict[str, Any] = Field({}, description="Without the capacity, which has flags.")
+    documents: dict[str, Any] = Field({}, description="The plan's fields on the lengths of packed documents.")
     release: str = "latest"
     train_tokens: float | None = None
 
@@ -139,6 +144,8 @@ def parse_launch(
     plan |= read_switches(arguments, launch.environment, model, plan, notes)
     plan["cpu_binding"] = binds_ranks(launch.launcher)
     plan |= {} if remark.release == "latest" else {"release": remark.release}
+    if plan.get("packed"):
+        plan |= {name: remark.documents[name] for name in DOCUMENT_FIELDS if name in remark.documents}
     document = {"model": written, "topology": None, "gpus": gpus, "plan": plan}
     if model.experts:
         document["routing"] = _routing(arguments, remark) or "natural"
@@ -146,6 +153,9 @@ def parse_launch(
         document["train_tokens"] = remark.train_tokens
     scenario = load(apply_changes(document, {"topology": topology}), changes)
     complete = complete_plan(scenario.plan, scenario.model, scenario.topology, scenario.gpus)
+    if offloads_activations(arguments):
+        plan |= read_activation_offload(arguments, Job(scenario, complete), notes)
+        scenario = load(apply_changes(document, {"topology": topology}), changes)
 
     unmodelled = arguments.unused(ASSUMED | ASSUMED_WITH_EXPERTS | companion_flags(complete, model))
     warnings: tuple[str, ...] = () if arguments.names("bf16") or arguments.names("fp16") else (_NO_PRECISION,)
@@ -169,13 +179,21 @@ def _model(fields: dict[str, Any], changes: Mapping[str, Any], notes: list[str])
 
 def _routing(arguments: Arguments, remark: Remark) -> dict[str, Any]:
     routing = {"policy": "balanced"} if arguments.has("moe-router-force-load-balancing") else remark.routing
-    capacity = arguments.fields(ROUTING_FLAGS)
-    return routing | (capacity if capacity.get("capacity_factor", -1) >= 0 else {})  # Megatron's none is negative
+    return routing | read_capacity(arguments)
+
+
+def document_notes(plan: Plan) -> Iterable[str]:
+    if plan.packed and not (plan.mean_document_len or plan.document_lens):
+        yield (
+            "only the data tell how long the packed documents are, and longer ones take more time in attention. Set "
+            "plan.mean_document_len or plan.document_lens"
+        )
 
 
 def _launch_notes(launch: Launch, allocation: Allocation, scenario: Scenario) -> Iterable[str]:
     per_node = scenario.topology.gpus_per_node
     if allocation.gpus_per_node not in (None, per_node, scenario.gpus):
         yield f"the script starts {allocation.gpus_per_node} ranks a node, but the topology has {per_node} GPUs a node"
+    yield from document_notes(scenario.plan)
     if scenario.plan.a2a_overlap and launch.environment["CUDA_DEVICE_MAX_CONNECTIONS"] == "1":
         yield "CUDA_DEVICE_MAX_CONNECTIONS=1 holds back the all-to-all overlap that moesim prices; raise it to 32"

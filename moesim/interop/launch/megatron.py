@@ -7,7 +7,7 @@ from typing import Any
 from moesim.base.errors import InputError
 from moesim.hardware.topology import Topology, load_topology, topology_presets
 from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, ROUTING_FLAGS, Flags, as_words, write_flags
-from moesim.interop.launch.importing import Remark
+from moesim.interop.launch.importing import DOCUMENT_FIELDS, Remark
 from moesim.interop.launch.model_flags import model_flags, parts_per_layer
 from moesim.interop.launch.plan_flags import companion_flags, plan_flags
 from moesim.interop.launch.switch_flags import switch_flags
@@ -31,8 +31,12 @@ def megatron_flags(scenario: Scenario) -> Flags:
 
 
 def beyond_scripts(scenario: Scenario, stages: Layout) -> Iterator[str]:
-    """What Megatron 0.21 asks of the plan of some models."""
+    """What no script of Megatron 0.21 can say, and what it asks of the plan of some models."""
     model, plan = scenario.model, scenario.plan
+    if plan.lora_rank:
+        yield "Megatron-LM has no flags for LoRA: launch from Megatron-Bridge or ms-swift, or set lora_rank to 0"
+    if plan.packed and {"on", "attn", "full_iteration"}.intersection(plan.cuda_graphs):
+        yield "megatron graphs packed attention only under its packing scheduler, so cuda_graphs must leave out attn"
     if needs_hybrid_stack(model) and "m" in "".join(stages[:-1]):
         yield "megatron needs a hybrid's MTP layers in its last stage"
     if any(part.kind == "sparse_mla" for part in model.used_parts) and "mla_rope" not in plan.unfused:
@@ -48,6 +52,8 @@ def megatron_environment(scenario: Scenario) -> dict[str, str]:
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1" if one_queue else "32"}
     if plan.expert_kernel == "fused" and scenario.model.experts:
         environment["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = "1"  # older releases of Transformer Engine ask for it
+    if "activations" in plan.offload:
+        environment["NVTE_CPU_OFFLOAD_V1"] = "1"  # or Transformer Engine would offload weights as well
     return environment | torch_environment(scenario)
 
 
@@ -107,6 +113,7 @@ def _remark(scenario: Scenario) -> Remark:
         model=model.model_dump(include=chunked),
         parts_per_layer=parts_per_layer(model),
         routing={field: value for field, value in scenario.routing.given().items() if field not in capacity},
+        documents={name: value for name, value in scenario.plan.given().items() if name in DOCUMENT_FIELDS},
         release=scenario.plan.release,
         train_tokens=scenario.train_tokens if "train_tokens" in scenario.document else None,
     )

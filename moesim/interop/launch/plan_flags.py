@@ -7,6 +7,7 @@ from moesim.interop.launch.flags import (
     EXPERT_PLAN_FLAGS,
     FP8_RECIPES,
     PLAN_FLAGS,
+    ROUTING_FLAGS,
     SHARDING_STRATEGIES,
     Arguments,
     Flags,
@@ -19,6 +20,10 @@ from moesim.model.layout import COUNT_ENDS, EVEN, Layout, even_layout, format_la
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.rank_order import USUAL_ORDER
 from moesim.train.plan.support import graph_scopes, needs_hybrid_stack
+
+_MOMENT_DTYPES = {"bf16": "bf16", "int8": "fp8"}
+_MOMENTS = {"fp32": "fp32", "bf16": "bf16", "fp16": "bf16", "fp8": "int8"}  # the widest first
+_MUONS = ("muon", "dist_muon")
 
 
 def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags:
@@ -44,7 +49,10 @@ def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags
         flags["moe-flex-dispatcher-num-sms"] = plan.dispatcher_sms
     if plan.precision != "bf16":
         flags |= {"fp8-format": "hybrid" if plan.precision == "fp8" else "e4m3"}
-        flags |= {"fp8-recipe": FP8_RECIPES[plan.precision]}
+        # The one recipe whose FP8 weights an offloaded optimizer can update.
+        flags |= {"fp8-recipe": "delayed" if plan.host_share and plan.gathers_fp8 else FP8_RECIPES[plan.precision]}
+    if plan.packed:
+        flags["dataloader-inter-document-masking"] = True
     if plan.recompute == ("full",):
         flags |= {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
     elif plan.recompute:
@@ -82,8 +90,13 @@ def _state_flags(plan: Plan, gpus: int) -> Flags:
         flags["num-distributed-optimizer-instances"] = plan.dp(gpus) * plan.cp // plan.fsdp
     if plan.grad_precision == "bf16":
         flags["grad-reduce-in-bf16"] = True
-    if plan.optimizer_precision == "bf16":
-        flags |= {"use-precision-aware-optimizer": True, "exp-avg-dtype": "bf16", "exp-avg-sq-dtype": "bf16"}
+    if dtype := _MOMENT_DTYPES.get(plan.optimizer_precision):
+        flags |= {"use-precision-aware-optimizer": True, "exp-avg-dtype": dtype, "exp-avg-sq-dtype": dtype}
+    if plan.optimizer == "muon":
+        flags["optimizer"] = "muon"
+    if plan.host_share:
+        flags |= {"use-precision-aware-optimizer": True, "optimizer-cpu-offload": True}
+        flags["optimizer-offload-fraction"] = plan.host_share
     return flags
 
 
@@ -105,6 +118,8 @@ def companion_flags(plan: Plan, model: Model) -> Flags:
         flags["moe-router-padding-for-quantization"] = True
     if plan.zero >= 2:
         flags["ckpt-format"] = "fsdp_dtensor"
+    if plan.host_share:
+        flags["overlap-cpu-optimizer-d2h-h2d"] = True
     if plan.cuda_graphs:
         flags["te-rng-tracker"] = True
     if plan.cuda_graphs == ("full_iteration",):
@@ -165,7 +180,22 @@ def read_plan(
     if stages:
         vp = max(len(stages) // plan["pp"], 1)
         plan |= {"vp": vp, "schedule": "interleaved" if vp > 1 else "1f1b", "layout": _layout_name(stages, model)}
-    return plan | _read_state(arguments, plan, gpus, notes)
+    return (
+        plan | _read_state(arguments, plan, gpus, notes) | _read_optimizer(arguments, notes) | _read_packing(arguments)
+    )
+
+
+def read_capacity(arguments: Arguments) -> dict[str, Any]:
+    """Routing fields. Megatron's way to give no capacity is a negative one."""
+    capacity = arguments.fields(ROUTING_FLAGS)
+    return capacity if capacity.get("capacity_factor", -1) >= 0 else {}
+
+
+def _read_packing(arguments: Arguments) -> dict[str, Any]:
+    """--reset-attention-mask is not packing: fused kernels take no mask, and compute every score."""
+    scheduled = arguments.get("sequence-packing-scheduler")
+    varlen = arguments.has("use-varlen-dataset") and not arguments.has("varlen-sbhd-validation")
+    return {"packed": True} if arguments.has("sft", "dataloader-inter-document-masking") or scheduled or varlen else {}
 
 
 def _read_dispatcher(arguments: Arguments, overlaps: bool, notes: list[str]) -> dict[str, Any]:
@@ -219,6 +249,8 @@ def _read_graphs(arguments: Arguments) -> list[str]:
 
 def _read_state(arguments: Arguments, plan: dict[str, Any], gpus: int, notes: list[str]) -> dict[str, Any]:
     state: dict[str, Any] = {"zero": int(arguments.has("use-distributed-optimizer"))}
+    if arguments.peek("optimizer") == "dist_muon":
+        state["zero"] = 1
     if arguments.has("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2"):
         strategy = arguments.choice("data-parallel-sharding-strategy", SHARDING_STRATEGIES, SHARDING_STRATEGIES[3])
         state["zero"] = SHARDING_STRATEGIES.index(strategy)
@@ -231,12 +263,22 @@ def _read_state(arguments: Arguments, plan: dict[str, Any], gpus: int, notes: li
     arguments.has("accumulate-allreduce-grads-in-fp32")  # the default
     if arguments.has("grad-reduce-in-bf16") | (arguments.get("main-grads-dtype") == "bf16"):
         state["grad_precision"] = "bf16"
-    if arguments.has("use-precision-aware-optimizer"):
-        moments = {arguments.get(name, str, "fp32") for name in ("exp-avg-dtype", "exp-avg-sq-dtype")}
-        state["optimizer_precision"] = "fp32" if "fp32" in moments else "bf16"
-        if moments not in ({"fp32"}, {"bf16"}, {"fp16"}):
-            notes.append(f"Adam's moments are both priced as {state['optimizer_precision']}")
     return state
+
+
+def _read_optimizer(arguments: Arguments, notes: list[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if arguments.peek("optimizer") in ("adam", *_MUONS) and arguments.get("optimizer") in _MUONS:
+        fields["optimizer"] = "muon"
+    if arguments.has("optimizer-cpu-offload") and (share := arguments.get("optimizer-offload-fraction", float, 1.0)):
+        fields |= {"offload": ["optimizer"]} | ({} if share == 1 else {"offload_share": share})
+    if arguments.has("use-precision-aware-optimizer"):
+        moments = {_MOMENTS[arguments.choice(name, _MOMENTS, "fp32")] for name in ("exp-avg-dtype", "exp-avg-sq-dtype")}
+        fields["optimizer_precision"] = "fp32" if "offload" in fields else min(moments, key=[*_MOMENTS.values()].index)
+        if moments != {fields["optimizer_precision"]}:
+            why = ", as an offloaded optimizer keeps them" if "offload" in fields else ""
+            notes.append(f"Adam's moments are both priced as {fields['optimizer_precision']}{why}")
+    return fields
 
 
 def _read_stages(arguments: Arguments, model: Model, pp: int) -> Layout:

@@ -17,8 +17,8 @@ _NEED_GROUPED_GEMM = ("use-transformer-engine-op-fuser", "moe-use-grouped-tensor
 
 def switch_flags(plan: Plan, model: Model) -> Flags:
     """Of a completed plan that Megatron supports."""
-    flags: Flags = {"attention-backend": "fused"}
-    if plan.attention_kernel != "cudnn":
+    flags: Flags = {"attention-backend": "unfused" if plan.attention_kernel == "eager" else "fused"}
+    if plan.attention_kernel.startswith("flash"):
         flags = {"attention-backend": "flash", "flash-attention-version": plan.attention_kernel.removeprefix("flash")}
     if plan.loss_kernel == "fused":
         flags["cross-entropy-loss-fusion"] = True
@@ -108,6 +108,8 @@ def attention_is_unfused(arguments: Arguments, environment: Mapping[str, str]) -
 def _read_attention(arguments: Arguments, environment: Mapping[str, str], notes: list[str]) -> dict[str, Any]:
     """Left open, the kernel is Transformer Engine's own choice for the GPU."""
     backend = _backend(arguments, environment)
+    if attention_is_unfused(arguments, environment):
+        return {"attention_kernel": "eager"}
     if backend != "flash":
         return {"attention_kernel": "cudnn"} if backend == "fused" else {}
     if not arguments.names("flash-attention-version"):

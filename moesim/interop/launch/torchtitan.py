@@ -11,6 +11,7 @@ from moesim.model.architecture import Model
 from moesim.model.kernel_choice import LOSS_CHUNKS
 from moesim.model.layout import parse_layout
 from moesim.scenario.scenario import Scenario
+from moesim.train.plan.fields import Plan
 
 _SCHEDULES = {
     "gpipe": "GPipe",
@@ -52,9 +53,10 @@ def with_plan(config, build_model):
 def torchtitan_overrides(scenario: Scenario) -> dict[str, Any]:
     """Config fields by their dotted names, for a complete plan whose layout is spelled out."""
     plan, gpus = scenario.plan, scenario.gpus
+    shards, seeds = plan.fsdp or 1, {}
     parallelism: dict[str, Any] = {
-        "data_parallel_replicate_degree": plan.dp(gpus) * plan.cp // plan.fsdp,
-        "data_parallel_shard_degree": plan.fsdp // plan.cp,  # torchtitan shards over CP ranks as well
+        "data_parallel_replicate_degree": plan.dp(gpus) * plan.cp // shards,
+        "data_parallel_shard_degree": shards // plan.cp,  # torchtitan shards over CP ranks as well
         "fsdp_reshard_after_forward": "always" if plan.fsdp_reshard else "never",
         "fsdp_defer_gradient_reduction": not plan.fsdp_reshard,
         "tensor_parallel_degree": plan.tp,
@@ -70,13 +72,20 @@ def torchtitan_overrides(scenario: Scenario) -> dict[str, Any]:
             "pipeline_parallel_layers_per_stage": None,
             "pipeline_parallel_module_fqns_per_model_part": _modules(plan.layout, scenario.model),
         }
-    return {f"parallelism.{name}": value for name, value in parallelism.items()} | {
-        "training.num_tokens_per_microbatch_per_dp_rank": plan.micro_batch * plan.seq_len,
-        "training.num_tokens_per_train_step": plan.global_batch * plan.seq_len,
-        "training.disable_accelerator_graphs": not plan.cuda_graphs,
-        "precision.dtype": _DTYPES["fp32" if plan.master_weights else "bf16"],
-        "precision.reduce_dtype": _DTYPES[plan.grad_precision],
-    }
+    if "parameters" in plan.offload:
+        parallelism["fsdp_enable_cpu_offloading"] = True
+        seeds["debug.distinct_seed_mesh_axes"] = ["pp", "dp_shard"]  # shards are then initialised on the CPU
+    return (
+        {f"parallelism.{name}": value for name, value in parallelism.items()}
+        | seeds
+        | {
+            "training.num_tokens_per_microbatch_per_dp_rank": plan.micro_batch * plan.seq_len,
+            "training.num_tokens_per_train_step": plan.global_batch * plan.seq_len,
+            "training.disable_accelerator_graphs": not plan.cuda_graphs,
+            "precision.dtype": _DTYPES["fp32" if plan.master_weights else "bf16"],
+            "precision.reduce_dtype": _DTYPES[plan.grad_precision],
+        }
+    )
 
 
 def needs_flex(scenario: Scenario) -> bool:
@@ -119,6 +128,15 @@ def beyond_recipes(scenario: Scenario) -> Iterator[str]:
     plan, flash = scenario.plan, _FLASH_OF_GENERATION.get(scenario.topology.generation, "flash2")
     if plan.cp > 1 and _mixers(scenario.model) & {"gdn", "kda"}:
         yield "the recipe has no context parallelism for linear attention, so cp must be 1"
+    if plan.optimizer == "muon":
+        yield "torchtitan's DistMuon needs a layout for each matrix: export with optimizer: adam, and add it by hand"
+    if "activations" in plan.offload and plan.activation_offload_share < 1:
+        yield "the recipe offloads all that a layer keeps, so activation_offload_share must be 1"
+    if plan.lora_rank and (plan.base_weights == "fp32") != plan.master_weights:
+        yield (
+            "torchtitan keeps frozen weights and adapters in one precision: set base_weights to fp32, or else to bf16 "
+            "with master_weights: false and optimizer_precision: bf16"
+        )
     if plan.compile:
         yield "torchtitan 0.5 has compile only in its experimental graph trainer; its recipes compile single functions"
     if needs_flex(scenario):
@@ -160,11 +178,10 @@ def torchtitan_recipe(scenario: Scenario) -> str:
         code.lines.append(f"config.{name} = " + (f"(\n{indent(text, '    ')}\n)" if "\n" in text else text))
     model, compressed = scenario.model, "compressed_attention" in _mixers(scenario.model)
     mtp = f", {'n' if compressed else 'num'}_mtp_layers={model.mtp_layers}" if model.mtp_layers else ""
-    remat = f"{code.name('distributed.activation_remat', _RECOMPUTE[plan.recompute[0]])}()" if plan.recompute else None
     flex = plan.attention_kernel == "flex" or needs_flex(scenario)
     backend = "" if compressed else f", attn_backend={'flex' if flex else 'varlen'!r}"
     code.lines += [
-        f"config.activation_remat = {remat}",
+        f"config.activation_remat = {_remat(code, plan)}",
         "for optimizer in config.optim.optimizer.optimizers:",
         f"    optimizer.moment_dtype = {_MOMENT_DTYPES[plan.optimizer_precision]!r}",
         f"config.model = build_model(seq_len={plan.seq_len}, parallelism=config.parallelism{mtp}{backend})",
@@ -187,6 +204,8 @@ def torchtitan_recipe(scenario: Scenario) -> str:
         code.transform("MXFP8LinearTransform", "fqns=['attention', 'shared_experts', 'feed_forward.w']")
         if scenario.model.experts:
             code.transform("MXFP8GroupedLinearTransform")
+    if plan.lora_rank:
+        _lora(code, plan)
     code.lines.append(f"return {code.name('config.transform', 'apply_transforms')}(config, transforms)")
     command = f"{torchrun(scenario)} -m torchtitan.train --module MODULE --config RECIPE"
     launch = "\n".join([*export_lines(torch_environment(scenario)), command])
@@ -195,6 +214,28 @@ def torchtitan_recipe(scenario: Scenario) -> str:
         imports="\n".join(sorted(code.imports)),
         body=indent("\n".join(code.lines), "    "),
     )
+
+
+def _remat(code: _Code, plan: Plan) -> str:
+    """Only a policy can offload, so without recomputation it is one that saves everything."""
+    offload = "offload_block_input=True, offload_regions=['*']" if "activations" in plan.offload else ""
+    if plan.recompute:
+        return f"{code.name('distributed.activation_remat', _RECOMPUTE[plan.recompute[0]])}({offload})"
+    if offload:
+        return f"{code.name('distributed.activation_remat', 'ActivationRematConfig')}(save_regions=['*'], {offload})"
+    return "None"
+
+
+def _lora(code: _Code, plan: Plan) -> None:
+    """Each family has its own names for projections, so the recipe finds them by class."""
+    kinds = ["Linear", "GroupedLinear"] if plan.lora_targets == "with-experts" else ["Linear"]
+    classes = ", ".join(f"{code.name('models.common.linear', kind)}.Config" for kind in kinds)
+    wanted = "'.attention.' in name" if plan.lora_targets == "attention" else "'layers.' in name"
+    code.lines += [
+        f"linear = [name for kind in [{classes}] for name, *_ in config.model.traverse(kind)]",
+        f"targets = [name for name in linear if {wanted} and '.router.' not in name]",
+    ]
+    code.transform("LoRATransform", f"rank={plan.lora_rank}, target_modules=targets")
 
 
 def _kernels(code: _Code, scenario: Scenario, flex: bool) -> None:

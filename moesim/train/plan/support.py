@@ -11,6 +11,7 @@ from moesim.train.plan.fields import Plan
 
 Rules = Callable[[Plan, Model, int, bool], Iterator[str]]
 FUSED_EXPERT_TILE = 64
+GROUPED_RANK_STEP = 8
 
 
 def unsupported(plan: Plan, model: Model, gpus: int, drops_tokens: bool = False, pads: bool | None = None) -> list[str]:
@@ -19,7 +20,7 @@ def unsupported(plan: Plan, model: Model, gpus: int, drops_tokens: bool = False,
     `pads` is the routing's `pad_to_capacity`. Without it, the rules of padding are not asked.
     """
     name = plan.framework
-    reasons = [f"{name} has no {missing}" for missing in _missing(FRAMEWORKS[name].runs, plan, drops_tokens)]
+    reasons = [f"{name} has no {missing}" for missing in _missing(FRAMEWORKS[name].runs, plan, gpus, drops_tokens)]
     if name in _RULES:
         reasons += [f"{name} {rule}" for rule in _RULES[name](plan, model, gpus, drops_tokens)]
     if name == "megatron" and drops_tokens and pads is not None:
@@ -55,14 +56,14 @@ def can_overlap_all_to_all(framework: str, model: Model) -> bool:
     return FRAMEWORKS[framework].runs.a2a_overlap and not (framework == "megatron" and needs_hybrid_stack(model))
 
 
-def _missing(has: Features, plan: Plan, drops_tokens: bool) -> Iterator[str]:
+def _missing(has: Features, plan: Plan, gpus: int, drops_tokens: bool) -> Iterator[str]:
     if plan.schedule not in has.schedules:
         yield f"{plan.schedule} schedule"
     if plan.dispatcher not in has.dispatchers:
         yield f"{plan.dispatcher} dispatcher"
     if plan.precision not in has.precisions:
         yield f"{plan.precision} precision"
-    if plan.zero not in has.zero_stages:
+    if plan.zero not in has.zero_stages and plan.dp(gpus) * plan.cp > 1:
         yield ("unsharded optimizer", "sharding of the optimizer alone", "sharding of gradients", "FSDP")[plan.zero]
     yield from (f"{module} recomputation" for module in plan.recompute if module not in has.recompute)
     yield from (f"cuda_graphs: {scope}" for scope in plan.cuda_graphs if scope not in has.cuda_graphs)
@@ -112,8 +113,8 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         yield "has no tensor parallelism for compressed attention"
     if model.expert_bias and plan.etp > 1:
         yield "has no expert tensor parallelism for experts with biases"
-    if plan.zero == 0 and plan.optimizer_precision == "bf16":
-        yield "needs a sharded optimizer for optimizer_precision: bf16"
+    if plan.zero == 0 and plan.optimizer_precision != "fp32":
+        yield f"needs a sharded optimizer for optimizer_precision: {plan.optimizer_precision}"
     if plan.zero >= 2 and plan.pp > 1:
         yield "does not shard gradients or weights in a pipeline"
     elif not plan.fsdp_reshard:
@@ -133,6 +134,32 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
     if plan.cuda_graphs:
         yield from _megatron_graphs(plan, model, drops_tokens)
     yield from _megatron_switches(plan, model, drops_tokens)
+    yield from _megatron_optimizer(plan)
+    if "activations" in plan.offload:
+        yield from _megatron_activation_offload(plan, model, drops_tokens)
+
+
+def _megatron_optimizer(plan: Plan) -> Iterator[str]:
+    if plan.optimizer == "muon":
+        if plan.optimizer_precision != "fp32":
+            yield "keeps Muon's state in FP32, so optimizer_precision must be fp32"
+        if plan.zero >= 2:
+            yield "shards Muon's optimizer alone, short of its second FSDP, so zero must be below two"
+    if plan.host_share:
+        if plan.zero == 0:
+            yield "needs a sharded optimizer to offload it"
+        if plan.optimizer_precision != "fp32":
+            yield "keeps an offloaded optimizer's moments in FP32, so optimizer_precision must be fp32"
+        if plan.gathers_fp8 and plan.precision != "fp8":
+            yield "combines an offloaded optimizer with fp8_param_gather only in precision: fp8"
+
+
+def _megatron_activation_offload(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[str]:
+    for module in ("full", "mhc"):
+        if module in plan.recompute:
+            yield f"cannot combine offloaded activations with {module} recomputation"
+    if "moe" in graph_scopes(plan, model, drops_tokens) or (plan.cuda_graphs and model.residual_streams > 1):
+        yield "cannot offload activations under a CUDA graph of moe or of hyper-connections"
 
 
 def megatron_fuses_experts(model: Model, precision: str, etp: int) -> bool:
@@ -144,6 +171,8 @@ def megatron_fuses_experts(model: Model, precision: str, etp: int) -> bool:
 def _megatron_switches(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[str]:
     if "norm" in plan.unfused or ("cast" in plan.unfused and plan.precision != "bf16"):
         yield "always fuses norm and cast, so unfused cannot name them"
+    if plan.attention_kernel == "eager" and plan.cp > 1:
+        yield "needs a fused attention_kernel for cp"
     if plan.gathers_fp8 and plan.zero == 0:
         yield "needs a sharded optimizer for fp8_param_gather"
     if not model.experts:
@@ -192,7 +221,26 @@ def _megatron_padding(plan: Plan, model: Model, pads: bool) -> Iterator[str]:
         yield "graphs experts with a capacity only under routing.pad_to_capacity"
 
 
+def _fsdp_offload(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:
+    if "optimizer" in plan.offload and "parameters" not in plan.offload:
+        yield "offloads the optimizer only under FSDP and with the parameters, so offload must name them"
+
+
+def _deepspeed(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:
+    if plan.host_share and plan.zero == 0:
+        yield "needs a ZeRO stage to offload the optimizer"
+    if 0 < plan.host_share < 1 and plan.zero != 3:
+        yield "needs ZeRO's last stage for an offload_share"
+    if plan.zero == 0 and plan.grad_precision == "fp32":
+        yield "needs a ZeRO stage for grad_precision: fp32"
+    if plan.zero == 2 and plan.fsdp:
+        yield "shards no weights at ZeRO's second stage, so fsdp must be left out"
+    if plan.cp > 1 and plan.cp_comm == "ring":
+        yield "splits sequences only as Ulysses does, so cp_comm must be a2a"
+
+
 def _fsdp_native(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:
+    yield from _fsdp_offload(plan, model, gpus, drops_tokens)
     if plan.fsdp % plan.cp or plan.fsdp * plan.tp % plan.ep:
         yield "needs cp to divide fsdp, and ep to divide fsdp x tp"
     if model.experts and plan.ep < plan.tp:
@@ -239,6 +287,18 @@ def _torchtitan(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iter
         yield "has no fp8_param_gather for mxfp8"
     if not plan.master_weights and plan.optimizer_precision != "bf16":
         yield "needs optimizer_precision: bf16 to train without master_weights"
+    if "parameters" in plan.offload and plan.tp * plan.cp > 1:
+        yield "cannot offload parameters under tp or cp"
+    if plan.lora_rank and plan.tp_overlap and plan.tp > 1:
+        yield "cannot combine LoRA with tp_overlap"
+    if model.experts and plan.lora_targets == "with-experts" and plan.lora_rank % GROUPED_RANK_STEP:
+        yield "needs a lora_rank that is a multiple of eight for adapters on the experts"
 
 
-_RULES: dict[str, Rules] = {"megatron": _megatron, "torchtitan": _torchtitan, "automodel": _fsdp_native}
+_RULES: dict[str, Rules] = {
+    "megatron": _megatron,
+    "torchtitan": _torchtitan,
+    "automodel": _fsdp_native,
+    "transformers": _fsdp_offload,
+    "deepspeed": _deepspeed,
+}
