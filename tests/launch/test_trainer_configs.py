@@ -225,6 +225,7 @@ def test_what_cannot_be_said_is_in_the_file_and_on_the_terminal(cli, saved, docu
         ([TRL, AXOLOTL], "only one of them"),
         ([AXOLOTL | {"gradient_acumulation_steps": 4}], "Did you mean gradient_accumulation_steps"),
         ([AXOLOTL | {"micro_batch_size": 0}], "file0: micro_batch_size is 0"),
+        ([TRL, accelerate(None)], "has no distributed_type"),
         ([TRL, accelerate("MEGATRON_LM")], "cannot cost"),
         ([AXOLOTL | {"base_model": "someone/Qwen3-30B-A3B"}], "--set model="),
     ],

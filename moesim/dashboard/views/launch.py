@@ -27,7 +27,9 @@ def show(visit: Visit, result: Result) -> None:
         cause, *rest = str(error).splitlines()
         reasons = "".join(f"\n- {plain(line.removeprefix('  - '))}" for line in rest[:-1])
         st.warning(f"{plain(cause)}\n{reasons}")
-        if isinstance(error, UnsupportedModel):
+        plan = result.scenario.plan
+        outlasts_search = plan.lora_rank if framework == "megatron" else plan.optimizer == "muon"
+        if isinstance(error, UnsupportedModel) or outlasts_search:
             return
         if st.button(f"Open the best plan that {framework} can run", type="primary"):
             _open_best(visit, result, framework)

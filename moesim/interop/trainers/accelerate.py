@@ -14,6 +14,8 @@ USUAL_STAGE = 2
 
 def read_accelerate(config: Config, settings: Settings) -> None:
     kind, origin = config.choice(_KINDS, "distributed_type"), config.origin("distributed_type")
+    if not kind:
+        raise InputError(f"{origin}, which tells how the model is sharded. Add it, or run `accelerate config` again.")
     if config.is_on("use_cpu"):
         raise InputError(f"{config.origin('use_cpu')}, but moesim prices GPUs. Turn it off.")
     if config.raw("num_processes") != -1:  # which stands for all that there are

@@ -21,7 +21,8 @@ _DATA_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def _parse(path: Path, text: str) -> Any:
-    return (parse_json if text.lstrip().startswith("{") else parse_yaml)(text, str(path))
+    is_json = text.lstrip().startswith(("{", "//"))  # so that a comment in it is told as bad JSON
+    return (parse_json if is_json else parse_yaml)(text, str(path))
 
 
 def _kind_of(document: Any) -> str | None:
