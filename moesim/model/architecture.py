@@ -201,6 +201,10 @@ class Model(Record):
         return self.shared_experts * (self.shared_width or self.expert_width)
 
     @property
+    def has_sinks(self) -> bool:
+        return any(getattr(part, "sinks", False) for part in self.used_parts)
+
+    @property
     def residual_width(self) -> int:
         """Of what passes from layer to layer."""
         return self.residual_streams * self.hidden

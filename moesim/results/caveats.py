@@ -19,6 +19,11 @@ def caveats_of(step: Step) -> list[str]:
         caveats.append(f"{job.plan.framework} cannot run this plan: {'; '.join(reasons)}")
     if job.model.experts:
         caveats += _routing_caveats(job)
+        if _needs_expert_quantiser(job):
+            caveats.append(
+                "transformers alone trains with the experts in BF16: keeping them quantised needs a trainer's own "
+                "kernels, such as Axolotl's. Without those, set plan.quantized_experts to false"
+            )
     if job.model.assumptions:
         caveats.append(f"assumed architecture: {'; '.join(job.model.assumptions)}")
     caveats += job.model.notes
@@ -26,6 +31,13 @@ def caveats_of(step: Step) -> list[str]:
     if uncalibrated:
         caveats.append(f"uncalibrated: {'; '.join(uncalibrated)}")
     return caveats
+
+
+def _needs_expert_quantiser(job: Job) -> bool:
+    """bitsandbytes takes only linear layers, and the MXFP4 kernels have no backward."""
+    plan, software = job.plan, job.software
+    is_quantised = plan.lora_rank and plan.quantized_experts and plan.base_weights in ("int4", "mxfp4")
+    return bool(is_quantised and software.merges_expert_adapters and (software.stacks_experts or job.model.expert_bias))
 
 
 def _routing_caveats(job: Job) -> Iterator[str]:

@@ -6,6 +6,7 @@ from moesim.model.layout import AUTO, format_layout
 from moesim.results.result import PARTS, TRAFFIC, AllToAll, Bottleneck, Imbalance
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.job import Job
+from moesim.train.lora import STORED_BYTES
 from moesim.train.plan.defaults import chooses_degrees
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.support import can_overlap_all_to_all
@@ -49,9 +50,10 @@ def _moot_fields(job: Job) -> dict[str, str]:
         (plan.stages == 1, "with one stage", ("layout",)),
         (not plan.fsdp, "without FSDP", ("fsdp_reshard",)),
         (not FRAMEWORKS[plan.framework].before, f"for {plan.framework}, whose releases count as one", ("release",)),
-        (not job.model.experts, "without experts", ("expert_kernel", "permute_fusion")),
+        (not job.model.experts, "without experts", ("expert_kernel", "permute_fusion", "quantized_experts")),
         (plan.precision == "bf16", "in BF16", ("fp8_param_gather",)),
-        (not plan.lora_rank, "without lora_rank", ("lora_targets", "base_weights")),
+        (plan.base_weights not in STORED_BYTES, "unless base_weights is quantised", ("quantized_experts",)),
+        (not plan.lora_rank, "without lora_rank", ("lora_targets", "base_weights", "quantized_experts")),
         ("optimizer" not in plan.offload, "without offload: optimizer", ("offload_share",)),
         ("activations" not in plan.offload, "without offload: activations", ("activation_offload_share",)),
         (not job.packing, f"with {plan.attention_kernel}, which computes masked scores too", ("packed", *lengths)),
@@ -187,7 +189,7 @@ def _memory_remedy(plan: Plan, largest: str) -> str:
         options = ["use more GPUs"]
         if plan.zero < 3:
             options.insert(0, "raise pp, ep or tp" if FRAMEWORKS[plan.framework].runs.pipelines else "set zero to 3")
-        if plan.lora_rank and plan.base_weights in ("bf16", "fp32"):
+        if plan.lora_rank and plan.base_weights not in STORED_BYTES:
             options.append("quantise base_weights")
     return f"You could {', or '.join(options)}. `moesim search` looks for a plan that fits."
 

@@ -3,7 +3,6 @@ base: transformers
 runs:
   precisions: [bf16]
   zero_stages: [0, 1, 2, 3]
-  switches: {master_weights: [true]}
 defaults:
   grad_precision: bf16
 behaviour:

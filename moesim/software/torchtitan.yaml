@@ -25,6 +25,7 @@ defaults:
   permute_fusion: false
   unfused: [cast, router]
   fp8_param_gather: false
+  base_weights: fp32
 packed: {attention_kernel: flex}
 tuned:
   compile: [true]

@@ -142,7 +142,9 @@ class Job:
     @property
     def lora(self) -> Lora | None:
         plan, sharing_experts = self.plan, max(self.local_experts, 1) // max(self.separate_experts, 1)
-        return Lora(plan.lora_rank, plan.lora_targets, plan.base_weights, sharing_experts) if plan.lora_rank else None
+        if not plan.lora_rank:
+            return None
+        return Lora(plan.lora_rank, plan.lora_targets, plan.base_weights, plan.quantized_experts, sharing_experts)
 
     @property
     def packing(self) -> Packing | None:

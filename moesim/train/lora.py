@@ -28,6 +28,7 @@ class Lora(NamedTuple):
     rank: int
     targets: str
     base_weights: str
+    quantized_experts: bool
     sharing_experts: int
     """That have one adapter between them."""
 
@@ -40,7 +41,8 @@ def adapted(block: Block, shard: Shard, lora: Lora) -> Block:
         is_linear = block.is_layer and bool(gradients) and op.name not in _NOT_LINEAR_LAYERS
         of_experts = op.segment == "experts"
         frozen = _frozen(op, shard, gradients)
-        if is_linear and lora.base_weights in STORED_BYTES and (of_experts or lora.base_weights != "mxfp4"):
+        is_covered = lora.quantized_experts if of_experts else lora.base_weights != "mxfp4"
+        if is_linear and is_covered and lora.base_weights in STORED_BYTES:
             frozen = _quantised(frozen, shard, lora.base_weights)
         wanted = {"attention": attends and op.scope == "attn", "all-linear": not of_experts}.get(lora.targets, True)
         if not (is_linear and wanted):

@@ -208,7 +208,8 @@ class RankWeights:
             weights *= 2
         if plan.fsdp and "parameters" not in plan.offload:
             weights += self._stored_bytes(self.shard_of(total._replace(dense=0, experts=0)))
-            weights += self.shard * BF16_BYTES * (1 if job.software.keeps_bf16_shards else plan.host_share)
+            has_copy = job.software.keeps_bf16_shards and plan.master_weights
+            weights += self.shard * BF16_BYTES * (1 if has_copy else plan.host_share)
         elif plan.base_weights == "fp32" and not plan.fsdp:
             weights += total.frozen_bytes
         if plan.scatters_every_micro_batch:

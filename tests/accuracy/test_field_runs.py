@@ -69,7 +69,7 @@ def test_a_doubtful_run_is_scored_apart_and_not_fitted(table):
 def test_a_row_can_describe_a_fine_tune(table):
     cells = {"lora_rank": 16, "offload": "optimizer+activations", "packed": "TRUE", "mean_document_len": 344}
     (row,) = moesim.validate(table(cells)).rows
-    assert row["predicted"]["step_time_s"] == simulate(JOB | cells).step_time_s
+    assert row["predicted"]["step_time_s"] == simulate(**cells).step_time_s
 
 
 def test_reserved_memory_decides_whether_a_plan_fits_and_warns_first():

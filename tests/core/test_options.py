@@ -48,6 +48,7 @@ CASES = {
     "plan.unfused": ("none", {}), "plan.master_weights": (False, {}), "plan.cpu_binding": (True, {}),
     "plan.fp8_param_gather": (False, {"plan.precision": "fp8"}),
     "plan.lora_rank": (8, {}), "plan.lora_targets": ("attention", LORA), "plan.base_weights": ("int4", LORA),
+    "plan.quantized_experts": (False, LORA | {"plan.base_weights": "int4"}),
     "plan.offload": ("optimizer", {}), "plan.offload_share": (0.5, OFFLOAD), "plan.optimizer": ("muon", {}),
     "plan.activation_offload_share": (0.5, {"plan.offload": "activations"}), "plan.packed": (True, {}),
     "plan.mean_document_len": (50, {}), "plan.document_lens": ([50, 300], {}),

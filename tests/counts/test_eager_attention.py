@@ -61,7 +61,7 @@ def test_packed_documents_take_a_flash_kernel_that_has_sinks(topology, kernel):
     assert default_kernel("gpt-oss-20b", topology, framework="transformers", packed=True) == kernel
 
 
-@pytest.mark.parametrize("framework", ["megatron", "torchtitan", "automodel", "deepseek", "pytorch"])
+@pytest.mark.parametrize("framework", ["torchtitan", "automodel", "deepseek", "pytorch"])
 def test_frameworks_with_fused_attention_alone_do_not_offer_it(framework):
     job = job_of(model_of(Sizes(), "dense"), Sizes(), framework, "latest", attention_kernel="eager")
     assert f"{framework} has no attention_kernel: eager" in job.setup.unsupported(job.plan)

@@ -55,21 +55,21 @@ def lora_fields(settings: Settings, model: Model) -> dict[str, Any]:
             consequence = "Only LoRA's frozen weights can be quantised: all are priced in full, so memory is too high"
             settings.warn(settings.origins["base_weights"], consequence)
         return {}
-    fields = {"lora_rank": settings["lora_rank"], "base_weights": _base_weights(settings, model)}
+    fields = {"lora_rank": settings["lora_rank"], "base_weights": _base_weights(settings)}
+    if model.experts and "base_weights" in settings.origins and not settings["quantises_experts"]:
+        fields["quantized_experts"] = False
+        settings.notes.append(
+            "bitsandbytes leaves the experts of transformers 5 in 16 bits, as they are not linear layers. With "
+            "transformers 4, set plan.quantized_experts=true"
+        )
     if settings["targets"] and "lora_targets" not in settings.chosen:
         fields["lora_targets"] = _targets(settings["targets"], model, settings)
     return fields
 
 
-def _base_weights(settings: Settings, model: Model) -> str:
+def _base_weights(settings: Settings) -> str:
     checkpoint_form: str | None = settings["checkpoint_form"]
     if form := settings["base_weights"]:
-        if model.experts and "base_weights" in settings.origins and not settings["quantises_experts"]:
-            settings.warn(
-                settings.origins["base_weights"],
-                "The experts are priced as quantised too. bitsandbytes leaves those of transformers 5 in 16 bits, as "
-                "they are not linear layers, and then the real job needs far more memory: --set plan.base_weights=bf16",
-            )
         return str(form)
     if checkpoint_form == "int4" or (checkpoint_form == "fp8" and not settings["dequantises"]):
         settings.notes.append(f"the frozen weights are priced as the checkpoint stores them, in {checkpoint_form}")

@@ -69,7 +69,7 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
         resolve(fp8_param_gather=False)
     if values["attention_kernel"] == "cudnn" and topology.generation not in CUDNN_GENERATIONS:
         resolve(attention_kernel="flash2")
-    if release.behaviour.sinks_need_own_kernel and any(getattr(part, "sinks", False) for part in model.used_parts):
+    if release.behaviour.sinks_need_own_kernel and model.has_sinks:
         resolve(attention_kernel=FLASH_WITH_SINKS.get(topology.generation, "eager") if values["packed"] else "eager")
     stages, layout = so_far().stages, usual.get("layout", AUTO)
     if stages > 1 and splits_evenly(model, stages, layout) and keeps_indexers(model, stages, layout):

@@ -145,6 +145,7 @@ class Plan(Record):
         "bf16",
         description="How LoRA's frozen weights are stored. `mxfp4` covers the routed experts; `int4` is NF4 too.",
     )
+    quantized_experts: bool = Field(True, description="A quantised `base_weights` covers the routed experts too.")
     offload: Annotated[tuple[Offload, ...], BeforeValidator(_names)] = Field(
         (), description="What is kept in the host's memory. `parameters` takes the gradients and the optimizer along."
     )

@@ -23,6 +23,8 @@ def unsupported(plan: Plan, model: Model, gpus: int, drops_tokens: bool = False,
     reasons = [f"{name} has no {missing}" for missing in _missing(FRAMEWORKS[name].runs, plan, gpus, drops_tokens)]
     if name in _RULES:
         reasons += [f"{name} {rule}" for rule in _RULES[name](plan, model, gpus, drops_tokens)]
+    if plan.attention_kernel == "sdpa" and plan.software.sinks_need_own_kernel and model.has_sinks:
+        reasons.append(f"{name} has no sdpa for attention with sinks")
     if name == "megatron" and drops_tokens and pads is not None:
         reasons += [f"{name} {rule}" for rule in _megatron_padding(plan, model, pads)]
     return reasons
