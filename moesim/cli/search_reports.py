@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING
 from moesim.base import units
 from moesim.cli.common import console, show_caveats, show_footnotes, table
 from moesim.cli.reports import plan_summary
-from moesim.search.wording import SWITCH_LEGEND, describe_skew_limit, footnotes, memory_cell, memory_legend
+from moesim.search.wording import (
+    SWITCH_LEGEND,
+    describe_fine_tuning,
+    describe_held,
+    describe_skew_limit,
+    footnotes,
+    memory_cell,
+    memory_legend,
+)
 
 if TYPE_CHECKING:
     from moesim.search.ranking import RankedPlan, Search
@@ -26,7 +34,8 @@ def _days(value: float, like: float, sign: str = "") -> str:
 
 
 def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -> None:
-    rows = table("#", "plan", "step", "MFU", "GiB", "days", "cost", left=2)
+    offloads = any(plan.result.host_memory_gib for plan in plans)
+    rows = table("#", "plan", "step", "MFU", "GiB", *(["host"] if offloads else []), "days", "cost", left=2)
     for column in (rows.columns[0], *rows.columns[2:]):
         column.no_wrap = True
     marks, caveats = footnotes(plan.result.caveats for plan in plans)
@@ -38,20 +47,27 @@ def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -
             f"{where}{plan.summary} {mark}".strip(),
             *(units.seconds(result.step_time_s), f"{result.mfu:.1%}"),
             memory_cell(result.peak_reserved_gib, result.peak_memory_gib),
+            *([f"{result.host_memory_gib:,.0f}"] if offloads else []),
             *(_days(result.days, result.days), _usd(result.cost_usd)),
         )
     console.print(rows)
-    console.print(memory_legend(plan.result.memory_limit_gib for plan in plans), style="dim")
+    legend = memory_legend(plan.result.memory_limit_gib for plan in plans)
+    console.print(f"{legend} Host is the GiB that one node offloads." if offloads else legend, style="dim")
     show_footnotes(caveats)
 
 
 def show_search(found: "Search") -> None:
+    if why := found.why_nothing_fits():
+        console.print(why, style="bold")
     if found.plans:
         _show_ranking(found)
-    else:
-        console.print(found.why_nothing_fits(), style="bold")
-        if offered := found.with_more_gpus or found.closest:
-            show_caveats(offered.result.caveats)
+    elif offered := found.with_more_gpus or found.closest:
+        show_caveats(offered.result.caveats)
+    for words, plan in found.alternatives():
+        console.print(f"\n{words}")
+        show_caveats(plan.result.caveats)
+    if found.held_degrees:
+        console.print(f"\n{describe_held(found.held_degrees)}")
     reasons = "; ".join(f"{count:,} {reason}" for reason, count in found.rejected.items() if count)
     console.print(
         f"{found.plans_considered:,} legal plans, {found.plans_simulated:,} simulated. {reasons}".strip(), style="dim"
@@ -71,9 +87,9 @@ def _show_ranking(found: "Search") -> None:
     best, scenario = found.best.result, found.best.scenario
     clusters = len({(each.scenario.gpus, each.scenario.topology) for each in found.plans}) > 1
     where = "" if clusters else f" on {scenario.gpus:,} x {scenario.topology.name}"
+    kept = ", ".join([best.plan["framework"], best.plan["precision"], *describe_fine_tuning(best.plan)])
     console.print(
-        f"{scenario.model.name}{where}: {best.plan['framework']}, {best.plan['precision']}; days and cost for "
-        f"{units.count(best.train_tokens)} tokens",
+        f"{scenario.model.name}{where}: {kept}; days and cost for {units.count(best.train_tokens)} tokens",
         style="bold",
     )
     _show_plans(
@@ -92,7 +108,7 @@ def _show_ranking(found: "Search") -> None:
     else:
         console.print(f"{title}:")
         _show_plans(found.pareto, numbers, clusters)
-    if found.plans_considered < FEW_PLANS:
+    if found.plans_considered < FEW_PLANS and not found.held_degrees and scenario.gpus > 1:
         console.print("The scenario leaves little open. --open all searches the whole plan.", style="bold")
 
 

@@ -33,16 +33,17 @@ def _listed(options: Iterable[str] | None) -> list[str]:
     return [word.strip() for option in options or () for word in option.split(",") if word.strip()]
 
 
-def _opened(path: Path, overrides: list[str] | None, reopen: list[str] | None) -> "Scenario":
-    """--open frees what the file sets. What --set gives is held."""
+def _opened(path: Path, overrides: list[str] | None, reopen: list[str] | None) -> tuple["Scenario", list[str]]:
+    """--open frees what the file sets, and what --set gives is held. Also the degrees that it opens."""
     from moesim.scenario.overrides import dotted_name
-    from moesim.search.plans import reopened
+    from moesim.search.plans import opened_degrees, reopened
 
     loaded = moesim.load(path, overrides or ())
     held = {name: value for name, value in loaded.overrides.items() if name.startswith("plan.") and value is not None}
     for name in held.keys() & {f"plan.{dotted_name(name).removeprefix('plan.')}" for name in _listed(reopen)}:
         raise moesim.InputError(f"--set fixes {name}, and --open searches it. Keep one.")
-    return reopened(loaded, _listed(reopen)).override(held)
+    degrees = [name for name in opened_degrees(loaded, _listed(reopen)) if f"plan.{name}" not in held]
+    return reopened(loaded, _listed(reopen)).override(held), degrees
 
 
 def search(
@@ -68,7 +69,7 @@ def search(
     as_json: JsonOption = False,
 ) -> None:
     """Find the best plans among everything that the scenario leaves open. Exits 1 if none fits."""
-    loaded, topologies = _opened(scenario, overrides, reopen), _listed(topology)
+    (loaded, degrees), topologies = _opened(scenario, overrides, reopen), _listed(topology)
     require_unset(overrides, "--topology", "topology", topologies)
     require_unset(overrides, "--gpus", "gpus", [int(count) if count.isdecimal() else count for count in _listed(gpus)])
     reserve_output(output, overwrite, loaded.input_files())
@@ -76,6 +77,7 @@ def search(
         found = moesim.search_plans(
             loaded,
             top=top,
+            reopen=degrees,
             gpus=_listed(gpus),
             topologies=topologies,
             rank_by=rank_by.strip().lower(),
@@ -125,13 +127,15 @@ def sweep(
 
     if not output:  # a sweep checks its own, which it may resume
         reserve_output(None, overwrite)
-    loaded, axes = _opened(scenario, overrides, reopen), parse_axes(vary or ())
+    (loaded, degrees), axes = _opened(scenario, overrides, reopen), parse_axes(vary or ())
     for name, values in axes.items():
         require_unset(overrides, "--vary", name, values)
     options: dict[str, Any] = {"output": output, "overwrite": overwrite, "workers": workers, "dask": dask}
     try:
         with progress_bar("Sweeping") as progress:
-            swept = moesim.sweep(loaded, axes, search=search or bool(reopen), progress=progress, **options)
+            swept = moesim.sweep(
+                loaded, axes, search=search or bool(reopen), also_search=degrees, progress=progress, **options
+            )
     except SweepInterrupted as stop:
         show(stop.finished)
         again = "Finished rows are saved; run the same command without --overwrite to resume."

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from moesim.base.errors import InputError
 from moesim.base.units import GIB
 from moesim.cost.dispatch import DISPATCHERS
 from moesim.cost.price import Price
@@ -14,6 +15,7 @@ from moesim.hardware.topology import Topology
 from moesim.model.layout import COUNT_ENDS
 from moesim.model.operators import ALL_TO_ALLS
 from moesim.model.tasks import BF16_BYTES
+from moesim.scenario.scenario import Scenario
 from moesim.search.resource_totals import (
     DENSE_SEGMENTS,
     PASSES,
@@ -24,11 +26,12 @@ from moesim.search.resource_totals import (
     priced_part,
 )
 from moesim.search.schedule_paths import Paths, outline, paths, short_run
-from moesim.search.space import Group, Space, Staging
+from moesim.search.space import SEARCHED, Group, Space, Staging
 from moesim.train.block_costs import rank_jitter
 from moesim.train.job import Job
 from moesim.train.optimizer import update_s
 from moesim.train.packing import Packing
+from moesim.train.plan.defaults import complete_plan
 from moesim.train.rank_groups import RankGroup
 from moesim.train.schedules import SCHEDULES
 from moesim.train.shared import Shared
@@ -53,6 +56,8 @@ class Weights(NamedTuple):
     """The state of every block."""
     traffic_s: float
     """Of sharded weights and gradients, in each micro-batch."""
+    host_bytes: float
+    """What the GPUs of one node would offload of every block's state."""
 
 
 def _weights_of(job: Job) -> Weights:
@@ -73,6 +78,10 @@ def _weights_of(job: Job) -> Weights:
     state_bytes = whole * unsharded_bytes + shard * state["optimizer"] * least_share
     if "parameters" not in plan.offload:
         state_bytes += frozen @ frozen_shares
+    numbers = [job.blocks.count(block) for block in blocks]
+    if plan.pp == 1:  # this is the rank itself, but FSDP2's gradients need not be there at the peak
+        late_bytes = rank.shard * job.grad_bytes if job.software.fsdp2 and gathers else 0
+        state_bytes[-1] += sum(state.values()) - min(late_bytes, state["gradients"]) - state_bytes @ numbers
 
     def exposed_s(price_of: Callable[[Parameters], Price], hidden: bool) -> Floats:
         halves = (Parameters(total.dense, 0), Parameters(0, total.experts))
@@ -86,7 +95,26 @@ def _weights_of(job: Job) -> Weights:
     traffic_s = 0.0
     if plan.pp == 1 and scatters:
         traffic_s = rank.scatter(total).seconds + (2 * rank.gather(total).seconds if gathers else 0)
-    return Weights(rates, float(state_bytes @ [job.blocks.count(block) for block in blocks]), traffic_s)
+    return Weights(rates, float(state_bytes @ numbers), traffic_s, rank.host_bytes() * job.gpus_per_node)
+
+
+def cluster_may_hold_state(scenario: Scenario) -> bool:
+    """Under any plan: one copy of the optimizer and of the frozen weights, on all GPUs and hosts together."""
+    topology, opened = scenario.topology, dict.fromkeys((*SEARCHED, "dispatcher_sms"))
+    plan = scenario.plan.replace(**opened, global_batch=1)
+    try:
+        plan = complete_plan(plan, scenario.model, topology, 1)
+    except InputError:  # a search says why
+        return True
+    rank = RankWeights(
+        Job(replace(scenario, topology=_at_its_best(topology, 1), gpus=1, placement="contiguous"), plan), 0, [0]
+    )
+    size = rank.state_bytes()["optimizer"] + (0 if "parameters" in plan.offload else rank.total.frozen_bytes)
+    nodes = max(scenario.gpus / topology.gpus_per_node, 1)
+    return (
+        size / GIB <= scenario.gpus * topology.memory_gib
+        and rank.host_bytes() / GIB <= nodes * topology.host_memory_gib
+    )
 
 
 def _at_its_best(topology: Topology, gpus: int) -> Topology:
@@ -143,14 +171,15 @@ class Bounds:
         blocks = self.sample.blocks
         return np.array([[block is kind for kind in dict.fromkeys(blocks)] for block in blocks], float)
 
-    def _micro_batches(self, group: Group) -> int:
+    def micro_batches(self, group: Group) -> int:
         shape, plan = group.shape, self.space.scenario.plan
         return plan.global_batch * shape.tp * shape.cp * group.pp // (shape.micro_batch * self.space.gpus)
 
     def _weights(self, group: Group, schedule: str = "1f1b") -> Weights:
         shape, mirrored = group.shape, SCHEDULES[schedule].mirrored and group.pp % 2 == 0
         degrees = (shape.tp, shape.ep, shape.etp) if self._groups_come_first else shape[:4]
-        key = ("weights", degrees, group.pp, mirrored, *group.sharding.values())
+        added_on_host = self.micro_batches(group) if self.space.scenario.plan.offload else 0
+        key = ("weights", degrees, group.pp, mirrored, added_on_host, *group.sharding.values())
         if key not in self._known:
             job = self._variant(group, schedule=schedule if mirrored else "1f1b", vp=1, layout=COUNT_ENDS)
             # Without a pipeline, no rank's weights can avoid a slow link.
@@ -161,9 +190,13 @@ class Bounds:
         """Of the weights, gradients and optimizer state on the average rank."""
         return self._weights(group).whole_bytes / group.pp / GIB * ROUNDING
 
+    def least_host_gib(self, group: Group) -> float:
+        """Of the state that the average node offloads."""
+        return self._weights(group).host_bytes / group.pp / GIB * ROUNDING
+
     def least_traffic_s(self, group: Group) -> float:
         """Of gathering weights and scattering gradients in every micro-batch."""
-        return self._micro_batches(group) * self._weights(group).traffic_s * ROUNDING
+        return self.micro_batches(group) * self._weights(group).traffic_s * ROUNDING
 
     def _layers(self, group: Group, routed: bool) -> Layers:
         alike = (group.shape, *group.sharding.values(), self._groups_come_first or group.pp, self._packing(group))
@@ -188,7 +221,9 @@ class Bounds:
         space, (tp, cp, ep, etp, size) = self.space, group.shape
         sharding = (job.plan.scatters_every_micro_batch, job.plan.gathers_every_micro_batch)
         attention = (tp, cp, size, place.tp, place.cp, sharding, job.packing)
-        tokens = (job.batch, etp, place.etp, place.ep_groups, job.wiring) if routed else ep > 1
+        tokens: object = (job.batch, etp, place.etp, place.ep_groups, job.wiring) if routed else ep > 1
+        if job.lora:  # a quantised weight is widened for all of a rank's experts at once
+            tokens = (tokens, ep, etp)
         if (key := ("totals", attention, tokens)) in self._known:
             return self._known[key]
 
@@ -260,7 +295,7 @@ class Bounds:
     def chains(self, group: Group, at: tuple[int, ...]) -> tuple[Floats, Floats, float]:
         """For one plan: the bound that each rank's GPU gives, the [stage, pass] times behind it, and its optimizer."""
         staging, overlap, dispatcher, recompute = at
-        ranks = self._once(("ranks", id(group.legal)), self._ranks, group, self._micro_batches(group))
+        ranks = self._once(("ranks", id(group.legal)), self._ranks, group, self.micro_batches(group))
         _, reduce_s, end_s = (each[overlap, staging] for each in self._weight_costs(group, ranks))
         times_s = self._layers(group, True).times_s[overlap, :, dispatcher * len(self.space.recomputes) + recompute]
         chains_s = (ranks.chains[overlap, staging] @ times_s + reduce_s[:, 0] + end_s).reshape(2, -1).max(0)
@@ -269,7 +304,7 @@ class Bounds:
 
     def of(self, group: Group, routed: bool = True) -> tuple[Floats, Floats]:
         """Seconds and GiB, shaped as `group.legal`. Unless `routed`, experts are free and no routing is sampled."""
-        count = self._micro_batches(group)
+        count = self.micro_batches(group)
         ranks = self._once(("ranks", id(group.legal)), self._ranks, group, count)
         state, reduce_s, end_s = self._weight_costs(group, ranks)
         layers, lead = self._layers(group, routed), end_s.shape[:2]

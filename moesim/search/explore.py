@@ -10,16 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moesim.base.errors import InputError
+from moesim.results.simulate import summarise
 from moesim.search.bounds import Bounds
 from moesim.search.chunk_bounds import chunk_bound_s
+from moesim.search.ranking import RankedPlan
 from moesim.search.resource_totals import Floats
-from moesim.search.space import Group, Space
+from moesim.search.space import SEARCHED, Group, Space
 from moesim.train.job import Job
 from moesim.train.plan.fields import Plan
 from moesim.train.run import Run
-from moesim.train.step import Step
+from moesim.train.step import Step, prepare
 
 LOOKS_PER_SIMULATION = 20
+FEW_CHUNKS = 1024  # in a step; up to here, exact memory is quicker to find than a closer bound on time
 
 Index = tuple[int, ...]
 
@@ -59,6 +62,7 @@ class Explorer:
         self._turns = count()
         self._gib: dict[tuple[Group, Index], float] = {}
         """Reserved memory, which `cap_gib` limits."""
+        self._over_host: set[tuple[Group, Index]] = set()
 
     def _job(self, group: Group, at: Index) -> Job | None:
         """The space checks plans part by part; this checks the whole."""
@@ -74,13 +78,19 @@ class Explorer:
         step = Step(job)
         if (group, at) not in self._gib:
             self._gib[group, at] = step.peak_reserved_gib
-            self.too_large += step.peak_reserved_gib > self.cap_gib
+            if not step.fits_host:
+                self._over_host.add((group, at))
+            self.too_large += not self._fits(group, at)
         return step
 
     def _fits(self, group: Group, at: Index) -> bool:
         if (group, at) not in self._gib:
             self._step_at(group, at)
-        return self._gib[group, at] <= self.cap_gib
+        return self._gib[group, at] <= self.cap_gib and (group, at) not in self._over_host
+
+    def _state_may_fit(self, group: Group) -> bool:
+        bounds, host_gib = self.bounds, self.space.scenario.topology.host_memory_gib
+        return bounds.least_state_gib(group) <= self.cap_gib and bounds.least_host_gib(group) <= host_gib
 
     def _recomputes_needlessly(self, candidate: Candidate) -> bool:
         group, (*family, recompute), least_gib, _ = candidate
@@ -88,6 +98,10 @@ class Explorer:
             group.legal[(*family, fewer)] and least_gib[fewer] <= self.cap_gib and self._fits(group, (*family, fewer))
             for fewer in reversed(self.space.lighter[recompute])
         )
+
+    def _has_few_chunks(self, candidate: Candidate) -> bool:
+        group, at, *_ = candidate
+        return self.bounds.micro_batches(group) * group.pp * group.stagings[at[0]].vp <= FEW_CHUNKS
 
     def _lighter_bound_s(self, candidate: Candidate) -> float:
         """Recomputing more takes no less time, so the bounds of the plans that recompute a part of it hold too."""
@@ -98,7 +112,7 @@ class Explorer:
     def _refine(self, group: Group) -> Iterator[tuple[float, Candidate | None]]:
         """Ever higher bounds on the group's remaining plans, and in the end the plans themselves."""
         left = int(np.count_nonzero(group.legal))
-        if self.bounds.least_state_gib(group) > self.cap_gib:
+        if not self._state_may_fit(group):
             self.too_large += left
             return
         yield self.bounds.least_traffic_s(group), None
@@ -141,7 +155,8 @@ class Explorer:
             looked_at = candidate.looks == len(passes)
             family, to_beat_gib = (group, at[:3]), -inf
             may_rank = least_s <= min(last_listed_s(), family_s.get(family, inf))
-            may_rank = may_rank and not (looked_at and self._recomputes_needlessly(candidate))
+            knows_memory = looked_at or (not full_front and self._has_few_chunks(candidate))
+            may_rank = may_rank and not (knows_memory and self._recomputes_needlessly(candidate))
             if full_front:
                 to_beat_gib = min((each.reserved_gib for each in self.fitting if each.seconds <= least_s), default=inf)
             if not may_rank and least_gib[at[3]] >= to_beat_gib:
@@ -155,6 +170,8 @@ class Explorer:
             if not candidate.looks and (looks := looks + 1) > LOOKS_PER_SIMULATION * budget:
                 self.unexplored_s = least_s  # what is left of the budget goes to the plans already looked at
                 self._heap = sorted(each for each in self._heap if each[2] and each[2].looks)
+                continue
+            if knows_memory and not looked_at and not self._fits(group, at):
                 continue
             if not looked_at:
                 if job := self._job(group, at):
@@ -181,6 +198,31 @@ class Explorer:
         self.ranked = [each for each in self.ranked if each.family != found.family]
         if all(each[:2] != found[:2] for each in self.ranked):
             insort(self.ranked, found, key=lambda each: each[:2])
+
+    def any_fits(self, budget: int) -> bool:
+        """From memory alone, by looking at `budget` plans at most."""
+        for group in sorted(filter(self._state_may_fit, self.space.groups), key=self.bounds.least_state_gib):
+            gib = self.bounds.of(group, routed=False)[1]
+            places = np.flatnonzero(group.legal & (gib <= self.cap_gib))
+            for place in places[np.argsort(gib.flat[places], kind="stable")]:
+                if (budget := budget - 1) < 0:
+                    return False
+                if self._fits(group, tuple(map(int, np.unravel_index(place, gib.shape)))):
+                    return True
+        return False
+
+    def listed(self, plan: Plan) -> RankedPlan:
+        """Every choice of the search is written out, so that the plan does not depend on the rules for open fields."""
+        space = self.space
+        idle = {"fsdp_reshard": not plan.fsdp, "fsdp": plan.zero != 2 or not plan.fsdp, "tp_overlap": plan.tp == 1}
+        names = {name for name in SEARCHED if not idle.get(name)} | space.chosen.keys()
+        scenario = space.scenario.with_plan(
+            space.scenario.plan.replace(**{name: getattr(plan, name) for name in names})
+        )
+        step = prepare(scenario, self.bounds.shared)
+        if plan in self.runs and step.job.plan.__dict__ == plan.__dict__:
+            step.run = self.runs[plan]
+        return RankedPlan(summarise(step), scenario, objections=tuple(space.scenario.unsupported(plan)))
 
     def smallest(self, budget: int) -> Plan | None:
         """The plan that needs the least memory."""

@@ -3,37 +3,47 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from math import exp, inf, log
 from typing import Any, Literal
 
 from moesim.base.errors import InputError, suggest_name
 from moesim.base.schema import field_name
-from moesim.hardware.topology import MAX_GPUS, NAMED_ALLOCATIONS
 from moesim.results.result import Result
-from moesim.results.simulate import ScenarioSource, as_scenario, summarise
+from moesim.results.simulate import ScenarioSource, as_scenario
 from moesim.scenario.scenario import Scenario
 from moesim.search.explore import Explorer
 from moesim.search.ranking import RankedPlan, Search
-from moesim.search.space import SEARCHED, Space
-from moesim.train.plan.fields import Plan
-from moesim.train.step import NEAR_LIMIT, prepare
+from moesim.search.remedies import Remedies, with_changes
+from moesim.search.space import OPTIONAL_DEGREES, SEARCHED, Space
+from moesim.train.step import NEAR_LIMIT
 
 HEADROOM = NEAR_LIMIT  # any less is within the error of the predicted memory
 MAX_TOP = 200
 MAX_CLUSTERS = 32
 MAX_SIMULATIONS = 1000
-GROWTH = (1.5, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
 # Two plans share most of the model's error, so their ratio is taken to be this much surer than either time.
 UNSHARED_ERROR = 0.25
 PROGRESS_STEPS = 100
 TOO_LARGE, TOO_SLOW = "do not fit in memory", "are slower than those listed"
 
 
-def reopened(scenario: Scenario, fields: Iterable[str]) -> Scenario:
-    """With the plan's `fields` left open again. `all` stands for every field that a search chooses."""
+def _field_names(fields: Iterable[str]) -> set[str]:
     names = {field_name(name).removeprefix("plan.") for name in ([fields] if isinstance(fields, str) else fields)}
     for name in names - {"all", *SEARCHED}:
         raise InputError(f"{name} is not a field that a search chooses. {suggest_name(name, ('all', *SEARCHED))}")
+    return names
+
+
+def opened_degrees(scenario: Scenario, fields: Iterable[str]) -> list[str]:
+    """Those that reopening `fields` searches under any trainer: by name, or by `all` where the scenario uses them."""
+    names = _field_names(fields)
+    return [name for name in OPTIONAL_DEGREES if name in names or ("all" in names and getattr(scenario.plan, name) > 1)]
+
+
+def reopened(scenario: Scenario, fields: Iterable[str]) -> Scenario:
+    """With the plan's `fields` left open again. `all` stands for every field that a search chooses."""
+    names = _field_names(fields)
     opened = (*SEARCHED, "dispatcher_sms") if "all" in names else names
     return scenario.with_plan(scenario.plan.replace(**dict.fromkeys(opened))) if names else scenario
 
@@ -56,10 +66,44 @@ def search_plans(
 
     `headroom` is the share of memory that a plan must leave unreserved. `full_front` makes the
     Pareto front cover every plan that fits, and not only those listed. `max_simulations` applies to each cluster.
+    If nothing fits as written, the plans are those of the least `changes` to the loss kernel and to offload.
     """
     _check(top, rank_by, headroom, max_simulations)
-    clusters = _clusters(reopened(as_scenario(scenario), reopen), list(gpus), list(topologies))
-    spaces = [Space(cluster, any_framework) for cluster in clusters]
+    scenario, reopen = as_scenario(scenario), _field_names(reopen)
+    clusters = _clusters(reopened(scenario, reopen), list(gpus), list(topologies))
+    space_of = partial(Space, any_framework=any_framework, also=opened_degrees(scenario, reopen))
+    rank = partial(_ranking, top, rank_by, headroom, full_front, max_simulations, progress)
+    found = rank(spaces := list(map(space_of, clusters)))
+    if found.plans or found.unexplored_s is not None:
+        return found
+
+    legal = [space for space in spaces if space.groups]
+    largest = max(legal, key=lambda space: space.gpus * space.scenario.topology.memory_gib)
+    remedies, written = Remedies(space_of, headroom, max_simulations), largest.scenario
+    if changes := remedies.least_changes(written):
+        found = rank([space_of(with_changes(cluster, changes)) for cluster in clusters])
+        plans, pareto = ([replace(plan, changes=changes) for plan in each] for each in (found.plans, found.pareto))
+        found = replace(found, plans=plans, pareto=pareto)
+    explorer = Explorer(largest, headroom)
+    closest = explorer.smallest(max_simulations)
+    return replace(
+        found,
+        closest=explorer.listed(closest) if closest else None,
+        with_more_gpus=None if found.plans else remedies.on_more_gpus(written),
+        with_other_settings=remedies.with_other_settings(written, changes),
+        with_lora=remedies.with_lora(written),
+    )
+
+
+def _ranking(
+    top: int,
+    rank_by: str,
+    headroom: float,
+    full_front: bool,
+    max_simulations: int,
+    progress: Callable[[int, int], None] | None,
+    spaces: list[Space],
+) -> Search:
     illegal = sum((space.rejected for space in spaces), Counter[str]())
     if not (legal := [space for space in spaces if space.groups]):
         raise InputError(spaces[0].why_empty())
@@ -72,9 +116,9 @@ def search_plans(
 
         explorer = Explorer(space, headroom)
         explorer.explore(top, full_front, max_simulations, report)
-        plans += [_ranked(explorer, each.plan) for each in explorer.ranked]
+        plans += [explorer.listed(each.plan) for each in explorer.ranked]
         if full_front:
-            front += [_ranked(explorer, each.plan) for each in _front(explorer.fitting, lambda each: each[:2])]
+            front += [explorer.listed(each.plan) for each in _front(explorer.fitting, lambda each: each[:2])]
         too_large, simulated = too_large + explorer.too_large, simulated + len(explorer.fitting)
         unexplored_s = min(unexplored_s, explorer.unexplored_s)
         report(1)
@@ -88,7 +132,7 @@ def search_plans(
     ]
     considered = sum(space.count for space in legal)
     rest = TOO_SLOW if unexplored_s == inf else f"{TOO_SLOW}, or were not reached"
-    found = Search(
+    return Search(
         plans=plans,
         pareto=_front(front if full_front else plans, _merits),
         pareto_covers="all plans"
@@ -102,21 +146,13 @@ def search_plans(
         illegal=dict(illegal.most_common()),
         headroom=headroom,
         unexplored_s=None if unexplored_s == inf else unexplored_s,
-    )
-    if plans or found.unexplored_s is not None:
-        return found
-    largest = max(legal, key=lambda space: space.gpus * space.scenario.topology.memory_gib)
-    explorer = Explorer(largest, headroom)
-    closest = explorer.smallest(max_simulations)
-    return replace(
-        found,
-        closest=_ranked(explorer, closest) if closest else None,
-        with_more_gpus=_on_more_gpus(largest, headroom, max_simulations),
+        held_degrees=max((space.held for space in legal), key=len),
     )
 
 
-def best_result(scenario: Scenario) -> Result:
-    return search_plans(scenario, top=1).best.result
+def best_plan(scenario: Scenario, also: Iterable[str] = ()) -> RankedPlan:
+    """`also` is as `opened_degrees` gives it; those that this scenario sets stay as they are."""
+    return search_plans(scenario, top=1, reopen=set(also) - scenario.plan.model_fields_set).best
 
 
 def _check(top: int, rank_by: str, headroom: float, max_simulations: int) -> None:
@@ -138,19 +174,6 @@ def _clusters(scenario: Scenario, gpus: list[int], topologies: list[Any]) -> lis
     return list({(each.topology, each.gpus): each for each in clusters}.values())
 
 
-def _ranked(explorer: Explorer, plan: Plan) -> RankedPlan:
-    """Every choice of the search is written out, so that the plan does not depend on the rules for open fields."""
-    space = explorer.space
-    idle = {"fsdp_reshard": not plan.fsdp, "fsdp": True, "tp_overlap": plan.tp == 1}
-    names = {name for name in SEARCHED if not idle.get(name)} | space.chosen.keys()
-    written = space.scenario.plan.replace(**{name: getattr(plan, name) for name in names})
-    scenario = space.scenario.with_plan(written)
-    step = prepare(scenario, explorer.bounds.shared)
-    if plan in explorer.runs and step.job.plan.__dict__ == plan.__dict__:
-        step.run = explorer.runs[plan]
-    return RankedPlan(summarise(step), scenario, objections=tuple(space.scenario.unsupported(plan)))
-
-
 def _merits(plan: RankedPlan) -> tuple[float, float, float]:
     return plan.step_time_s, plan.result.peak_reserved_gib, plan.result.cost_usd
 
@@ -167,20 +190,3 @@ def _too_close(result: Result, best: Result, rank_by: str) -> bool:
     width = max(log(each.step_time_interval_s[1] / each.step_time_s) for each in (result, best))
     ours, theirs = (each.step_time_s if rank_by == "time" else each.cost_usd for each in (result, best))
     return bool(ours <= theirs * exp(UNSHARED_ERROR * width))
-
-
-def _on_more_gpus(space: Space, headroom: float, budget: int) -> RankedPlan | None:
-    node = space.scenario.topology.gpus_per_node
-    counts = {int(space.gpus * factor) for factor in GROWTH} | {2**power for power in range(19)}
-    for count in sorted(n for n in counts if space.gpus < n <= min(space.gpus * GROWTH[-1], MAX_GPUS)):
-        if count > node and count % node:
-            continue
-        listed = space.scenario.topology.allocation not in NAMED_ALLOCATIONS  # and then too few
-        changes = {"gpus": count} | ({"topology.allocation": "packed"} if listed else {})
-        larger = Space(space.scenario.override(changes), space.any_framework)
-        if larger.groups:
-            explorer = Explorer(larger, headroom)
-            explorer.explore(1, False, budget, lambda share: None)
-            if explorer.ranked:
-                return _ranked(explorer, explorer.ranked[0].plan)
-    return None

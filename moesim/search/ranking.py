@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moesim.base import units
 from moesim.base.documents import to_comments
 from moesim.base.errors import InputError
 from moesim.base.files import is_stream, write_text
@@ -16,14 +17,14 @@ from moesim.results.result import Result
 from moesim.routing.placement import NAMED_PLACEMENTS
 from moesim.routing.spec import POLICIES
 from moesim.scenario.scenario import Scenario
-from moesim.search.wording import describe_plan
+from moesim.search.wording import describe_changes, describe_plan
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FIGURES = (
     *("step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "peak_reserved_gib", "fits", "gpu_hours"),
-    *("days", "cost_usd"),
+    *("days", "cost_usd", "host_memory_gib", "trainable_parameters"),
 )
 
 
@@ -36,6 +37,8 @@ class RankedPlan:
     """The model cannot tell it from the first plan."""
     objections: tuple[str, ...] = ()
     """Why the framework cannot run it, which only `any_framework` lets through."""
+    changes: dict[str, Any] = field(default_factory=dict)
+    """The plan's fields that had to change from the scenario as written, for it to fit."""
 
     @property
     def plan(self) -> dict[str, Any]:
@@ -50,6 +53,14 @@ class RankedPlan:
     def summary(self) -> str:
         return describe_plan(self.result.plan)
 
+    def describe(self) -> str:
+        result = self.result
+        on_host = f" and {result.host_memory_gib:,.0f} GiB on each host" if result.host_memory_gib else ""
+        return (
+            f"A step takes {units.seconds(result.step_time_s)}, with {result.peak_reserved_gib:,.1f} of "
+            f"{result.memory_limit_gib:.1f} GiB reserved{on_host}: {self.summary}"
+        )
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "summary": self.summary,
@@ -58,6 +69,7 @@ class RankedPlan:
             **{name: getattr(self.result, name) for name in (*FIGURES, "step_time_interval_s", "layout", "caveats")},
             "too_close_to_call": self.too_close_to_call,
             "objections": list(self.objections),
+            "changes": self.changes,
             "plan": self.plan,
         }
 
@@ -69,7 +81,8 @@ class RankedPlan:
         if target.suffix.lower() == ".json":
             text = json.dumps({"version": 1, **moved.document}, indent=2) + "\n"
         else:
-            text = to_comments(f"Caveat: {caveat}" for caveat in self.result.caveats) + moved.to_yaml()
+            notes = [f"To fit, it needs {describe_changes(self.changes)}."] if self.changes else []
+            text = to_comments([*notes, *(f"Caveat: {caveat}" for caveat in self.result.caveats)]) + moved.to_yaml()
         write_text(target, text, self.scenario.input_files())
 
 
@@ -115,10 +128,16 @@ class Search:
     headroom: float
     unexplored_s: float | None
     """None if the search is complete. Otherwise it met its limit, and no plan left out is faster than this."""
+    held_degrees: list[str]
+    """Left at 1, since the framework uses them only when asked. `reopen` searches them."""
     closest: RankedPlan | None = None
-    """If nothing fits: the plan that needs the least memory."""
+    """If nothing fits as written: the plan that needs the least memory."""
     with_more_gpus: RankedPlan | None = None
-    """If nothing fits: the best plan on the first larger cluster that has one."""
+    """If nothing fits: a plan on the first larger cluster that has one."""
+    with_other_settings: RankedPlan | None = None
+    """If changing fields that the scenario sets would fit, or fit with less offload than `plans`: such a plan."""
+    with_lora: RankedPlan | None = None
+    """If nothing fits as written: a plan with LoRA, on more GPUs if it must be. It is never among `plans`."""
 
     @property
     def best(self) -> RankedPlan:
@@ -127,18 +146,47 @@ class Search:
         return self.plans[0]
 
     def why_nothing_fits(self) -> str:
-        if self.unexplored_s is not None:
+        """Of the scenario as written; empty if it has a plan."""
+        if not (self.plans or self.closest) and self.unexplored_s is not None:
             return "The search met its limit before it found a plan that fits. Raise --max-simulations."
-        words = "No plan fits."
+        if self.plans and not self.plans[0].changes:
+            return ""
+        words = "No plan fits as written." if self.plans else "No plan fits."
         if self.closest:
-            step = self.closest.result.step
-            words += (
-                f" The closest needs {step.peak_reserved_gib:,.1f} GiB, where {step.memory_limit_gib:.1f} less "
-                f"{self.headroom:.0%} headroom are free: {self.closest.summary}."
-            )
+            words += f" The closest {self._shortfall(self.closest)}: {self.closest.summary}."
+        if self.plans:
+            return f"{words} The plans listed need {describe_changes(self.plans[0].changes)}."
         if larger := self.with_more_gpus:
-            return f"{words} {larger.scenario.gpus:,} GPUs would do, with {larger.summary}."
+            batch = f" and {describe_changes(larger.changes)}" if larger.changes else ""
+            return f"{words} {larger.scenario.gpus:,} GPUs would do, with {larger.summary}{batch}."
         return f"{words} Use more or larger GPUs, a shorter sequence, or leave more of the plan open."
+
+    def _shortfall(self, plan: RankedPlan) -> str:
+        step = plan.result.step
+        if not step.fits_host:
+            return f"offloads {step.host_memory_gib:,.0f} GiB on a node with {step.job.topology.host_memory_gib:,.0f}"
+        return (
+            f"needs {step.peak_reserved_gib:,.1f} GiB, where {step.memory_limit_gib:.1f} less "
+            f"{self.headroom:.0%} headroom are free"
+        )
+
+    def alternatives(self) -> list[tuple[str, RankedPlan]]:
+        """The plans that are offered and not ranked, each after the words that introduce it."""
+        found = []
+        if plan := self.with_other_settings:
+            gain = "would fit with less offload" if self.plans else "would fit"
+            words = f"Changing what the scenario sets {gain}: {describe_changes(plan.changes)}."
+            found.append((f"{words} {plan.describe()}.", plan))
+        if plan := self.with_lora:
+            fewest = self.closest and plan.scenario.gpus > self.closest.scenario.gpus
+            where = f"would not fit either, but needs {plan.scenario.gpus:,} GPUs" if fewest else "would fit"
+            words = (
+                f"LoRA is another kind of training, and is not ranked: it trains "
+                f"{units.count(plan.result.trainable_parameters)} parameters of adapters ({plan.result.plan['lora_targets']}) "
+                f"and freezes the model. It {where}, with {describe_changes(plan.changes)}."
+            )
+            found.append((f"{words} {plan.describe()}.", plan))
+        return found
 
     def table(self) -> "pd.DataFrame":
         return _table(self.plans)
@@ -146,7 +194,7 @@ class Search:
     def to_dict(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:
             if isinstance(value, list):
-                return [each.to_dict() for each in value]
+                return [plain(each) for each in value]
             return value.to_dict() if isinstance(value, RankedPlan) else value
 
         return {name: plain(value) for name, value in vars(self).items()}
@@ -159,5 +207,6 @@ def _table(plans: list[RankedPlan]) -> "pd.DataFrame":
     for row, each in zip(rows, plans, strict=True):
         row["step_time_low_s"], row["step_time_high_s"] = row.pop("step_time_interval_s")
         del row["plan"]
+        row["changes"] = describe_changes(each.changes)
         row |= {f"plan.{name}": value for name, value in each.result.plan.items()}
     return pd.DataFrame(rows)

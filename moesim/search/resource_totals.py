@@ -113,7 +113,9 @@ class ResourceTotals:
         tensor_core_s = compute_s[TENSOR_CORES][..., _PAIRED]
         paired_s = compute_s[AVERAGE][..., _PAIRED] + slower * tensor_core_s
         paired_sent_s = sent_s[AVERAGE][..., _PAIRED] * self.paired_slowdown
-        share = (tensor_core_s / paired_s)[:, :, :, 1:-1].min((3, 4), keepdims=True)  # the least of any layer
+        share = (tensor_core_s[:, :, :, 1:-1] / paired_s[:, :, :, 1:-1]).min(
+            (3, 4), keepdims=True
+        )  # the least of any layer
         lost_s = sm_loss * share * paired_s * overlap_share(paired_sent_s, paired_s)
         paired_s = paired_s + np.where(self.reserved, 0, lost_s)
         host_s = compute_s[HOST] + sent_s[HOST]

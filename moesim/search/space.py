@@ -5,7 +5,7 @@ legality is asked once for each part and for what that part depends on.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import combinations, islice, product
 from math import inf
@@ -18,7 +18,8 @@ from moesim.base.errors import InputError, divisors
 from moesim.model.layout import AUTO, COUNT_ENDS, EVEN, is_layout_string, parse_layout, splits_evenly
 from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
 from moesim.scenario.scenario import Scenario
-from moesim.software.frameworks import FRAMEWORKS
+from moesim.search.wording import describe_held
+from moesim.software.frameworks import FRAMEWORKS, release_of
 from moesim.train.plan.defaults import complete_plan
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import MAX_EXPERT_RANKS, IllegalPlan, modules_lacking
@@ -39,6 +40,7 @@ SEARCHED = (
     *("tp", "cp", "ep", "etp", "micro_batch", "zero", "fsdp", "fsdp_reshard", "pp", "schedule", "vp"),
     *("layout", "dispatcher", "a2a_overlap", "shared_expert_overlap", "tp_overlap", "recompute"),
 )
+OPTIONAL_DEGREES = ("tp", "cp", "pp", "ep")
 _OPTION_FIELDS = {"dispatcher", "a2a_overlap", "shared_expert_overlap", "recompute", "dispatcher_sms", "cuda_graphs"}
 _BATCH_FIELDS = {"micro_batch", "schedule", "vp", "layout"}
 
@@ -74,14 +76,26 @@ class Group:
     """[staging, overlap, dispatcher, recompute]."""
 
 
+def held_degrees(scenario: Scenario) -> list[str]:
+    """The open degrees that stay at 1, since a trainer that spreads no experts unless asked may well lack them."""
+    plan = scenario.plan
+    if release_of(plan.framework, plan.release).defaults.get("ep") != 1 or scenario.gpus == 1:
+        return []
+    applies = {"pp": FRAMEWORKS[plan.framework].runs.pipelines, "ep": scenario.model.experts}
+    return [name for name in OPTIONAL_DEGREES if name not in plan.model_fields_set and applies.get(name, True)]
+
+
 class Space:
-    def __init__(self, scenario: Scenario, any_framework: bool = False) -> None:
+    def __init__(self, scenario: Scenario, any_framework: bool = False, also: Collection[str] = ()) -> None:
+        """`also` names degrees to search that would be held at 1."""
         self.scenario, self.any_framework = scenario, any_framework
+        self.held = [] if any_framework else [name for name in held_degrees(scenario) if name not in also]
         self.model, self.gpus, plan = scenario.model, scenario.gpus, scenario.plan
         self.chosen: Fields = {name: getattr(plan, name) for name in plan.model_fields_set}
         self.slots = count_slots(scenario.placement, self.model)
         self.rejected: Counter[str] = Counter()
         self._frameworks = [each.runs for name, each in FRAMEWORKS.items() if any_framework or name == plan.framework]
+        self._is_fsdp2 = plan.software.fsdp2 and not any_framework
         self._verdicts: dict[object, Any] = {}
         self._errors: dict[str, tuple[int, IllegalPlan]] = {}
 
@@ -92,7 +106,9 @@ class Space:
             [at for at, fewer in enumerate(self.recomputes[:number]) if modules == ("full",) or {*fewer} < {*modules}]
             for number, modules in enumerate(self.recomputes)
         ]
-        """For each recomputation, those that repeat only a part of it."""
+        """For each recomputation, those that repeat only a part of it, and so take no longer."""
+        if "activations" in plan.offload:  # what is recomputed need not cross the host link
+            self.lighter = [[] for _ in self.recomputes]
         self.groups = list(self._groups())
         self.count = sum(int(np.count_nonzero(group.legal)) for group in self.groups)
 
@@ -116,6 +132,8 @@ class Space:
         return self.plan(self.fields(group, np.unravel_index(group.legal.argmax(), group.legal.shape)))
 
     def _values(self, name: str, candidates: Iterable[Any]) -> list[Any]:
+        if name in self.held:
+            return [1]
         return [self.chosen[name]] if name in self.chosen else list(candidates)
 
     def _offered(self, feature: str) -> list[Any]:
@@ -174,8 +192,10 @@ class Space:
     def _shardings(self) -> list[Fields]:
         if self.chosen.keys() & {"zero", "fsdp"}:
             return [{}]
-        stages = sorted({*self._offered("zero_stages")} - {0})
-        return [{"zero": stage} for stage in stages]
+        stages = {*self._offered("zero_stages")}
+        if 1 in stages or self.scenario.plan.host_share:  # stage 1 beats it, and only a sharded optimizer is offloaded
+            stages.discard(0)
+        return [{"zero": stage} for stage in sorted(stages)]
 
     def _repeats_another(self, schedule: str, pp: int) -> bool:
         if pp == 1:
@@ -206,6 +226,8 @@ class Space:
 
     def _degrees(self, shape: Shape, sharding: Fields, pp: int) -> Fields:
         hides_tp = shape.tp > 1 and self.scenario.plan.sequence_parallel
+        if sharding.get("zero") == 2 and self._is_fsdp2:  # its stage 2 is FSDP that keeps the weights gathered
+            sharding = sharding | {"fsdp": max(self.gpus // (shape.tp * pp), 1)}
         return shape._asdict() | sharding | {"pp": pp, "tp_overlap": self.chosen.get("tp_overlap", hides_tp)}
 
     def _options(self, overlap: int, dispatcher: int, recompute: int) -> Fields:
@@ -234,10 +256,13 @@ class Space:
         lines = [f"  {self._errors[reason][1]}" for reason in reasons]
         if any(self._errors[reason][1].fields == ("framework",) for reason in reasons):
             lines.append("Change plan.framework, or pass --any-framework to search regardless.")
+        if self.held:
+            lines.append(describe_held(self.held))
         return "\n".join([f"no plan with the scenario's choices can run on {self.gpus:,} GPUs:", *lines])
 
     def _groups(self) -> Iterator[Group]:
-        depths = self._values("pp", [n for n in divisors(self.gpus) if n <= min(MAX_PP, self.model.layers + 2)])
+        deepest = min(MAX_PP, self.model.layers + 2) if any(each.pipelines for each in self._frameworks) else 1
+        depths = self._values("pp", [n for n in divisors(self.gpus) if n <= deepest])
         stagings, shardings = {pp: self._stagings(pp) for pp in depths}, list(enumerate(self._shardings()))
         masks: dict[object, tuple[Mask, Counter[str]]] = {}
         uses: Counter[object] = Counter()

@@ -22,9 +22,9 @@ from moesim.results.simulate import ScenarioSource, as_scenario, simulate
 from moesim.routing.placement import Placement
 from moesim.scenario.overrides import dotted_name
 from moesim.scenario.scenario import Scenario, require_field
-from moesim.search.plans import best_result
+from moesim.search.plans import best_plan, opened_degrees
 from moesim.search.sweep_file import FIGURES, TEXTS, Row, SweepFile, flat
-from moesim.search.wording import describe_plan
+from moesim.search.wording import describe_changes, describe_plan
 from moesim.search.workers import run_locally, run_on_dask
 
 if TYPE_CHECKING:
@@ -90,6 +90,7 @@ def sweep(
     vary: Mapping[str, Iterable[Any]],
     *,
     search: bool = False,
+    also_search: Iterable[str] = (),
     output: str | Path | None = None,
     overwrite: bool = False,
     workers: int | None = None,
@@ -98,6 +99,7 @@ def sweep(
 ) -> Sweep:
     """`vary` maps dotted fields to values: `{"plan.ep": [8, 16]}`. With `search`, each point gets its best plan.
 
+    `also_search` names degrees that a search would hold at 1, as `ep` under `transformers`.
     `output` (.csv or .parquet) is saved as rows finish and on Ctrl-C, and the same call resumes from it. `dask` is a
     scheduler's address or a Client.
     """
@@ -106,7 +108,8 @@ def sweep(
         raise InputError("workers counts local processes, and Dask has its own. Give only one of them.")
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     inputs = _input_files(base, axes)
-    identify = partial(_identity, base, axes, search, inputs)
+    also = opened_degrees(base, also_search)
+    identify = partial(_identity, base, axes, search, also, inputs)
     file = SweepFile(Path(output), identify(), len(points), inputs, overwrite) if output else None
     outcomes = file.outcomes() if file else {}
     resumed, shown = len(outcomes), {name: _shown(values) for name, values in axes.items()}
@@ -115,7 +118,7 @@ def sweep(
     def rows() -> list[Row]:
         return [{"point": at, **labels[at], **outcomes[at]} for at in sorted(outcomes)]
 
-    run, jobs = partial(_run_point, base, search), [each for each in enumerate(points) if each[0] not in outcomes]
+    run, jobs = partial(_run_point, base, search, also), [each for each in enumerate(points) if each[0] not in outcomes]
     results = run_locally(run, jobs, workers) if dask is None else run_on_dask(run, jobs, dask, identify)
     save_at_s = time.monotonic() + SAVE_EVERY_S
     try:
@@ -193,12 +196,12 @@ def _program_digest() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in _program_files())).digest()
 
 
-def _identity(base: Scenario, axes: Axes, search: bool, inputs: list[Path]) -> str:
+def _identity(base: Scenario, axes: Axes, search: bool, also: list[str], inputs: list[Path]) -> str:
     digest = hashlib.sha256(_program_digest())
     resolved = [base.model.model_dump(), base.topology.model_dump(), base.plan.given(), base.routing.model_dump()]
     placement = base.placement.slots.tolist() if isinstance(base.placement, Placement) else base.placement
     outlasting = sorted(item for item in base.overrides.items() if item[0].partition(".")[0] in axes)
-    job = [resolved, outlasting, base.gpus, placement, base.train_tokens, axes, search]
+    job = [resolved, outlasting, base.gpus, placement, base.train_tokens, axes, search, also]
     digest.update(json.dumps(job, default=str).encode())
     for path in inputs:
         if path != base.path and path not in _program_files():  # a preset is read, and so listed, only at first use
@@ -207,13 +210,15 @@ def _identity(base: Scenario, axes: Axes, search: bool, inputs: list[Path]) -> s
     return f"v{FORMAT_VERSION}-{digest.hexdigest()[:16]}"
 
 
-def _run_point(base: Scenario, search: bool, job: tuple[int, dict[str, Any]]) -> tuple[int, Row]:
+def _run_point(base: Scenario, search: bool, also: list[str], job: tuple[int, dict[str, Any]]) -> tuple[int, Row]:
     at, changes = job
     try:
         scenario = base.override(changes)
-        result = best_result(scenario) if search else simulate(scenario)
+        best = best_plan(scenario, also) if search else None
+        result = best.result if best else simulate(scenario)
     except InputError as error:
         return at, dict.fromkeys(FIGURES) | {"simulated_plan": "", "error": " ".join(str(error).split()), "caveats": []}
     figures = vars(result) | dict(zip(FIGURES[1:3], result.step_time_interval_s, strict=True))
     row: Row = {name: bool(figures[name]) if name == "fits" else float(figures[name]) for name in FIGURES}
-    return at, row | {"simulated_plan": describe_plan(result.plan), "error": "", "caveats": result.caveats}
+    needs = [f"fits only with {describe_changes(best.changes)}"] if best and best.changes else []
+    return at, row | {"simulated_plan": describe_plan(result.plan), "error": "", "caveats": needs + result.caveats}

@@ -1,6 +1,6 @@
 """Plans, their memory and their skew limits in a few words, and the footnotes of a table of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count, product
 from string import ascii_lowercase
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,44 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         f"recompute {units.setting(plan['recompute'])}": plan["recompute"],
     }
     return ", ".join(word for word, applies in words.items() if applies)
+
+
+def describe_fine_tuning(plan: Mapping[str, Any]) -> list[str]:
+    """What a search leaves as it is, from a plan with every field resolved."""
+    words = {
+        f"LoRA rank {plan['lora_rank']}": plan["lora_rank"],
+        f"{plan['base_weights']} base weights": plan["lora_rank"] and plan["base_weights"] != "bf16",
+        f"offload {units.setting(plan['offload'])}": plan["offload"],
+        "packed": plan["packed"],
+        "Muon": plan["optimizer"] == "muon",
+    }
+    return [word for word, applies in words.items() if applies]
+
+
+def describe_setting(name: str, value: Any) -> str:
+    """As a user would type it, but for a histogram of lengths, which would fill the screen."""
+    if not (name.endswith("document_lens") and isinstance(value, Mapping)):
+        return units.setting(value)
+    if not (documents := sum(value.values())):
+        return "none"
+    mean = sum(length * number for length, number in value.items()) / documents
+    return f"{documents:,} of {min(value):,} to {max(value):,}, mean {mean:,.0f}"
+
+
+def _joined(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def describe_changes(changes: Mapping[str, Any]) -> str:
+    return _joined([f"{name}={units.setting(value)}" for name, value in changes.items()])
+
+
+def describe_held(degrees: Sequence[str], how: str = "") -> str:
+    names, them = _joined([name.upper() for name in degrees]), "them" if len(degrees) > 1 else "it"
+    return (
+        f"{names} {'were' if len(degrees) > 1 else 'was'} held at 1, as this framework uses {them} only when asked. If "
+        f"your trainer has {them}, {how or f'set {them} in the plan or pass --open ' + ','.join(degrees)}."
+    )
 
 
 def memory_cell(reserved_gib: float, allocated_gib: float) -> str:

@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -9,7 +10,7 @@ import moesim
 from moesim.base.documents import to_yaml
 from moesim.base.errors import InputError
 from moesim.routing.trace import Trace
-from moesim.search.bounds import Bounds
+from moesim.search.bounds import Bounds, cluster_may_hold_state
 from moesim.search.chunk_bounds import chunk_bound_s, least_actions, written_actions
 from moesim.search.plans import HEADROOM
 from moesim.search.space import Space
@@ -89,14 +90,51 @@ SETTINGS = {
     "shared indices": {"model": {"base": "glm-5.2", "layers": 10, **FEW_EXPERTS}, "plan__seq_len": 8192},
     "residual streams": {"model": {"base": "deepseek-v4-flash", "layers": 6, **FEW_EXPERTS}},
     "zero experts, five parts": {"model": {"base": "longcat-flash", "layers": 4, **FEW_EXPERTS}, "routing": "natural"},
+    "LoRA on 4 bits": {"plan__lora_rank": 64, "plan__lora_targets": "with-experts", "plan__base_weights": "int4",
+                       "plan__seq_len": 512, "gpus": 8},
+    "packed, Muon": {"plan__document_lens": [300, 500, 9000], "plan__optimizer": "muon", "plan__seq_len": 8192,
+                     "plan__etp": 1, "gpus": 8},
+    "all offloaded": {"plan__framework": "deepspeed", "plan__offload": "parameters+activations", "gpus": 8},
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_bounds_never_exceed_the_simulation(name, trace):
     space = Space(scenario(**SETTINGS[name] | ({"routing": trace} if name == "trace" else {})), any_framework=True)
-    bounds, chance, closeness = Bounds(space), random.Random(name), []
-    for group in chance.choices(space.groups, k=20):
+    assert np.median(checked_bounds(space, random.Random(name), 20)) > 0.6
+
+
+FINE_TUNING = {
+    "framework": ["megatron", "transformers", "deepspeed", "fsdp2"],
+    "lora_rank": [0, 8, 256],
+    "lora_targets": ["attention", "all-linear", "with-experts"],
+    "base_weights": ["bf16", "fp32", "fp8", "mxfp4", "int4"],
+    "offload": ["none", "optimizer", "parameters", "activations", "optimizer+activations"],
+    "activation_offload_share": [0.3, 1],
+    "mean_document_len": [0, 700],
+    "optimizer_precision": ["fp32", "int8"],
+    "master_weights": [True, False],
+    "precision": ["bf16", "bf16", "fp8"],
+    "dp_overlap": [True, False],
+    "global_batch": [4, 16],
+}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_bounds_hold_for_any_mix_of_fine_tuning_fields(seed):
+    chance = random.Random(seed)
+    plan = {name: chance.choice(values) for name, values in FINE_TUNING.items()}
+    plan["optimizer"] = chance.choice(["adam", "muon"]) if plan["offload"] in ("none", "activations") else "adam"
+    plan["offload_share"] = chance.choice([0.4, 1]) if "optimizer" in plan["offload"] else 1
+    routing, tied = chance.choice(["balanced", "natural"]), chance.random() < 0.3
+    space = Space(scenario(gpus=4, plan=plan, routing=routing, model__tied_embeddings=tied), any_framework=True)
+    assert max(checked_bounds(space, chance, 8)) > 0.5
+
+
+def checked_bounds(space, chance, plans):
+    """Returns how close each plan's best bound comes to its time."""
+    bounds, closeness = Bounds(space), []
+    for group in chance.choices(space.groups, k=plans):
         at = tuple(chance.choice(np.argwhere(group.legal).tolist()))
         step = step_at(space, group, at, bounds.shared)
         (rough_s, rough_gib), (seconds, gib) = bounds.of(group, routed=False), bounds.of(group)
@@ -104,14 +142,27 @@ def test_bounds_never_exceed_the_simulation(name, trace):
         times += [chunk_bound_s(bounds, group, at, step.job, every_sample) for every_sample in (False, True)]
         assert max(times) <= step.seconds, step.job.plan
         assert max(bounds.least_state_gib(group), rough_gib[at], gib[at]) <= step.peak_memory_gib, step.job.plan
+        assert bounds.least_host_gib(group) <= step.host_memory_gib, step.job.plan
+        just_enough = {"memory_gib": step.peak_memory_gib, "host_memory_gib": step.host_memory_gib + 1e-6}
+        assert cluster_may_hold_state(
+            replace(space.scenario, topology=step.job.topology.model_copy(update=just_enough))
+        )
         closeness.append(max(times) / step.seconds)
-    assert np.median(closeness) > 0.6
+    return closeness
 
 
-@pytest.mark.parametrize("framework", ["megatron", "deepseek"])
-def test_no_bound_is_taken_from_a_plan_with_other_kernels(framework):
+@pytest.mark.parametrize(
+    ("framework", "more"),
+    [
+        ("megatron", {}),
+        ("deepseek", {}),
+        ("deepspeed", {"plan__lora_rank": 8, "plan__base_weights": "int4", "plan__offload": "optimizer",
+                       "plan__packed": True, "plan__seq_len": 256, "plan__micro_batch": None}),
+    ],
+)  # fmt: skip
+def test_no_bound_is_taken_from_a_plan_with_other_kernels(framework, more):
     fixed = {"plan__tp": 1, "plan__cp": 1, "plan__micro_batch": 1, "plan__pp": 1, "plan__recompute": "moe_act"}
-    given = scenario(**SETTINGS["nothing fused"] | fixed, gpus=8, plan__framework=framework)
+    given = scenario(**SETTINGS["nothing fused"] | fixed | more, gpus=8, plan__framework=framework)
     space = Space(given, any_framework=True)
     bounds, chance = Bounds(space), random.Random(0)
     for group in chance.sample(space.groups, 16):
@@ -190,6 +241,28 @@ def test_ranking_and_front_equal_an_exhaustive_run(changes):
     front = [a for a in sorted(fitting) if not any(b != a and b[0] <= a[0] and b[1] <= a[1] for b in fitting)]
     whole = moesim.search_plans(given, full_front=True)
     assert [(each.step_time_s, each.result.peak_reserved_gib) for each in whole.pareto] == front
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"plan__framework": "transformers", "plan__lora_rank": 16, "plan__base_weights": "int4", "plan__packed": True},
+        {"plan__framework": "deepspeed", "plan__offload": "optimizer", "plan__offload_share": 0.5},
+        {"plan__framework": "fsdp2", "plan__offload": "activations", "plan__optimizer": "muon",
+         "topology__host_link_gb_per_s": 4},
+        {"plan__framework": "fsdp2", "plan__offload": "activations+parameters", "topology__host_memory_gib": 30},
+    ],
+    ids=["QLoRA", "half the optimizer offloaded", "a slow host link", "a small host"],
+)  # fmt: skip
+def test_a_fine_tuning_winner_is_that_of_an_exhaustive_run(changes):
+    given = scenario(gpus=4, plan__global_batch=16, topology__memory_gib=22, **changes)
+    space = Space(given, also=["ep"])
+    steps = [step_at(space, *place, None) for place in places(space)]
+    fitting = [step for step in steps if step.fits and not step.is_near_limit]
+    best = moesim.search_plans(given, top=1, reopen=["ep"]).best
+    assert 0 < len(fitting) < len(steps)
+    assert best.step_time_s == min(step.seconds for step in fitting) == moesim.simulate(best.scenario).step_time_s
+    assert not best.changes and given.plan.given().items() <= best.plan.items()
 
 
 def test_listed_plans_keep_the_users_choices_and_simulate_alike():
