@@ -1,12 +1,13 @@
 """Terminal reports of simulate, model, layer and compare."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from moesim.base import units
 from moesim.cli.common import console, show_caveats, show_footnotes, table
-from moesim.search.wording import degrees_and_schedule, footnotes
+from moesim.search.wording import degrees_and_schedule, describe_fine_tuning, describe_setting, footnotes
 
 if TYPE_CHECKING:
     from moesim.model.sizes import ModelSizes
@@ -22,7 +23,7 @@ RANKS_SHOWN = 16
 def plan_summary(plan: dict) -> str:
     degrees, schedule = degrees_and_schedule(plan)
     words = {degrees: True, schedule: plan["pp"] > 1, plan["dispatcher"]: plan["ep"] > 1, plan["precision"]: True}
-    return ", ".join(word for word, applies in words.items() if applies)
+    return ", ".join([*(word for word, applies in words.items() if applies), *describe_fine_tuning(plan)])
 
 
 def show_result(result: "Result", all_assumptions: bool) -> None:
@@ -42,12 +43,20 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
     console.print(result.limit, style="bold")
 
 
+def _verdict(fits: bool) -> Text:
+    return Text("fits", "green") if fits else Text("DOES NOT FIT", "bold red")
+
+
+def _host_memory(result: "Result") -> str:
+    return f"{result.host_memory_gib:,.0f} of {result.scenario.topology.host_memory_gib:,.0f} GiB"
+
+
 def _facts(result: "Result") -> list[tuple[str, str | Text]]:
     from moesim.results.explain import describe_link, ignored_choices
     from moesim.results.result import NETWORK_CASES
 
     low, high = map(units.seconds, result.step_time_interval_s)
-    verdict = Text("fits", "green") if result.fits else Text("DOES NOT FIT", "bold red")
+    verdict = _verdict(result.peak_reserved_gib <= result.memory_limit_gib)
     parts = ", ".join(f"{part} {gib:.0f}" for part, gib in result.memory_gib.items())
     slack_gib = result.peak_reserved_gib - result.peak_memory_gib
     rows: list[tuple[str, str | Text]] = [
@@ -68,6 +77,14 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         ("", f"{result.peak_memory_gib:,.1f} allocated on rank {result.fullest_rank}, and {slack_gib:.1f} of slack"),
         ("", parts),
     ]
+    if result.plan["offload"]:
+        rows.append(
+            ("Host memory", Text.assemble(f"{_host_memory(result)} per node: ", _verdict(result.step.fits_host)))
+        )
+    if result.plan["lora_rank"]:
+        rows.append(
+            ("Trainable", f"{units.count(result.trainable_parameters)} parameters ({result.plan['lora_targets']})")
+        )
     if cases := result.step_time_by_network_s:
         times = (f"{units.seconds(seconds)} {NETWORK_CASES[name]}" for name, seconds in cases.items())
         rows.insert(1, ("", ", ".join(times)))
@@ -180,8 +197,8 @@ def show_comparison(comparison: "Comparison") -> None:
     marks, caveats = footnotes(result.caveats for result in results)
     rows = table("", *(f"{result.name} {mark}".strip() for result, mark in zip(results, marks, strict=True)))
     for name, values in comparison.differences().items():
-        rows.add_row(name, *map(units.setting, values), style="dim")
-    for label, cell in {
+        rows.add_row(name, *(describe_setting(name, value) for value in values), style="dim")
+    cells: dict[str, Callable[[Result], str]] = {
         "step time": lambda r: units.seconds(r.step_time_s),
         "  90% interval": lambda r: "{:.3g} to {:.3g} s".format(*r.step_time_interval_s),
         "tokens/s per GPU": lambda r: f"{r.tokens_per_s_per_gpu:,.0f}",
@@ -189,10 +206,16 @@ def show_comparison(comparison: "Comparison") -> None:
         "MFU (causal)": lambda r: f"{r.mfu:.1%}",
         "reserved memory": lambda r: f"{r.peak_reserved_gib:,.1f} of {r.memory_limit_gib:.1f} GiB",
         "  allocated": lambda r: f"{r.peak_memory_gib:,.1f} GiB",
+        "host memory": _host_memory,
+        "trainable parameters": lambda r: units.count(r.trainable_parameters),
         "fits": lambda r: "yes" if r.fits else "NO",
         "days": lambda r: f"{r.days:,.1f}",
         "cost": lambda r: f"${units.count(r.cost_usd)}",
-    }.items():
+    }
+    for label, field in {"host memory": "offload", "trainable parameters": "lora_rank"}.items():
+        if not any(r.plan[field] for r in results):
+            del cells[label]
+    for label, cell in cells.items():
         rows.add_row(label, *map(cell, results), style="bold" if label == "step time" else "")
     for part, words in PARTS.items():
         if any(r.breakdown_s[part] >= SMALLEST_SHARE_SHOWN * r.step_time_s for r in results):

@@ -1,6 +1,7 @@
 """Terminal reports of search, sweep and what-if."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from moesim.base import units
 from moesim.cli.common import console, show_caveats, show_footnotes, table
@@ -33,9 +34,18 @@ def _days(value: float, like: float, sign: str = "") -> str:
     return f"{value:{sign}z,.{2 if like < 10 else 1}f}"
 
 
+def _memory_titles(offloads: bool) -> list[str]:
+    return ["GiB", "host"] if offloads else ["GiB"]
+
+
+def _memory_cells(figures: Mapping[str, Any], offloads: bool) -> list[str]:
+    on_gpu = memory_cell(figures["peak_reserved_gib"], figures["peak_memory_gib"])
+    return [on_gpu, f"{figures['host_memory_gib']:,.0f}"] if offloads else [on_gpu]
+
+
 def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -> None:
     offloads = any(plan.result.host_memory_gib for plan in plans)
-    rows = table("#", "plan", "step", "MFU", "GiB", *(["host"] if offloads else []), "days", "cost", left=2)
+    rows = table("#", "plan", "step", "MFU", *_memory_titles(offloads), "days", "cost", left=2)
     for column in (rows.columns[0], *rows.columns[2:]):
         column.no_wrap = True
     marks, caveats = footnotes(plan.result.caveats for plan in plans)
@@ -46,13 +56,11 @@ def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -
             number,
             f"{where}{plan.summary} {mark}".strip(),
             *(units.seconds(result.step_time_s), f"{result.mfu:.1%}"),
-            memory_cell(result.peak_reserved_gib, result.peak_memory_gib),
-            *([f"{result.host_memory_gib:,.0f}"] if offloads else []),
+            *_memory_cells(vars(result), offloads),
             *(_days(result.days, result.days), _usd(result.cost_usd)),
         )
     console.print(rows)
-    legend = memory_legend(plan.result.memory_limit_gib for plan in plans)
-    console.print(f"{legend} Host is the GiB that one node offloads." if offloads else legend, style="dim")
+    console.print(memory_legend((plan.result.memory_limit_gib for plan in plans), offloads), style="dim")
     show_footnotes(caveats)
 
 
@@ -116,8 +124,9 @@ def show_sweep(swept: "Sweep", saved: bool) -> None:
     shown = swept.rows[:ROWS_SHOWN_IF_SAVED] if saved else swept.rows
     first = next((row for row in swept.rows if not row["error"]), None)
     names = [name.partition(".")[2] or name for name in swept.fields]
-    rows = table(*names, "step", "MFU", "GiB", "days", "cost", "+days", "+cost", left=len(names))
     simulated = [row for row in shown if not row["error"]]
+    offloads = any(row["host_memory_gib"] for row in simulated)
+    rows = table(*names, "step", "MFU", *_memory_titles(offloads), "days", "cost", "+days", "+cost", left=len(names))
     marks, caveats = footnotes(row["caveats"] for row in simulated)
     mark_of = {row["point"]: mark for row, mark in zip(simulated, marks, strict=True)}
     notes: dict[str, list[str]] = {}
@@ -134,12 +143,12 @@ def show_sweep(swept: "Sweep", saved: bool) -> None:
         values[-1] = f"{values[-1]} {mark_of[row['point']]}".strip()
         rows.add_row(
             *(*values, units.seconds(row["step_time_s"]), f"{row['mfu']:.1%}"),
-            memory_cell(row["peak_reserved_gib"], row["peak_memory_gib"]),
+            *_memory_cells(row, offloads),
             *(_days(row["days"], first["days"]), _usd(row["cost_usd"]), *(extra if row is not first else ())),
         )
     console.print(rows)
     if simulated:
-        console.print(memory_legend(), style="dim")
+        console.print(memory_legend(offloads=offloads), style="dim")
     if len(shown) < len(swept.rows):
         console.print(f"and {len(swept.rows) - len(shown):,} more rows, with their caveats, in the file")
     show_footnotes(caveats)
@@ -151,24 +160,25 @@ def show_sweep(swept: "Sweep", saved: bool) -> None:
 def show_what_if(found: "WhatIf") -> None:
     base, job = found.base, found.base.step.job
     console.print(f"{job.model.name} on {job.gpus:,} x {job.topology.name}: {plan_summary(base.plan)}", style="bold")
-    rows = table("change", "step", "speed", "GiB", "days", "cost", "")
+    offloads = bool(base.host_memory_gib) or any(change.host_memory_gib for change in found.changes)
+    rows = table("change", "step", "speed", *_memory_titles(offloads), "days", "cost", "")
     for column in rows.columns[1:]:
         column.no_wrap = True
     (mark, *marks), caveats = footnotes([base.caveats, *(change.caveats for change in found.changes)])
     rows.add_row(
         *("as it stands", units.seconds(base.step_time_s), ""),
-        memory_cell(base.peak_reserved_gib, base.peak_memory_gib),
+        *_memory_cells(vars(base), offloads),
         *(_days(base.days, base.days), _usd(base.cost_usd), mark),
     )
     for change, mark in zip(found.changes, marks, strict=True):
         rows.add_row(
             *(change.name, units.seconds(change.step_time_s), f"{change.speedup - 1:+z.1%}"),
-            memory_cell(change.peak_reserved_gib, change.peak_memory_gib),
+            *_memory_cells(vars(change), offloads),
             *(_days(change.extra_days, base.days, "+"), _usd(change.extra_cost_usd, True), mark),
             style="bold" if change.asked else None,
         )
     console.print(rows)
-    console.print(memory_legend([base.memory_limit_gib]), style="dim")
+    console.print(memory_legend([base.memory_limit_gib], offloads), style="dim")
     show_footnotes(caveats)
     console.print(
         f"Days and cost are for {units.count(base.train_tokens)} tokens. The rest of the plan and the price of a "

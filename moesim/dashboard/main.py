@@ -20,7 +20,7 @@ from moesim.dashboard.uploads import folder_of, mark_visit
 from moesim.dashboard.visit import LINK, MAX_PINS, Visit, choices_of
 from moesim.results.result import Result
 from moesim.scenario.scenario import Scenario, load
-from moesim.search.wording import describe_plan
+from moesim.search.wording import describe_fine_tuning, describe_plan
 
 HERE = Path(__file__).parent
 COOKIE = "moesim_visitor"
@@ -104,7 +104,7 @@ def _details(result: Result) -> Iterator[str]:
     """Whatever the title leaves unsaid, so that a screen shared in a meeting tells what it shows."""
     scenario = result.scenario
     files = named_files(scenario)
-    yield from (describe_plan(result.plan), result.plan["precision"])
+    yield from (describe_plan(result.plan), result.plan["precision"], *describe_fine_tuning(result.plan))
     if scenario.model.experts:
         yield f"trace {files['routing'].name}" if "routing" in files else f"{scenario.routing.policy} routing"
     if scenario.placement != "contiguous":

@@ -66,6 +66,7 @@ def portable_document(scenario: Scenario) -> dict[str, Any]:
 def served_document(scenario: Scenario, folder: Path) -> dict[str, Any]:
     """The scenario that the server was started on, with its trace and placement linked into a visitor's folder."""
     changes = {"model": model_entry(load_model(scenario.document["model"], scenario.folder))}
+    changes["plan"] = scenario.plan.given()  # with the documents' lengths in place of their file
     for field, path in named_files(scenario).items():
         files = trace_files(path) if field == "routing" else [path]
         beside = files[0].with_name(META_FILE)

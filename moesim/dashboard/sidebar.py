@@ -16,15 +16,24 @@ from moesim.hardware.topology import load_topology, topology_presets
 from moesim.model.families.read import model_from_config
 from moesim.model.load import load_model, model_presets
 from moesim.scenario.scenario import ScenarioFile
+from moesim.search.wording import describe_setting
 from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.documents import read_lengths
 from moesim.train.plan.fields import SWITCHES
 
 USUAL = (
     *("tp pp ep", "schedule dispatcher", "precision framework", "global_batch micro_batch seq_len"),
     *("recompute", "a2a_overlap"),
 )
-SOFTWARE = "Software"
+SOFTWARE, FINE_TUNING = "Software", "Fine-tuning"
 FOLDED = {
+    FINE_TUNING: (
+        "plan",
+        (
+            *("lora_rank base_weights", "lora_targets", "optimizer optimizer_precision", "offload"),
+            *("offload_share activation_offload_share", "packed"),
+        ),
+    ),
     SOFTWARE: (
         "plan",
         (
@@ -35,7 +44,7 @@ FOLDED = {
     "More of the plan": (
         "plan",
         (
-            *("vp cp etp", "zero fsdp", "layout", "grad_precision optimizer_precision", "cuda_graphs"),
+            *("vp cp etp", "zero fsdp", "layout", "grad_precision", "cuda_graphs"),
             *("dispatcher_sms cp_comm", "shared_expert_overlap", "dp_overlap", "tp_overlap"),
             *("sequence_parallel", "fsdp_reshard"),
         ),
@@ -49,7 +58,7 @@ FOLDED = {
         (
             *("nic_gbps nics_per_node", "nvlink_gb_per_s gpus_per_node", "nodes_per_domain nodes_per_leaf"),
             *("fabric oversubscription", "bf16_tflops fp8_tflops", "memory_gib hbm_tb_per_s"),
-            *("transport power_limit_w", "usd_per_gpu_hour"),
+            *("host_memory_gib host_link_gb_per_s", "transport power_limit_w", "usd_per_gpu_hour"),
         ),
     ),
 }
@@ -75,6 +84,8 @@ def show(visit: Visit) -> None:
                 control_rows(visit, section, rows)
                 if title == SOFTWARE:
                     _software_defaults(visit)
+                elif title == FINE_TUNING:
+                    _documents(visit)
     with (folded := st.expander("Upload or edit", key="files", on_change="rerun")):
         if folded.open:
             _files(visit)
@@ -94,6 +105,22 @@ def _software_defaults(visit: Visit) -> None:
         st.caption(plain(f"By default, {framework} has {defaults}."))
     plan = {name: value for name, value in visit.scenario.plan.given().items() if name not in chosen}
     st.button("Use the defaults", on_click=partial(visit.change, "plan.compile", {"plan": plan}))
+
+
+def _documents(visit: Visit) -> None:
+    """Their lengths come from a mean or from a file, so only the one in use is shown."""
+
+    def use(lengths: dict[int, int] | None) -> None:
+        changes = {"plan.document_lens": lengths, "plan.mean_document_len": None, "plan.packed": True}
+        visit.change("upload-lengths", changes)
+
+    if histogram := visit.scenario.plan.document_lens:
+        st.caption(plain(f"Documents: {describe_setting('document_lens', dict(histogram))}."))
+        st.button("Use a mean instead", on_click=partial(use, None))
+    else:
+        control_rows(visit, "plan", ["mean_document_len"])
+    about = "One number of tokens on each line, a JSON list, or a table with a column named `length`."
+    uploader(visit, "lengths", "Document lengths", about, lambda name: use(read_lengths(visit.folder / name)))
 
 
 def _about(field: str) -> str | None:

@@ -17,6 +17,7 @@ from moesim.routing.placement import count_slots
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import Scenario, from_document
 from moesim.search.switches import switched_plan
+from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.choices import Choices
 from moesim.train.plan.fields import SWITCHES, Plan
 from moesim.train.plan.legality import IllegalPlan
@@ -96,6 +97,10 @@ class Visit:
         legal = choices_of(self.scenario).legal_values(self.plan, name)
         if legal and name in SWITCHES and name != "unfused" and self.result and not self.error:
             return [value for value in legal if switched_plan(self.result.step.job, **{name: value})]
+        runs = FRAMEWORKS[self.plan.framework].runs
+        if legal and name in ("offload", "base_weights", "optimizer"):
+            has = runs.offload if name == "offload" else runs.switches.get(name, legal)
+            return [value for value in legal if value in has]
         return legal
 
     def choose(self, name: str, value: Any) -> None:

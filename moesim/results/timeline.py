@@ -11,15 +11,27 @@ import numpy as np
 from moesim.base.files import atomic_output
 from moesim.cost.limits import Seconds
 from moesim.cost.price import TRANSFERS
+from moesim.model.tasks import Straggler
 from moesim.sim.links import Flow
 from moesim.sim.streams import COMPUTE
 from moesim.train.chunks import ALL_TO_ALL_STREAM, FSDP_STREAM
+from moesim.train.order import ACTIVATION_COPIES
 from moesim.train.run import DP_STREAM, SEND_STREAMS
 from moesim.train.schedules import Action
 from moesim.train.step import Step
 
 MAX_KERNEL_EVENTS = 3_000_000  # about 300 MB, near what Perfetto opens in a browser
-THREADS = ("schedule", COMPUTE, ALL_TO_ALL_STREAM, "tp", "cp", FSDP_STREAM, *SEND_STREAMS, DP_STREAM)
+THREADS = (
+    "schedule",
+    COMPUTE,
+    ALL_TO_ALL_STREAM,
+    "tp",
+    "cp",
+    FSDP_STREAM,
+    *SEND_STREAMS,
+    DP_STREAM,
+    *ACTIVATION_COPIES,
+)
 
 
 class Span(NamedTuple):
@@ -75,17 +87,22 @@ def _chunk_spans(step: Step, rank: int, kind: int, sample: int, kernels: bool) -
         # Lost SMs stretch the kernels; a slow host and shared links leave gaps between them.
         stretch, pace = (seconds / at(work.seconds, row) for seconds in (at(launch.seconds), end_s - start_s))
         computing_from_s, before = start_s, ""
+        tasks = (task for _, own in work.steps for task in own)
         for name, part, seconds, hidden_s in step.job.costs(group).pieces(work):
             own_s, label = at(seconds, row), f"{name} {work.phase}"
             next_s = start_s + own_s * pace
-            if part in TRANSFERS:  # its hidden part overlaps with its operator's kernel, before or after it
+            waits = isinstance(next(tasks, None), Straggler)
+            if waits:
+                yield Span(f"wait for longer documents {work.phase}", COMPUTE, "waiting", start_s, next_s - start_s)
+            elif part in TRANSFERS:  # its hidden part overlaps with its operator's kernel, before or after it
                 early_s, late_s = (hidden_s, 0.0) if before == name.rpartition(" ")[0] else (0.0, hidden_s)
                 yield from transfer(label, part, part, start_s - early_s, min(next_s + late_s, end_s))
+            elif kernels:
+                yield Span(label, COMPUTE, part, start_s, own_s * stretch)
+            if waits or part in TRANSFERS:
                 if not kernels and start_s > computing_from_s:
                     yield Span(whole, COMPUTE, work.phase, computing_from_s, start_s - computing_from_s)
                 computing_from_s = next_s
-            elif kernels:
-                yield Span(label, COMPUTE, part, start_s, own_s * stretch)
             start_s, before = next_s, name
         if not kernels and end_s - computing_from_s > 1e-12:
             yield Span(whole, COMPUTE, work.phase, computing_from_s, end_s - computing_from_s)
@@ -174,9 +191,10 @@ def write_timeline(step: Step, path: Path, caveats: list[str], inputs: list[Path
 
 def _ending(step: Step, rank: int) -> list[Span]:
     end_s, reduced_s = step.run.own_reduced_s[rank], max(step.run.reduced_s)
+    update = "optimizer on the CPU" if step.job.plan.host_share else "optimizer"
     spans = [
         Span("sum embeddings", DP_STREAM, "dp", end_s, step.run.reduced_s[rank] - end_s),
-        Span("optimizer", COMPUTE, "optimizer", reduced_s, step.optimizer_s),
+        Span(update, COMPUTE, "optimizer", reduced_s, step.optimizer_s),
         Span("gather weights", DP_STREAM, "dp", reduced_s + step.optimizer_s, step.last_gather_s),
         Span("step overhead", "schedule", "host", step.seconds - step.overhead_s, step.overhead_s),
     ]

@@ -15,7 +15,7 @@ from moesim.base.spreadsheets import Table, read_table
 MAX_FILE_BYTES = 2**28
 FIGURES = (
     *("step_time_s", "step_time_low_s", "step_time_high_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib"),
-    *("peak_reserved_gib", "fits", "all_to_all_s", "gpu_hours", "days", "cost_usd"),
+    *("peak_reserved_gib", "fits", "all_to_all_s", "gpu_hours", "days", "cost_usd", "host_memory_gib"),
 )
 TEXTS = ("simulated_plan", "error", "caveats")
 CAVEAT_SEPARATOR = " | "

@@ -16,13 +16,14 @@ LEAST_SAVING_GIB = 0.1
 # Not master_weights, which changes numerics; nor cpu_binding, whose gain is that of all a benchmark does for its host.
 _FLAGS = ("compile", "permute_fusion", "fp8_param_gather")
 _KERNELS = ("attention_kernel", "expert_kernel", "loss_kernel")
+_NEVER_BETTER = {"attention_kernel": "eager"}  # it is what runs where no other kernel does
 
 
 def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
     values: list[tuple[str, Any]] = [(name, True) for name in _FLAGS]
     values += [(name, kernel) for name in _KERNELS for kernel in get_args(Plan.model_fields[name].annotation)]
     for name, value in values:
-        if value != getattr(plan, name):
+        if value not in (getattr(plan, name), _NEVER_BETTER.get(name)):
             yield f"{name}={units.setting(value)}", {name: value}
     for operator in plan.unfused:
         yield f"fuse {operator}", {"unfused": [each for each in plan.unfused if each != operator]}

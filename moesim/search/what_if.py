@@ -27,6 +27,7 @@ _RATES = {
     "2x FLOPS": ("bf16_tflops", "fp8_tflops"),
     "2x HBM rate": ("hbm_tb_per_s",),
 }
+_OFFLOAD_RATES = {"2x host link rate": ("host_link_gb_per_s",)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Change:
     extra_cost_usd: float
     peak_memory_gib: float
     peak_reserved_gib: float
+    host_memory_gib: float
     fits: bool
     caveats: list[str]
 
@@ -55,7 +57,7 @@ class WhatIf:
     changes: list[Change]
     """Most helpful first."""
     skew_limit: SkewLimit | None
-    """None where experts are not spread over ranks."""
+    """None where experts are not spread over ranks, or where the host's memory rules the plan out anyway."""
 
     def table(self) -> "pd.DataFrame":
         import pandas as pd
@@ -89,7 +91,7 @@ def what_if(
             found.append(_change(name, is_asked, summarise(changed), base))
         if progress:
             progress(done, len(trials) + 1)
-    limit = skew_limit(step.job) if step.job.plan.ep > 1 else None
+    limit = skew_limit(step.job) if step.job.plan.ep > 1 and step.fits_host else None
     if progress:
         progress(len(trials) + 1, len(trials) + 1)
     return WhatIf(base, sorted(found, key=lambda change: -change.speedup), limit)
@@ -117,7 +119,7 @@ def _varied(job: Job, **changes: Any) -> Job:
 
 def _usual_jobs(job: Job) -> Iterator[tuple[str, Job]]:
     topology = job.topology
-    for name, fields in _RATES.items():
+    for name, fields in (_RATES | (_OFFLOAD_RATES if job.plan.offload else {})).items():
         doubled = {field: 2 * getattr(topology, field) for field in fields}
         yield name, _varied(job, topology=topology.model_copy(update=doubled))
     for name, changes in better_fabrics(topology).items():
@@ -146,6 +148,7 @@ def _change(name: str, asked: bool, result: Result, base: Result) -> Change:
         extra_cost_usd=result.cost_usd - base.cost_usd,
         peak_memory_gib=result.peak_memory_gib,
         peak_reserved_gib=result.peak_reserved_gib,
+        host_memory_gib=result.host_memory_gib,
         fits=result.fits,
         caveats=result.caveats,
     )

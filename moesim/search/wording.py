@@ -55,10 +55,11 @@ def describe_setting(name: str, value: Any) -> str:
     """As a user would type it, but for a histogram of lengths, which would fill the screen."""
     if not (name.endswith("document_lens") and isinstance(value, Mapping)):
         return units.setting(value)
-    if not (documents := sum(value.values())):
+    counts = {int(length): number for length, number in value.items()}  # JSON's keys are text
+    if not (documents := sum(counts.values())):
         return "none"
-    mean = sum(length * number for length, number in value.items()) / documents
-    return f"{documents:,} of {min(value):,} to {max(value):,}, mean {mean:,.0f}"
+    mean = sum(length * number for length, number in counts.items()) / documents
+    return f"{documents:,} of {min(counts):,} to {max(counts):,} tokens, mean {mean:,.0f}"
 
 
 def _joined(words: Sequence[str]) -> str:
@@ -82,11 +83,12 @@ def memory_cell(reserved_gib: float, allocated_gib: float) -> str:
     return f"{reserved_gib:,.1f} ({allocated_gib:,.1f})"
 
 
-def memory_legend(limits_gib: Iterable[float] = ()) -> str:
+def memory_legend(limits_gib: Iterable[float] = (), offloads: bool = False) -> str:
     """Explains `memory_cell`, with the limit if all rows share it."""
     limits = set(limits_gib)
     limit = f"; the limit is {limits.pop():.1f}" if len(limits) == 1 else ""
-    return f"GiB are reserved, with the allocated part in brackets{limit}."
+    host = " Host is the GiB that one node offloads." if offloads else ""
+    return f"GiB are reserved, with the allocated part in brackets{limit}.{host}"
 
 
 def describe_skew_limit(limit: "SkewLimit") -> str:

@@ -8,8 +8,8 @@ from moesim.dashboard.charts.style import COLOURS, figure
 
 MAX_LABELLED = 700
 _ACTIONS = {"F": "forward", "B": "backward", "BW": "backward", "W": "weight gradients", "F&B": "forward and backward"}
-_TASKS = _ACTIONS | {"R": "overhead", "all_to_all": "all-to-all", "waiting": "idle"}
-_LEGEND = {"overhead": "recomputation", "idle": "waiting for the slowest rank"}
+_TASKS = _ACTIONS | {"R": "overhead", "all_to_all": "all-to-all", "offload": "offload", "waiting": "idle"}
+_LEGEND = {"overhead": "recomputation", "offload": "to or from the host", "idle": "waiting for the slowest rank"}
 _EDGE = {"width": 0.5, "color": "rgba(0,0,0,0.3)"}
 
 

@@ -13,6 +13,7 @@ _MEANINGS = {
     "compute": ("attention", "dense_gemm", "expert_gemm", "elementwise"),
     "all-to-all": ("all_to_all",),
     "other traffic": ("tp", "cp", "dp", "pp"),
+    "offload": ("offload",),
     "idle": ("waiting", "bubble"),
 }
 MEANING = {part: next((name for name, own in _MEANINGS.items() if part in own), "overhead") for part in PARTS}
@@ -77,6 +78,8 @@ def side_by_side(results: Mapping[str, Result]) -> go.Figure:
         times_s = [
             sum(s for part, s in each.breakdown_s.items() if MEANING[part] == meaning) for each in results.values()
         ]
+        if not any(times_s):
+            continue
         hover = f"%{{y}}: %{{x:.3g}} s {meaning}<extra></extra>"
         drawn.add_bar(
             x=times_s,

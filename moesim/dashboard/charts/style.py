@@ -19,6 +19,7 @@ COLOURS = {
     "NVLink": "#F2C75C",
     "NIC": "#A8650B",
     "other traffic": "#CC79A7",
+    "offload": "#993366",
     "idle": "#9AA0A6",
     "limit": "#D55E00",
     "weights": "#0E6B45",

@@ -12,7 +12,7 @@ from moesim.dashboard.text import caveats, chart, messages, table
 from moesim.dashboard.visit import Visit
 from moesim.results.result import Result
 from moesim.results.simulate import compare
-from moesim.search.wording import footnotes
+from moesim.search.wording import describe_setting, footnotes
 
 
 def show(visit: Visit, result: Result) -> None:
@@ -32,10 +32,14 @@ def show(visit: Visit, result: Result) -> None:
         "Days": lambda each: f"{each.days:,.1f}",
         "Cost": lambda each: f"${units.count(each.cost_usd)}",
     }
+    if any(each.plan["offload"] for each in shown.values()):
+        figures["Host memory per node"] = lambda each: f"{each.host_memory_gib:,.0f} GiB"
+    if any(each.plan["lora_rank"] for each in shown.values()):
+        figures["Trainable parameters"] = lambda each: units.count(each.trainable_parameters)
     chart(step.side_by_side(shown), "side-by-side")
     differences = compare(shown.values()).differences()
     rows = [(name, *map(cell, shown.values())) for name, cell in figures.items()]
-    rows += [(name, *map(units.setting, values)) for name, values in differences.items()]
+    rows += [(name, *(describe_setting(name, value) for value in values)) for name, values in differences.items()]
     marks, lines = footnotes(each.caveats for each in shown.values())
     names = [f"{name} {mark}".strip() for name, mark in zip(shown, marks, strict=True)]
     table(("Results, and the settings that differ", *names), rows, bold=["Step time"])

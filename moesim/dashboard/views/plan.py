@@ -16,6 +16,8 @@ CHART_HEIGHT = 385
 
 def _fit(result: Result) -> str:
     spare_gib = result.memory_limit_gib - result.peak_reserved_gib
+    if spare_gib >= 0 and not result.step.fits_host:
+        return ":red[**✕ does not fit**] on the host"
     if not result.fits:
         return f":red[**✕ does not fit**], {max(-spare_gib, 0.1):,.1f} GiB over"
     if result.step.is_near_limit:
@@ -65,8 +67,13 @@ def show(visit: Visit, result: Result) -> None:
             f"At most {result.peak_memory_gib:,.1f} GiB are allocated. Slack is the allocator's cache and gaps, and "
             "the dispatcher's buffers."
         )
+        if result.plan["offload"]:
+            host_gib = result.scenario.topology.host_memory_gib
+            st.caption(f"Each node offloads {result.host_memory_gib:,.0f} GiB to its host, which has {host_gib:,.0f}.")
     sizes = model_sizes(result.step.job.model, result.plan["seq_len"])
     totals = f"{units.count(sizes.parameters)} parameters, {units.count(sizes.active_parameters)} active"
+    if result.plan["lora_rank"]:
+        totals += f", {units.count(result.trainable_parameters)} trainable"
     with st.expander(f"The model: {totals}"):
         bullets([f"{label}: {text}" for label, text in describe_layers(sizes).items()])
     with st.expander(f"{len(result.assumptions)} assumptions"):

@@ -10,10 +10,10 @@ from moesim.dashboard.text import caveats, chart, messages, plain, running
 from moesim.dashboard.views import compare, launch, sweep
 from moesim.dashboard.visit import MAX_PINS, Visit
 from moesim.results.result import Result
-from moesim.search.plans import HEADROOM, search_plans
+from moesim.search.plans import HEADROOM, reopened, search_plans
 from moesim.search.ranking import RankedPlan, Search
-from moesim.search.space import SEARCHED
-from moesim.search.wording import footnotes
+from moesim.search.space import SEARCHED, held_degrees
+from moesim.search.wording import describe_held, footnotes
 
 _WIDTHS = (0.35, 4.6, 1.1, 0.9, 1.1, 1.1, 1.7)
 
@@ -34,7 +34,7 @@ def show(visit: Visit, result: Result) -> None:
 
 def _search(visit: Visit, result: Result) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        about = "These stay as in the open plan, as do the batch, the precision and the framework."
+        about = "These stay as in the open plan, as do the batch, the precision, the framework and the fine-tuning."
         held = st.multiselect(
             "Hold fixed",
             SEARCHED,
@@ -43,6 +43,10 @@ def _search(visit: Visit, result: Result) -> None:
             key="held",
             persist_state="session",
         )
+        also: list[str] = []
+        if optional := held_degrees(reopened(result.scenario, "all")):
+            about = "This framework uses them only when asked, so they stay at 1 unless the open plan uses them."
+            also = st.multiselect("Also search", optional, placeholder="none", help=about, key="also", width=220)
         about = "The share of memory that a plan must leave unreserved."
         headroom = st.number_input("Headroom", 0.0, 0.9, HEADROOM, 0.01, help=about, width=140)
         about = "Also try schedules and dispatchers that the plan's framework lacks."
@@ -54,7 +58,11 @@ def _search(visit: Visit, result: Result) -> None:
             start = result.scenario.with_plan(
                 result.scenario.plan.replace(**{name: result.plan[name] for name in held})
             )
-            reopen = [name for name in SEARCHED if name not in held] if held else "all"
+            # By name, a degree is searched under any framework.
+            unasked = {name for name in optional if name not in also and result.plan[name] == 1}
+            reopen = [name for name in SEARCHED if name not in {*held, *unasked}] + ([] if held else ["all"])
+            if held:
+                start = reopened(start, unasked - set(held))
             found = search_plans(
                 start,
                 reopen=reopen,
@@ -68,8 +76,18 @@ def _search(visit: Visit, result: Result) -> None:
         st.caption("Search ranks every legal way to run this model and batch on this cluster.")
         return
     start, found = visit.kept["search"]
+    if why := found.why_nothing_fits():
+        st.warning(plain(why))
+    messages(visit, "search")
+    for at, (words, plan) in enumerate(found.alternatives()):
+        with st.container(horizontal=True, vertical_alignment="center", border=True):
+            with st.container(gap="xsmall"):
+                st.markdown(plain(words))
+                caveats(plan.result.caveats)
+            st.button("Open", key=f"open-other-{at}", on_click=partial(_open, visit, plan))
+    if found.held_degrees:
+        st.caption(plain(describe_held(found.held_degrees, "use Also search")))
     if not found.plans:
-        st.warning(plain(found.why_nothing_fits()))
         return
     unfinished = " The search met its limit, so a faster plan may exist." if found.unexplored_s is not None else ""
     st.caption(
@@ -79,7 +97,6 @@ def _search(visit: Visit, result: Result) -> None:
             f"Click a point to open it. ≈ is too close to the first to call.{unfinished}"
         )
     )
-    messages(visit, "search")
 
     def clicked() -> None:
         for point in st.session_state["pareto"].selection.points:

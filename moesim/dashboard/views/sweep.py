@@ -22,7 +22,7 @@ from moesim.train.plan.fields import Plan
 _SECTIONS: dict[str, type[Record]] = {"plan": Plan, "topology": Topology, "model": Model, "routing": Routing}
 _NO_AXIS = (
     *("name", "version", "preset", "assumptions", "notes", "constants", "slow", "trace"),
-    *("dense_layer_ids", "pattern", "mtp_pattern", "parts"),
+    *("dense_layer_ids", "pattern", "mtp_pattern", "parts", "document_lens"),
 )
 FIELDS = (
     *("gpus", "topology", "model"),
@@ -42,6 +42,10 @@ def _suggested(visit: Visit, result: Result, field: str) -> str:
         values = [round(share * result.scenario.topology.rated_power_w) for share in (0.6, 0.7, 0.8, 0.9, 1)]
     elif section == "topology" and isinstance(value, str):
         values = list(get_args(Topology.model_fields[name].annotation))
+    elif field == "plan.lora_rank":
+        values = [0, 8, 16, 64, 256]
+    elif field.endswith("offload_share"):
+        values = [0.25, 0.5, 0.75, 1]
     elif type(value) in (int, float):
         values = list(dict.fromkeys(f"{type(value)(value * factor):.10g}" for factor in (0.25, 0.5, 1, 2, 4)))
     else:
