@@ -73,7 +73,7 @@ def show_search(found: "Search") -> None:
         show_caveats(offered.result.caveats)
     for words, plan in found.alternatives():
         console.print(f"\n{words}")
-        show_caveats(plan.result.caveats)
+        show_caveats(plan.result.caveats if plan else [])
     if found.held_degrees:
         console.print(f"\n{describe_held(found.held_degrees)}")
     reasons = "; ".join(f"{count:,} {reason}" for reason, count in found.rejected.items() if count)

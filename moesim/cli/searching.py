@@ -68,7 +68,7 @@ def search(
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Find the best plans among everything that the scenario leaves open. Exits 1 if none fits."""
+    """Find the best plans among everything that the scenario leaves open. Exits 1 if none fits, even with offload."""
     (loaded, degrees), topologies = _opened(scenario, overrides, reopen), _listed(topology)
     require_unset(overrides, "--topology", "topology", topologies)
     require_unset(overrides, "--gpus", "gpus", [int(count) if count.isdecimal() else count for count in _listed(gpus)])

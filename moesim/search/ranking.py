@@ -18,6 +18,7 @@ from moesim.routing.placement import NAMED_PLACEMENTS
 from moesim.routing.spec import POLICIES
 from moesim.scenario.scenario import Scenario
 from moesim.search.wording import describe_changes, describe_plan
+from moesim.software.frameworks import FRAMEWORKS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -147,7 +148,7 @@ class Search:
 
     def why_nothing_fits(self) -> str:
         """Of the scenario as written; empty if it has a plan."""
-        if not (self.plans or self.closest) and self.unexplored_s is not None:
+        if not self.plans and self.unexplored_s is not None:
             return "The search met its limit before it found a plan that fits. Raise --max-simulations."
         if self.plans and not self.plans[0].changes:
             return ""
@@ -170,22 +171,15 @@ class Search:
             f"{self.headroom:.0%} headroom are free"
         )
 
-    def alternatives(self) -> list[tuple[str, RankedPlan]]:
-        """The plans that are offered and not ranked, each after the words that introduce it."""
-        found = []
+    def alternatives(self) -> list[tuple[str, RankedPlan | None]]:
+        """What there is to say of other settings and of LoRA, each with the plan that it offers and does not rank."""
+        found: list[tuple[str, RankedPlan | None]] = []
         if plan := self.with_other_settings:
             gain = "would fit with less offload" if self.plans else "would fit"
             words = f"Changing what the scenario sets {gain}: {describe_changes(plan.changes)}."
             found.append((f"{words} {plan.describe()}.", plan))
-        if plan := self.with_lora:
-            fewest = self.closest and plan.scenario.gpus > self.closest.scenario.gpus
-            where = f"would not fit either, but needs {plan.scenario.gpus:,} GPUs" if fewest else "would fit"
-            words = (
-                f"LoRA is another kind of training, and is not ranked: it trains "
-                f"{units.count(plan.result.trainable_parameters)} parameters of adapters ({plan.result.plan['lora_targets']}) "
-                f"and freezes the model. It {where}, with {describe_changes(plan.changes)}."
-            )
-            found.append((f"{words} {plan.describe()}.", plan))
+        if self.closest and not self.closest.scenario.plan.lora_rank:
+            found.append((_describe_lora(self.with_lora, self.closest.scenario), self.with_lora))
         return found
 
     def table(self) -> "pd.DataFrame":
@@ -198,6 +192,20 @@ class Search:
             return value.to_dict() if isinstance(value, RankedPlan) else value
 
         return {name: plain(value) for name, value in vars(self).items()}
+
+
+def _describe_lora(plan: RankedPlan | None, written: Scenario) -> str:
+    if not FRAMEWORKS[framework := written.plan.framework].runs.lora:
+        return f"{framework} has no LoRA. To see what it would need, change plan.framework."
+    if not plan:
+        return "LoRA would not fit either, on these GPUs or on more of them."
+    trained = f"{units.count(plan.result.trainable_parameters)} parameters ({plan.result.plan['lora_targets']})"
+    gpus = plan.scenario.gpus
+    where = f"needs {gpus:,} GPUs" if gpus > written.gpus else "would fit"
+    return (
+        f"LoRA is another kind of training, so it is not ranked: it freezes the model and trains adapters of "
+        f"{trained}. It {where}, with {describe_changes(plan.changes)}. {plan.describe()}."
+    )
 
 
 def _table(plans: list[RankedPlan]) -> "pd.DataFrame":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from moesim.hardware.topology import MAX_GPUS, NAMED_ALLOCATIONS
 from moesim.scenario.scenario import Scenario
@@ -51,6 +52,12 @@ def _offload_changes(plan: Plan, offloads: Sequence[list[str]]) -> list[Fields]:
         return [{}]
     has = set(FRAMEWORKS[plan.framework].runs.offload)
     return [{"offload": list(names)} if names else {} for names in offloads if has.issuperset(names)]
+
+
+def _openings(plan: Plan) -> list[Fields]:
+    """Of the user's settings that cost memory: none, each alone, and all."""
+    singles = [[name for name in names if name in plan.model_fields_set] for names in MEMORY_SETTINGS]
+    return [dict.fromkeys(names) for names in dict.fromkeys(map(tuple, ([], *singles, chain(*singles))))]
 
 
 def _larger(scenario: Scenario) -> Iterator[Scenario]:
@@ -103,44 +110,42 @@ class Remedies:
         return self._first_fitting(scenario, _offload_changes(scenario.plan, offloads))
 
     def with_other_settings(self, scenario: Scenario, needed: Fields | None) -> RankedPlan | None:
-        """A plan that changes fields which the user set: one if that will do. It offloads less than `needed` does."""
-        given = scenario.plan.given()
-        singles = [opened for names in MEMORY_SETTINGS if (opened := dict.fromkeys(given.keys() & names))]
-        everything = dict.fromkeys(name for names in MEMORY_SETTINGS for name in names if name in given)
+        """A plan that changes fields which the user set. It offloads less than `needed` does, if that has a plan."""
         offloads = OFFLOADS if needed is None else OFFLOADS[: OFFLOADS.index(needed.get("offload", []))]
-        if not (singles and offloads):
+        if not (offloads and (everything := _openings(scenario.plan)[-1])):
             return None
         if (changes := self.least_changes(with_changes(scenario, everything), offloads)) is None:
             return None
-        offloads, opened = OFFLOADS[: OFFLOADS.index(changes.get("offload", [])) + 1], everything
-        for single in singles if len(singles) > 1 else ():
-            if (found := self.least_changes(with_changes(scenario, single), offloads)) is not None:
-                opened, changes = single, found
-                break
-        if not (best := self._offer(with_changes(scenario, opened), changes)):
-            return None
-        resolved = best.result.plan
-        return replace(
-            best, changes={name: resolved[name] for name in opened if resolved[name] != given[name]} | changes
-        )
+        offloads = OFFLOADS[: OFFLOADS.index(changes.get("offload", [])) + 1]
+        return self._with_least_opened(scenario, lambda opened: self.least_changes(opened, offloads))
 
-    def _on_larger(self, scenario: Scenario, changes: Fields) -> tuple[Scenario, Fields] | None:
+    def _with_least_opened(
+        self, scenario: Scenario, changes_for: Callable[[Scenario], Fields | None]
+    ) -> RankedPlan | None:
+        given = scenario.plan.given()
+        for names in _openings(scenario.plan):
+            changes = changes_for(opened := with_changes(scenario, names))
+            if changes is not None and (plan := self._offer(opened, changes)):
+                resolved = plan.result.plan
+                moved = {name: resolved[name] for name in names if resolved[name] != given[name]}
+                return replace(plan, changes=moved | changes)
+        return None
+
+    def _on_larger(self, scenario: Scenario) -> tuple[Scenario, Fields] | None:
         """The first larger cluster on which a plan fits, and a larger batch if its GPUs cannot share this one."""
         plan = scenario.plan
-        for larger in _larger(scenario):
-            if self._fits(larger, changes):
+        for larger in filter(cluster_may_hold_state, _larger(scenario)):
+            if self._fits(larger, {}):
                 return larger, {}
             sequences = plan.micro_batch * max(plan.dp(larger.gpus), 1)
             batch = {"global_batch": -(-plan.global_batch // sequences) * sequences}
-            changed = with_changes(larger, changes)
-            if plan.global_batch % sequences and cluster_may_hold_state(changed):
-                if not self.space_of(changed).groups and self._fits(changed, batch):
-                    return larger, batch
+            if plan.global_batch % sequences and not self.space_of(larger).groups and self._fits(larger, batch):
+                return larger, batch
         return None
 
     def on_more_gpus(self, scenario: Scenario) -> RankedPlan | None:
-        found = self._on_larger(scenario, {})
-        return found and self._offer(*found)
+        found = self._on_larger(scenario)
+        return self._offer(*found) if found else None
 
     def with_lora(self, scenario: Scenario) -> RankedPlan | None:
         """With the widest base weights that fit: on the scenario's GPUs, or else on the fewest."""
@@ -148,8 +153,12 @@ class Remedies:
         if plan.lora_rank or not FRAMEWORKS[plan.framework].runs.lora:
             return None
         options = [{"lora_rank": LORA_RANK} | base for base in _offered(plan, "base_weights", BASE_WEIGHTS) or [{}]]
-        changes = self._first_fitting(scenario, options)
-        if not changes and (found := self._on_larger(scenario, _loss_changes(plan)[-1] | options[-1])):
-            scenario, batch = found
-            changes = self._first_fitting(scenario, [each | batch for each in options])
-        return self._offer(scenario, changes) if changes else None
+        if offer := self._with_least_opened(scenario, lambda opened: self._first_fitting(opened, options)):
+            return offer
+        leanest = {name: None for name in _openings(plan)[-1] if name != "offload"}
+        leanest |= _loss_changes(plan.replace(**leanest))[-1] | options[-1]
+        if not (found := self._on_larger(with_changes(scenario, leanest))):
+            return None
+        larger, batch = found
+        options = [each | batch for each in options]
+        return self._with_least_opened(larger.with_plan(plan), lambda opened: self._first_fitting(opened, options))

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from moesim.base import units
 from moesim.routing.placement import count_slots
 from moesim.train.job import Job
-from moesim.train.plan.defaults import complete_plan
+from moesim.train.plan.defaults import FLASH_WITH_SINKS, complete_plan
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import IllegalPlan
 from moesim.train.step import Step
@@ -29,12 +29,20 @@ def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
         yield f"fuse {operator}", {"unfused": [each for each in plan.unfused if each != operator]}
 
 
+def _takes_sinks(job: Job, kernel: str) -> bool:
+    """Where the model has attention sinks, and the framework leaves them to the kernel."""
+    needed = job.software.sinks_need_own_kernel and any(getattr(part, "sinks", False) for part in job.model.used_parts)
+    return not needed or kernel in ("eager", "flex", FLASH_WITH_SINKS.get(job.topology.generation))
+
+
 def switched_plan(job: Job, **change: Any) -> Plan | None:
     """The job's plan after the change, complete; None if the GPU or the framework rules the change out."""
     setup, slots = job.setup, count_slots(job.setup.placement, job.model)
     try:
         plan = complete_plan(job.plan.replace(**change), job.model, job.topology, job.gpus, slots)
     except IllegalPlan:
+        return None
+    if change.get("attention_kernel") and not _takes_sinks(job, plan.attention_kernel):
         return None
     return plan if set(setup.unsupported(plan)) <= set(setup.unsupported(job.plan)) else None
 

@@ -31,6 +31,11 @@ SCENARIOS = {
         "capacity-1.0-padded",
     ),
     "young on EFA": (SMALL, "aws-p5", 16, {"ep": 16, "dispatcher": "deepep", "unfused": "norm"}, "young"),
+    "fine-tuning": (
+        *(SMALL, "h100", 8),
+        {"framework": "deepspeed", "lora_rank": 8, "offload": "parameters+activations", "document_lens": [90, 700]},
+        "natural",
+    ),
     "slow NIC": (
         *(
             SMALL,

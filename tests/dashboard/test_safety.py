@@ -23,6 +23,7 @@ def visit(tmp_path, monkeypatch):
     """Beside its folder, in the working directory, lie good files that it must not reach."""
     (tmp_path / "visitor").mkdir()
     (tmp_path / "model.json").write_text(CONFIG)
+    (tmp_path / "lengths.txt").write_text("100\n900\n")
     shutil.copy(ROOT / "topologies/a100.yaml", tmp_path / "cluster.yaml")
     shutil.copy(ROOT / "examples/granite-trace.npz", tmp_path / "trace.npz")
     (tmp_path / "slots.json").write_text(f'{{"physical_to_logical_map": {[list(range(32))] * 24}}}')
@@ -40,6 +41,7 @@ NAMING = {
     "routing": "trace.npz",
     "routing.trace": "trace.npz",
     "placement": "slots.json",
+    "plan.document_lens": "lengths.txt",
 }
 
 

@@ -90,6 +90,16 @@ def test_the_download_of_a_derived_model_and_cluster_gives_the_same_numbers(tmp_
     assert moesim.simulate(moesim.load(tmp_path / "out.yaml", {"name": scenario.name})) == moesim.simulate(scenario)
 
 
+def test_a_file_of_lengths_travels_as_its_histogram(tmp_path, small):
+    (tmp_path / "lengths.txt").write_text("\n".join(map(str, range(1, 3000))))
+    scenario = small(plan__document_lens=str(tmp_path / "lengths.txt"))
+    visit = Visit(tmp_path / "visitor", served_document(scenario, tmp_path / "visitor"))
+    (tmp_path / "lengths.txt").unlink()
+    visit.follow(link := to_link(visit.scenario.document))
+    assert not visit.message and "lengths.txt" not in str(link)
+    assert visit.scenario.plan == scenario.plan and len(scenario.plan.document_lens) > 30
+
+
 def test_offered_values_are_legal_and_keep_the_batch(visit):
     choices, plan = choices_of(visit.scenario), visit.plan
     offered = {name: choices.legal_values(plan, name) for name in Plan.model_fields}

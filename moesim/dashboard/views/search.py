@@ -38,7 +38,7 @@ def _search(visit: Visit, result: Result) -> None:
         held = st.multiselect(
             "Hold fixed",
             SEARCHED,
-            placeholder="nothing: search every choice",
+            placeholder="nothing",
             help=about,
             key="held",
             persist_state="session",
@@ -46,7 +46,7 @@ def _search(visit: Visit, result: Result) -> None:
         also: list[str] = []
         if optional := held_degrees(reopened(result.scenario, "all")):
             about = "This framework uses them only when asked, so they stay at 1 unless the open plan uses them."
-            also = st.multiselect("Also search", optional, placeholder="none", help=about, key="also", width=220)
+            also = st.multiselect("Also search", optional, placeholder="none", help=about, key="also")
         about = "The share of memory that a plan must leave unreserved."
         headroom = st.number_input("Headroom", 0.0, 0.9, HEADROOM, 0.01, help=about, width=140)
         about = "Also try schedules and dispatchers that the plan's framework lacks."
@@ -83,8 +83,9 @@ def _search(visit: Visit, result: Result) -> None:
         with st.container(horizontal=True, vertical_alignment="center", border=True):
             with st.container(gap="xsmall"):
                 st.markdown(plain(words))
-                caveats(plan.result.caveats)
-            st.button("Open", key=f"open-other-{at}", on_click=partial(_open, visit, plan))
+                caveats(plan.result.caveats if plan else ())
+            if plan:
+                st.button("Open", key=f"open-other-{at}", on_click=partial(_open, visit, plan))
     if found.held_degrees:
         st.caption(plain(describe_held(found.held_degrees, "use Also search")))
     if not found.plans:
