@@ -155,7 +155,7 @@ class Remedies:
         options = [{"lora_rank": LORA_RANK} | base for base in _offered(plan, "base_weights", BASE_WEIGHTS) or [{}]]
         if offer := self._with_least_opened(scenario, lambda opened: self._first_fitting(opened, options)):
             return offer
-        leanest = {name: None for name in _openings(plan)[-1] if name != "offload"}
+        leanest: Fields = {name: None for name in _openings(plan)[-1] if name != "offload"}
         leanest |= _loss_changes(plan.replace(**leanest))[-1] | options[-1]
         if not (found := self._on_larger(with_changes(scenario, leanest))):
             return None

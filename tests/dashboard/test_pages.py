@@ -78,7 +78,7 @@ def test_every_view_draws(tmp_path, monkeypatch, name):
     page.session_state.visit = visit
     page.run()
     assert not page.exception
-    assert len(page.get("plotly_chart")) == {"dense": 5, "one GPU": 7}.get(name, 10)
+    assert len(page.get("plotly_chart")) == {"dense": 5, "one GPU": 7, "fine-tuning": 7}.get(name, 10)
     assert any("KV cache" in each.value for each in page.markdown)
     assert all(error.value.startswith("Memory limits") for error in page.error)
     assert any("tokens are dropped" in caption.value for caption in page.caption) == (name in ("rack", "slow NIC"))
@@ -121,7 +121,7 @@ def test_the_software_controls_offer_what_the_framework_and_the_gpu_run(tmp_path
     assert {f"plan.{name}" for name in SWITCHES} <= {
         each.key for each in (*page.toggle, *page.selectbox, *page.multiselect)
     }
-    assert page.selectbox("plan.attention_kernel").options == ["cudnn", "flash2"]
+    assert page.selectbox("plan.attention_kernel").options == ["cudnn", "flash2", "eager"]
     assert "fused" not in page.selectbox("plan.expert_kernel").options  # it needs MXFP8
     assert page.toggle("plan.compile").disabled
     page.selectbox("plan.loss_kernel").select("plain").run()

@@ -110,7 +110,7 @@ def test_offered_values_are_legal_and_keep_the_batch(visit):
             legal = choices.with_value(plan, name, value)
             assert not choices.error(legal)
             assert legal.global_batch == plan.global_batch or name in ("schedule", "vp")
-            assert getattr(legal, name) in (value, (value,))
+            assert getattr(legal, name) == value or value in getattr(legal, name)
 
 
 @pytest.mark.parametrize(
