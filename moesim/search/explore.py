@@ -22,7 +22,7 @@ from moesim.train.run import Run
 from moesim.train.step import Step, prepare
 
 LOOKS_PER_SIMULATION = 20
-FEW_CHUNKS = 1024  # in a step; up to here, exact memory is quicker to find than a closer bound on time
+FEW_CHUNKS = 1024  # in an MoE's step; up to here, exact memory is quicker to find than a closer bound on time
 
 Index = tuple[int, ...]
 
@@ -101,7 +101,8 @@ class Explorer:
 
     def _has_few_chunks(self, candidate: Candidate) -> bool:
         group, at, *_ = candidate
-        return self.bounds.micro_batches(group) * group.pp * group.stagings[at[0]].vp <= FEW_CHUNKS
+        chunks = self.bounds.micro_batches(group) * group.pp * group.stagings[at[0]].vp
+        return bool(self.space.model.experts) and chunks <= FEW_CHUNKS
 
     def _lighter_bound_s(self, candidate: Candidate) -> float:
         """Recomputing more takes no less time, so the bounds of the plans that recompute a part of it hold too."""

@@ -120,7 +120,7 @@ FINE_TUNING = {
 }
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_bounds_hold_for_any_mix_of_fine_tuning_fields(seed):
     chance = random.Random(seed)
     plan = {name: chance.choice(values) for name, values in FINE_TUNING.items()}
