@@ -25,8 +25,10 @@ from moesim.software.frameworks import FRAMEWORKS
 BENCHMARK_SPREAD = 0.4
 RUN_SPREAD = 0.25
 CPU_SPREAD = 3.0
-# A slow step may also come from the GPUs or the fabric, unless a benchmark has fixed them.
+# A slow step may also come from the hosts, the GPUs or the fabric, unless a benchmark has fixed them.
 HARDWARE_BEHIND_RUNS = {
+    "host_link_efficiency": 0.7,  # hosts differ far more than GPUs do
+    "cpu_update_gb_per_s": 0.7,
     "gemm_bf16_sustained": 0.12,
     "gemm_fp8_sustained": 0.12,
     "attention_kernel_speed": 0.12,

@@ -32,7 +32,7 @@ class AttentionModel:
         edges += 1 - kernel.unmasked  # documents begin and end inside tiles
         scores = queries * (kernel.keys_per_query + edges * ATTENTION_TILE / 2)
         # SMs idle while the last tiles of queries finish, and those take longer the more keys they see.
-        idle_scores = c.attention_tail * self.sms * ATTENTION_TILE * kernel.visible_keys * kernel.unmasked
+        idle_scores = c.attention_tail * self.sms * ATTENTION_TILE * kernel.visible_keys * min(kernel.unmasked, 1)
         if kernel.backward:
             passes, floor_us = c.attention_backward_passes, c.attention_backward_floor_us
         else:

@@ -70,7 +70,7 @@ class Attention(NamedTuple):
     """Context-parallel ranks that share the sequence; this kernel is one rank's whole share."""
     kernel: str = "cudnn"
     unmasked: float = 1
-    """Of its scores, the share that lies inside one packed document."""
+    """Of its scores, the share that lies inside one packed document; 2 where it computes even the future's."""
 
     @property
     def visible_keys(self) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from moesim.results.confidence import unmeasured_of
 from moesim.routing.pool import trace_of
 from moesim.train.job import Job
+from moesim.train.lora import STORED_BYTES
+from moesim.train.plan.defaults import leaves_experts_wide
 from moesim.train.plan.support import missing_mechanisms
 from moesim.train.step import Step
 
@@ -19,7 +21,8 @@ def caveats_of(step: Step) -> list[str]:
         caveats.append(f"{job.plan.framework} cannot run this plan: {'; '.join(reasons)}")
     if job.model.experts:
         caveats += _routing_caveats(job)
-        if _needs_expert_quantiser(job):
+        is_quantised = job.lora and job.plan.quantized_experts and job.plan.base_weights in STORED_BYTES
+        if is_quantised and leaves_experts_wide(job.plan, job.model):
             caveats.append(
                 "transformers alone trains with the experts in BF16: keeping them quantised needs a trainer's own "
                 "kernels, such as Axolotl's. Without those, set plan.quantized_experts to false"
@@ -31,13 +34,6 @@ def caveats_of(step: Step) -> list[str]:
     if uncalibrated:
         caveats.append(f"uncalibrated: {'; '.join(uncalibrated)}")
     return caveats
-
-
-def _needs_expert_quantiser(job: Job) -> bool:
-    """bitsandbytes takes only linear layers, and the MXFP4 kernels have no backward."""
-    plan, software = job.plan, job.software
-    is_quantised = plan.lora_rank and plan.quantized_experts and plan.base_weights in ("int4", "mxfp4")
-    return bool(is_quantised and software.merges_expert_adapters and (software.stacks_experts or job.model.expert_bias))
 
 
 def _routing_caveats(job: Job) -> Iterator[str]:

@@ -40,7 +40,6 @@ def _moot_fields(job: Job) -> dict[str, str]:
     """Plan fields that cannot matter here, and why. They are legal, so that a sweep can pass through such a plan."""
     plan = job.plan
     attends_densely = any(part.kind in ("attention", "mla") for part in job.model.used_parts)
-    lengths = ("mean_document_len", "document_lens")
     reasons = (
         (not attends_densely, "without dense attention", ("attention_kernel", "cp_comm")),
         (not job.model.experts, "without experts", ("ep", "etp")),
@@ -56,8 +55,7 @@ def _moot_fields(job: Job) -> dict[str, str]:
         (not plan.lora_rank, "without lora_rank", ("lora_targets", "base_weights", "quantized_experts")),
         ("optimizer" not in plan.offload, "without offload: optimizer", ("offload_share",)),
         ("activations" not in plan.offload, "without offload: activations", ("activation_offload_share",)),
-        (not job.packing, f"with {plan.attention_kernel}, which computes masked scores too", ("packed", *lengths)),
-        (not plan.packed, "with packed: false", lengths),
+        (not plan.packed, "with packed: false", ("mean_document_len", "document_lens")),
     )
     return {name: why for moot, why, names in reasons if moot for name in names}
 
@@ -109,6 +107,10 @@ def assumptions_of(step: Step, train_tokens: float) -> list[str]:
         if job.routing.policy == "natural" and not job.routing.trace:
             notes.append(f"routing is natural (seed {job.routing.seed}): even over the batch, skewed in each sequence")
         notes += job.demand.notes
+    if job.packing and job.packing.dense_mask:
+        notes.append(f"{plan.attention_kernel} computes the masked scores too, so short documents save it no time")
+    if plan.lora_rank and job.model.experts and plan.lora_targets == "all-linear":
+        notes.append("the routed experts have no adapters; for PEFT's all-linear on most MoEs, use with-experts")
     if job.packing and not plan.document_lens:
         notes.append("the lengths of documents are log-normal, with a standard deviation of 1.3 times their mean")
     if plan.offload:

@@ -116,6 +116,10 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
     with noting_reads() as of_hardware_and_model:
         model = routed_model(routing, load_model(written.model, folder))
         topology = load_topology(written.topology, folder)
+    names_mtp = isinstance(written.model, Mapping) and "mtp_layers" in tidy_keys(written.model)
+    if model.mtp_layers and written.plan.software.runs_transformers and not names_mtp:
+        notes = (*model.notes, "its MTP layers are left out, as transformers does not load them")
+        model = model.replace(mtp_layers=0, mtp_pattern=(), tied_mtp=False, notes=notes)
     return Scenario(
         name=str(written.name) or (path.stem if path else model.name),
         model=model,

@@ -94,7 +94,8 @@ def _weights_of(job: Job) -> Weights:
     rates = np.array([state_bytes, reduce_s, np.minimum(whole, shard) * update_s(rank) * least_share, gather_s]).T
     traffic_s = 0.0
     if plan.pp == 1 and scatters:
-        traffic_s = rank.scatter(total).seconds + (2 * rank.gather(total).seconds if gathers else 0)
+        both_s = (rank.scatter(total).seconds, 2 * rank.gather(total).seconds if gathers else 0)
+        traffic_s = max(both_s) if rank.has_gradients_on_host else sum(both_s)  # on two streams, or on one
     return Weights(rates, float(state_bytes @ numbers), traffic_s, rank.host_bytes() * job.gpus_per_node)
 
 

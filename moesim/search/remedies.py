@@ -153,6 +153,8 @@ class Remedies:
         if plan.lora_rank or not FRAMEWORKS[plan.framework].runs.lora:
             return None
         options = [{"lora_rank": LORA_RANK} | base for base in _offered(plan, "base_weights", BASE_WEIGHTS) or [{}]]
+        if scenario.model.experts and options[-1].get("base_weights") == "int4":
+            options[-1] |= {} if "quantized_experts" in plan.model_fields_set else {"quantized_experts": True}
         if offer := self._with_least_opened(scenario, lambda opened: self._first_fitting(opened, options)):
             return offer
         leanest: Fields = {name: None for name in _openings(plan)[-1] if name != "offload"}

@@ -40,6 +40,8 @@ class Software(NamedTuple):
     name: str
     """The framework, and the scope of its constants."""
     trains_mtp: bool = True
+    runs_transformers: bool = False
+    """Its models are that library's, which drops MTP layers when it loads them."""
     fp8_dispatch: bool = False
     fp8_saves: bool = False
     fp32_router_input: bool = False

@@ -19,6 +19,7 @@ defaults:
 packed: {attention_kernel: flash2}
 behaviour:
   trains_mtp: false
+  runs_transformers: true
   sinks_need_own_kernel: true
   recompute_stops_early: true
   moe_style: unsort

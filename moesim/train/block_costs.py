@@ -195,7 +195,7 @@ class BlockCosts:
                 casts = isinstance(task, Memory) and task.casts
                 name, part = (
                     f"{operator.name} cast" if casts else operator.name,
-                    "recompute" if work.phase == "R" else part,
+                    "recompute" if work.phase == "R" and part != "waiting" else part,
                 )
                 yield Piece(name, part, seconds if healthy or self.slowdown is None else seconds * self.slowdown)
                 if healthy and self.slowdown is not None:

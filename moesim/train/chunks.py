@@ -113,7 +113,8 @@ class Chunks:
                 assert weights
                 if (moved := transfers.get((block, item.what))) is None:
                     moved = transfers[block, item.what] = _weight_traffic(item, block, weights)
-                found.append(Priced(item, FSDP_STREAM, moved, own, moved.seconds))
+                to_host = item.what == "scatter" and weights.has_gradients_on_host  # so that no gather queues behind it
+                found.append(Priced(item, "offload" if to_host else FSDP_STREAM, moved, own, moved.seconds))
             elif item.what in ACTIVATION_COPIES:
                 if (moved := transfers.get((block, item.what))) is None:
                     moved = transfers[block, item.what] = _activation_copy(item, block, job, costs)

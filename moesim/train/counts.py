@@ -13,7 +13,7 @@ from moesim.train.trained_blocks import trained_blocks
 def trained_flops_per_token(job: Job) -> float:
     """A frozen weight has no gradient, and the adapters' own products are too few to count."""
     passes = TRAINING_PASSES - 1 if job.plan.lora_rank else TRAINING_PASSES
-    masked = partial(packed, packing=job.packing) if job.packing else None
+    masked = partial(packed, packing=job.packing._replace(dense_mask=False)) if job.packing else None
     return flops_per_token(job.model, job.plan.seq_len, passes, masked)
 
 

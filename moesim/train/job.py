@@ -31,6 +31,7 @@ from moesim.train.block_costs import BlockCosts, host_of
 from moesim.train.kernels import kernels_of
 from moesim.train.lora import Lora
 from moesim.train.packing import Packing, packing_of
+from moesim.train.plan.defaults import stacks_experts
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.support import unsupported
 from moesim.train.rank_groups import Pipeline, RankGroup, Replicas, first_group, pipelines, replicas
@@ -123,7 +124,7 @@ class Job:
             receiver_permutes=(regroups and not arrives_in_order) or pads_rows,
             dispatcher_sorts=dispatcher.stages_tokens and spread,
             local_experts=self.local_experts if plan.lora_rank else 0,
-            sliced_experts=self.local_experts if loops and self.software.stacks_experts else 0,
+            sliced_experts=self.local_experts if loops and stacks_experts(plan, self.model) else 0,
             arrivals_per_row=dispatcher.arrivals_per_row(plan.ep, self.model.top_k) if spread or plan.etp > 1 else 1,
             fp8_dispatch=self.fp8_dispatch and spread,
             fp8_saves=self.software.fp8_saves,

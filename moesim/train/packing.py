@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from math import sqrt
+from math import prod, sqrt
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.model.blocks import Block
-from moesim.model.tasks import Attention, IndexScores, SparseAttention, Straggler, Task, causal_scores
+from moesim.model.operators import Operator
+from moesim.model.tasks import BF16_BYTES, Attention, IndexScores, SparseAttention, Straggler, Task, causal_scores
 from moesim.train.plan.documents import Histogram
 from moesim.train.plan.fields import Plan
 
@@ -34,20 +35,19 @@ class Packing(NamedTuple):
     """Ranks with different sequences that wait for one another in every layer."""
     groups: int
     """Of such ranks. They wait for one another once a step."""
-
-
-def documents_of(plan: Plan) -> Documents:
-    return Documents(plan.seq_len, plan.mean_document_len, plan.document_lens)
+    dense_mask: bool = False
 
 
 def packing_of(plan: Plan, gpus: int) -> Packing | None:
-    if not plan.packed or plan.attention_kernel in DENSE_MASKS:
+    if not plan.packed:
         return None
     dp = plan.dp(gpus)
     coupled = max(plan.ep * plan.etp // (plan.tp * plan.cp), 1)
     if plan.scatters_every_micro_batch:
         coupled = max(coupled, plan.fsdp // plan.cp if plan.fsdp else dp)
-    return Packing(documents_of(plan), plan.micro_batch, plan.micro_batches(gpus), coupled, max(dp // coupled, 1))
+    batch = (plan.micro_batch, plan.micro_batches(gpus))
+    documents = Documents(plan.seq_len, plan.mean_document_len, plan.document_lens)
+    return Packing(documents, *batch, coupled, max(dp // coupled, 1), plan.attention_kernel in DENSE_MASKS)
 
 
 @lru_cache(maxsize=16)
@@ -100,13 +100,20 @@ def packed(block: Block, packing: Packing) -> Block:
     def tasks(before: tuple[Task, ...]) -> tuple[Task, ...]:
         return tuple(after for task in before for after in _masked(task, packing))
 
-    operators = (replace(op, forward=tasks(op.forward), backward=tasks(op.backward)) for op in block.operators)
-    return replace(block, operators=tuple(operators))
+    def operator(op: Operator) -> Operator:
+        cores = [task for task in op.forward if isinstance(task, Attention) and packing.dense_mask]
+        mask_bytes = sum(prod(core.sequences) / core.ring for core in cores) * BF16_BYTES
+        saved_bytes = op.saved_bytes + mask_bytes
+        return replace(op, forward=tasks(op.forward), backward=tasks(op.backward), saved_bytes=saved_bytes)
+
+    return replace(block, operators=tuple(map(operator, block.operators)))
 
 
 def _masked(task: Task, packing: Packing) -> tuple[Task, ...]:
     mean: Attention | SparseAttention | IndexScores
     match task:
+        case Attention() if packing.dense_mask:  # the whole square, and of sdpa's kernels FlashAttention takes no mask
+            return (task._replace(window=0, unmasked=2, kernel="cudnn" if task.kernel == "cudnn" else "efficient"),)
         case Attention():
             shares = mean_and_slowest(packing, task.window, task.chunked)
             mean, slowest = (task._replace(unmasked=share) for share in shares)

@@ -9,6 +9,8 @@ from moesim.cost.price import IDLE_LINKS, Price, Pricer
 from moesim.model.blocks import Block, table_parameters
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Collective, CpuUpdate, Gemm, GroupedGemm, HostCopy
 from moesim.train.job import Job
+from moesim.train.lora import STORED_BYTES
+from moesim.train.plan.defaults import stacks_experts
 
 MOMENT_BYTES = {"fp32": FP32_BYTES, "bf16": BF16_BYTES, "int8": 1 + FP32_BYTES / 256}
 Shapes = Counter[tuple[int, int]]
@@ -99,7 +101,7 @@ class RankWeights:
         job = self.job
         if not job.plan.gathers_every_micro_batch:
             return 0.0
-        experts = 1 if job.software.stacks_experts else job.local_experts
+        experts = 1 if stacks_experts(job.plan, job.model) else job.local_experts
         tensors = sum(
             max(sum(isinstance(task, Gemm | GroupedGemm) for task in (op.forward if frozen_too else op.weight)), 1)
             * (experts if op.segment == "experts" else 1)
@@ -141,11 +143,12 @@ class RankWeights:
         return [Collective(op, f"{name} shards", size) for name, size in zip(("dense", "experts"), sizes, strict=True)]
 
     def _price(self, tasks: Sequence[Any]) -> Price:
-        """One after another. The longest names the kind of traffic."""
+        """One after another. They count as the kind of traffic that takes longer."""
         prices = [self.pricer.price(task) for task in tasks if task.bytes] or [Price(0.0, 0.0, "dp")]
-        return max(prices, key=lambda price: price.seconds)._replace(
-            seconds=sum(each.seconds for each in prices), link_s=sum((each.link_s for each in prices), IDLE_LINKS)
-        )
+        seconds = sum(each.seconds for each in prices)
+        part = "offload" if 2 * sum(each.seconds for each in prices if each.part == "offload") > seconds else "dp"
+        sms = sum(each.sms * each.seconds for each in prices) / seconds if seconds else 0  # on average
+        return Price(seconds, 0.0, part, sum((each.link_s for each in prices), IDLE_LINKS), sms)
 
     @cached_property
     def pricer(self) -> Pricer:
@@ -159,7 +162,7 @@ class RankWeights:
         """Equal for ranks whose gathers and scatters of one block are equal."""
         job, plan = self.job, self.job.plan
         on_host = (plan.offload, plan.host_share, job.micro_batches) if self.has_gradients_on_host else None
-        return self.replicas, job.grad_bytes, bool(plan.fsdp), plan.base_weights, on_host
+        return self.replicas, job.grad_bytes, self.updated_bytes, bool(plan.fsdp), plan.base_weights, on_host
 
     @property
     def has_gradients_on_host(self) -> bool:
@@ -204,7 +207,7 @@ class RankWeights:
         weights, gradients, stays = total.bytes, total.trained, 1 - plan.host_share
         if plan.gathers_every_micro_batch:  # the block in use, the one prefetched, and FSDP2's buffer for it
             weights = min((3 if job.software.fsdp2 else 2) * self._largest_block.bytes, weights)
-        elif plan.precision != "bf16" and not plan.fp8_param_gather and plan.base_weights != "fp8":
+        elif plan.precision != "bf16" and not plan.fp8_param_gather and plan.base_weights not in STORED_BYTES:
             weights *= 2
         if plan.fsdp and "parameters" not in plan.offload:
             weights += self._stored_bytes(self.shard_of(total._replace(dense=0, experts=0)))

@@ -64,10 +64,12 @@ def test_ranks_that_meet_in_every_layer_wait_longer_than_those_that_meet_once():
     assert once.step_time_s < always.step_time_s < alone.step_time_s
 
 
-def test_a_kernel_with_a_dense_mask_gains_nothing_and_the_result_says_so():
-    packed = simulate(packed=True, attention_kernel="sdpa")
-    assert packed.step_time_s == simulate(attention_kernel="sdpa").step_time_s
-    assert any("plan.packed has no effect" in note for note in packed.assumptions)
+def test_sdpa_computes_the_whole_square_under_a_mask():
+    packed, causal = (simulate(packed=each, attention_kernel="sdpa") for each in (True, False))
+    assert packed.breakdown_s["attention"] == pytest.approx(2 * causal.breakdown_s["attention"], rel=0.03)
+    masks_gib = 4 * 32768**2 * 2 / 2**30
+    assert packed.memory_gib["activations"] - causal.memory_gib["activations"] == pytest.approx(masks_gib)
+    assert any("sdpa computes the masked scores too" in note for note in packed.assumptions)
 
 
 @given(st.integers(1, 2**20), st.floats(1, 2**22), st.integers(0, 5000), st.integers(1, 512))
@@ -93,6 +95,11 @@ def test_a_histogram_keeps_the_tokens_and_the_rare_long_documents():
         "My data set\nid;Length\na;100\nb;2000\n;\nc;100\n",
         "num_tokens\n100\n2000\n100\n0\n",
         json.dumps([100, 2000, 100], indent=1),
+        json.dumps({100: 2, 2000: 1}),
+        "100: 2\n2000: 1\n",
+        "length,count\n100,2\n2000,1\n",
+        "1.0e+02\n2.0e+03\n1.0e+02\n",
+        "100, 2000, 100\n",
     ],
 )
 def test_files_of_lengths_as_people_save_them(tmp_path, text):
@@ -104,7 +111,8 @@ def test_files_of_lengths_as_people_save_them(tmp_path, text):
     ("text", "cause"),
     [
         ("", "holds no lengths"),
-        ("100\n-5\n", "line 2"),
+        ("100\n-5\n", "from 0 to"),
+        ("100\nabc\n", "'abc' is not a length"),
         ("1,100\n2,2000\n", "column named length"),
         ("length,tokens\n1,2\n", "Keep one"),
         ("0\n0\n", "empty"),

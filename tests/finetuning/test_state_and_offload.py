@@ -205,3 +205,31 @@ def test_fine_tunes_add_up_and_folding_changes_nothing(job):
     assert 0 < result.mfu < 1
     assert result.bottleneck_link.busy_share <= 1
     assert prepare(job, fold=False).seconds == pytest.approx(result.step_time_s, rel=1e-6)
+
+
+def test_one_gpu_shards_nothing():
+    assert [simulate(gpus=1, lora_rank=8, offload=each).plan["zero"] for each in ("none", "parameters")] == [0, 3]
+
+
+@pytest.mark.parametrize(("release", "is_quantised"), [("latest", False), ("2025-06", True)])
+def test_bitsandbytes_quantises_only_experts_that_are_linear_layers(release, is_quantised):
+    result = simulate("qwen3-30b-a3b", gpus=1, lora_rank=8, base_weights="int4", release=release)
+    assert (result.memory_gib["weights"] < 20) == is_quantised
+    assert not any("quantised" in caveat for caveat in result.caveats)
+
+
+def test_transformers_trains_no_mtp_layers_unless_asked():
+    models = ("qwen3.5-35b-a3b", *({"base": "qwen3.5-35b-a3b", "mtp_layers": number} for number in (0, 1)))
+    usual, without, asked = (simulate(model).trainable_parameters for model in models)
+    assert usual == without < asked
+
+
+def test_deepspeeds_offloaded_gradients_are_not_blamed_on_the_fabric():
+    parts_s = simulate("qwen3-30b-a3b", framework="deepspeed", offload="optimizer", global_batch=256).breakdown_s
+    assert parts_s["offload"] > 5 * parts_s["dp"]
+
+
+def test_a_slow_offloaded_step_calibrates_the_host_and_leaves_other_plans_alone():
+    offloaded, plain = scenario(offload="optimizer"), scenario()
+    cluster = moesim.calibrate(steps=[(offloaded, 2 * moesim.simulate(offloaded).step_time_s)]).topology
+    assert simulate(topology=cluster).step_time_s == pytest.approx(moesim.simulate(plain).step_time_s, rel=0.05)

@@ -112,6 +112,7 @@ CASES = [
      "loss_kernel=fused unfused=activation+cast+mla_rope+norm+router"),
     ([LORA | {"adapter": "qlora", "lora_target_linear": True}], "base_weights=int4 lora_targets=all-linear"),
     ([LORA | {"adapter": "qlora", "quantize_moe_experts": True}], "base_weights=int4 quantized_experts=true"),
+    ([{"model_name_or_path": QWEN, "dataset": "mine", "max_length": 8192, "bf16": True}], "seq_len=8192 lora_rank=0"),
     ([LORA | {"lora_target_parameters": ["mlp.experts.down_proj"]}], "lora_targets=with-experts"),
     ([LORA | {"base_model": OSS, "model_quantization_config": "Mxfp4Config"}], "base_weights=mxfp4"),
     ([{"model_name_or_path": OSS, "stage": "sft"}], "lora_rank=8 seq_len=2048 attention_kernel=flash3 recompute=full"),

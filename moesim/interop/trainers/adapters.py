@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from moesim.interop.trainers.config import Config, Origin
 from moesim.interop.trainers.settings import Settings
 from moesim.model.architecture import Model
+from moesim.train.plan.defaults import stacks_experts
 
 ALL_LINEAR, FOUND_LINEAR = "all-linear", "found-linear"
 """PEFT's own word; and the names of the linear layers that a trainer finds in the model."""
@@ -56,15 +57,18 @@ def lora_fields(settings: Settings, model: Model) -> dict[str, Any]:
             settings.warn(settings.origins["base_weights"], consequence)
         return {}
     fields = {"lora_rank": settings["lora_rank"], "base_weights": _base_weights(settings)}
-    if model.experts and "base_weights" in settings.origins and not settings["quantises_experts"]:
-        fields["quantized_experts"] = False
-        settings.notes.append(
-            "bitsandbytes leaves the experts of transformers 5 in 16 bits, as they are not linear layers. With "
-            "transformers 4, set plan.quantized_experts=true"
-        )
+    uses_bitsandbytes = "base_weights" in settings.origins or fields["base_weights"] == "int4"
+    if model.experts and uses_bitsandbytes:
+        fields["quantized_experts"] = bool(settings["quantises_experts"]) or _has_linear_experts(settings, model)
+        if not fields["quantized_experts"]:
+            settings.notes.append("bitsandbytes leaves stacked experts in 16 bits, as they are not linear layers")
     if settings["targets"] and "lora_targets" not in settings.chosen:
         fields["lora_targets"] = _targets(settings["targets"], model, settings)
     return fields
+
+
+def _has_linear_experts(settings: Settings, model: Model) -> bool:
+    return not stacks_experts(settings.chosen_release(), model)
 
 
 def _base_weights(settings: Settings) -> str:
@@ -110,10 +114,11 @@ def _targets(targets: Targets, model: Model, settings: Settings) -> str:
         )
         settings.warn(targets.origin, consequence)
         return "all-linear"
-    if not has_linear_mlp and not any(_MLP.search(name) or name == ALL_LINEAR for name in modules):
+    is_found = has_linear_mlp or _has_linear_experts(settings, model)
+    if not is_found and not any(_MLP.search(name) or name == ALL_LINEAR for name in modules):
         settings.notes.append(
             "the trainer finds no linear layers in the experts of transformers 5. With 4 it does, which is slower and "
-            "needs more memory: set plan.lora_targets=with-experts"
+            "needs more memory: set plan.release"
         )
         return "all-linear"
     settings.notes.append(f"in {model.name}, PEFT takes these LoRA targets to include the routed experts")

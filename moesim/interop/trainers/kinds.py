@@ -14,9 +14,10 @@ _TELLING_KEYS = {  # the first kind that matches: TRL's keys are LLaMA-Factory's
     "Accelerate": {"distributed_type", "compute_environment"},
     "DeepSpeed": {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"},
     "Axolotl": {"base_model", "sequence_len", "sample_packing"},
-    "LLaMA-Factory": {"finetuning_type", "cutoff_len", "stage", "template", "dataset", "lora_target"},
+    "LLaMA-Factory": {"finetuning_type", "cutoff_len", "stage", "lora_target"},
     "TRL": {"model_name_or_path", "per_device_train_batch_size", "dataset_name", "use_peft"},
 }
+_KEYS_OF_OTHERS = {"train_type", "tuner_type", "sft_type"}
 _DATA_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -51,6 +52,11 @@ def read_keys(path: Path) -> Mapping[Any, Any]:
 
 def read_config(path: Path) -> tuple[str, Config]:
     document = read_keys(path)
+    if foreign := sorted(_KEYS_OF_OTHERS.intersection(map(field_name, document))):
+        raise InputError(
+            f"{path} has the key {foreign[0]}, so it is for another trainer, such as ms-swift, whose defaults moesim "
+            "does not know. Write a scenario for it by hand."
+        )
     if kind := _kind_of(document):
         return kind, Config(path, document)
     if "plan" in document:

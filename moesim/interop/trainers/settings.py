@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from moesim.base.errors import InputError
+from moesim.base.schema import parse
 from moesim.interop.trainers.config import Config, Origin
+from moesim.train.plan.fields import Plan
 
 # The plan fields that settle a setting of another name.
 _SETTLED_BY = {"accumulation": "global_batch", "sharding": "framework", "dtype": "precision", "replicas": "fsdp"}
@@ -26,6 +28,12 @@ class Settings:
 
     def __getitem__(self, name: str) -> Any:
         return self.chosen.get(name, self._values.get(name))
+
+    def chosen_release(self) -> Plan:
+        """A plan that holds only the release of transformers that the user named, or else the latest."""
+        return parse(
+            Plan, {"global_batch": 1, "framework": "transformers", "release": self.chosen.get("release")}, "plan"
+        )
 
     def state(self, name: str, value: Any, origin: Origin) -> None:
         """A file says so, and no other may say otherwise. None says nothing."""

@@ -6,6 +6,7 @@ from moesim.interop.trainers.config import Config
 from moesim.interop.trainers.kernels import fuse_as_liger, read_attention, read_experts
 from moesim.interop.trainers.settings import Settings
 from moesim.interop.trainers.trainer_arguments import CHECKPOINTING, NOT_SUPERVISED, read_trainer_arguments
+from moesim.software.frameworks import release_of
 
 USUAL_SEQ_LEN = 1024
 USUAL_RANK = 16
@@ -60,6 +61,9 @@ def _read_loss(config: Config, settings: Settings) -> None:
         norm, rope, activation = (liger.is_on(key, default=True) for key in ("rms_norm", "rope", "swiglu"))
         fuse_as_liger(settings, norm=norm, rope=rope, activation=activation)
         settings.default("loss_kernel", "chunked")
+    elif "release" in settings.chosen:
+        plan = settings.chosen_release()
+        settings.default("loss_kernel", release_of(plan.framework, plan.release).defaults["loss_kernel"])
     elif dropped := [key for key in _DROPPED_KEYS if key in config]:
         settings.default("loss_kernel", "plain")
         settings.notes.append(

@@ -150,8 +150,6 @@ class Moe(Part):
         return operators
 
     def _loop(self, shard: Shard) -> list[Operator]:
-        if self.expert_bias:  # gpt-oss's experts were stacked even when other models' were modules
-            shard = shard._replace(sliced_experts=self.experts)
         kind = "biased" if self.expert_bias else "stacked" if shard.sliced_experts else "modules"
         before, after = loop_permutes(shard, self.token_width, self.top_k, eager.LOOP_SYNCS[kind])
         return [*before, *self._experts(shard), *after]

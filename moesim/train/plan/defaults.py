@@ -43,9 +43,10 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
     schedule = SCHEDULES[values["schedule"]]
     resolve(vp=schedule.vp or laid_out_vp or 2)
 
-    shards_weights = (plan.zero if "zero" in chosen else 3 if "parameters" in plan.offload else usual.get("zero")) == 3
-    resolve(fsdp=plan.dp(gpus) * plan.cp if shards_weights else 0)
-    resolve(zero=3 if values["fsdp"] else 1)
+    zero = plan.zero if "zero" in chosen else _zero(plan, gpus, usual.get("zero", 1))
+    has_shards = zero == 3 or (zero == 2 and release.behaviour.fsdp2)
+    resolve(fsdp=plan.dp(gpus) * plan.cp if has_shards else 0)
+    resolve(zero=3 if values["fsdp"] else zero if zero < 3 else 1)
     resolve(fsdp_reshard=plan.pp == 1 or values["zero"] < 3 or "parameters" in plan.offload)
 
     expert_parallel = values["ep"] > 1
@@ -61,6 +62,8 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
     resolve(**{name: usual[name] for name in SWITCHES if name in usual})
     if plan.lora_rank and values["master_weights"]:
         resolve(base_weights=usual.get("base_weights", "bf16"))
+    if plan.lora_rank and plan.base_weights == "int4" and leaves_experts_wide(plan, model):
+        resolve(quantized_experts=False)
     if "activations" in plan.offload:
         resolve(activation_offload_share=usual.get("activation_offload_share", 1))
     if values["packed"] and not (plan.document_lens or plan.mean_document_len):
@@ -77,6 +80,22 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
     complete = so_far()
     check_plan(complete, model, topology, gpus, slots)
     return complete
+
+
+def stacks_experts(plan: Plan, model: Model) -> bool:
+    """In one tensor. transformers did that to gpt-oss's biased experts even when other models' were modules."""
+    return plan.software.stacks_experts or (plan.software.runs_transformers and model.expert_bias)
+
+
+def leaves_experts_wide(plan: Plan, model: Model) -> bool:
+    """Of transformers' own quantisers, only bitsandbytes has a backward, and it takes only linear layers."""
+    return plan.software.runs_transformers and (stacks_experts(plan, model) or plan.base_weights != "int4")
+
+
+def _zero(plan: Plan, gpus: int, usual: int) -> int:
+    if "parameters" in plan.offload:
+        return 3
+    return 0 if usual == 3 and gpus == 1 and not plan.host_share else usual  # one GPU has nothing to shard
 
 
 def _schedule(plan: Plan, gpus: int, laid_out_vp: int, preferred: str) -> str:

@@ -1,6 +1,10 @@
 """The lengths of the documents that are packed: as users give them, and as the histogram that a plan keeps."""
 
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from io import StringIO
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +12,7 @@ import numpy as np
 
 from moesim.base.errors import InputError
 from moesim.base.files import read_text
-from moesim.base.spreadsheets import find_header, lines_below, parse_rows
+from moesim.base.spreadsheets import Header, find_header, lines_below, parse_rows
 
 Histogram = tuple[tuple[int, int], ...]
 """Lengths in rising order, each with its number of documents."""
@@ -17,6 +21,8 @@ MAX_LENGTHS_BYTES = 2**25
 MAX_BINS = 128
 BINS_PER_DOUBLING = 4
 LENGTH_COLUMNS = ("length", "lengths", "len", "tokens", "num_tokens", "n_tokens", "token_count", "document_len")
+COUNT_COLUMNS = ("count", "counts", "documents", "frequency")
+ROWS_AT_ONCE = 2**16
 
 
 def histogram_of(value: Any) -> Histogram:
@@ -45,28 +51,50 @@ def histogram_of(value: Any) -> Histogram:
 
 
 def read_lengths(path: Path) -> dict[int, int]:
-    """A table with a column of lengths, or bare lengths: one to a line, or a JSON list."""
+    """A table with a column of lengths and perhaps one of counts; bare lengths; or a list or a mapping of them."""
     text = read_text(path, MAX_LENGTHS_BYTES)
     if header := find_header(text, lambda names: any(name in LENGTH_COLUMNS for name in names)):
-        columns = [name for name in header.names if name in LENGTH_COLUMNS]
-        if len(columns) > 1:
-            raise InputError(f"{path}: both {columns[0]} and {columns[1]} may be the lengths. Keep one.")
-        table = parse_rows(path, header, lines_below(text, header.line), header.line + 1)
-        cells = [(line, row[columns[0]]) for line, row in zip(table.lines, table.rows, strict=True)]
-    elif text.lstrip().startswith("["):
-        cells = [(1, cell.strip()) for cell in text.strip().strip("[]").split(",")]
+        counted = _table_lengths(path, header, lines_below(text, header.line))
     else:
-        cells = [(line, cell.strip(' \t,;"')) for line, cell in enumerate(text.splitlines(), 1)]
-        cells = [(line, cell) for line, cell in cells if cell and not cell.startswith("#")]
-    for line, cell in cells:
-        if not (cell.isascii() and cell.removesuffix(".0").isdigit()):
+        counted = _bare_lengths(text)
+    lengths = Counter[float]()
+    for cell, documents in counted:
+        try:
+            lengths[float(cell)] += float(documents)  # type: ignore[assignment]
+        except ValueError:
             raise InputError(
-                f"{path}, line {line}: {cell[:40]!r} is not a length. Give one whole number of tokens on each line, "
-                "or a table with a column named length."
-            )
-    if not cells:
+                f"{path}: {cell[:40]!r} is not a length, or has no count. Give one number of tokens on each line, or a "
+                "table with a column named length."
+            ) from None
+    if not lengths:
         raise InputError(f"{path} holds no lengths. Give one number of tokens on each line.")
     try:
-        return dict(histogram_of([cell for _, cell in cells]))
+        return dict(histogram_of(lengths))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _table_lengths(path: Path, header: Header, text: str) -> Iterator[tuple[str, float | str]]:
+    """Lengths repeat, so only the distinct ones are kept."""
+    lengths, counts = ([name for name in header.names if name in known] for known in (LENGTH_COLUMNS, COUNT_COLUMNS))
+    for names in (lengths, counts):
+        if len(names) > 1:
+            raise InputError(f"{path}: the columns {names[0]} and {names[1]} may mean the same. Keep one.")
+    lines = StringIO(text)
+    for first_line in count(header.line + 1, ROWS_AT_ONCE):
+        if not (batch := "".join(islice(lines, ROWS_AT_ONCE))):
+            return
+        rows = parse_rows(path, header, batch, first_line).rows
+        if counts:
+            yield from ((row[lengths[0]], row[counts[0]]) for row in rows)
+        else:
+            yield from Counter(row[lengths[0]] for row in rows).items()
+
+
+def _bare_lengths(text: str) -> Iterator[tuple[str, float | str]]:
+    is_one_row = text.lstrip().startswith(("[", "{")) or "\n" not in text.strip()
+    lines = Counter(StringIO(re.sub(r"[,;]", "\n", text) if is_one_row else text))
+    for line, times in lines.items():
+        if (cell := line.strip(' \t\n,;"[]{}')) and not cell.startswith("#"):
+            length, _, documents = cell.partition(":")
+            yield length.strip('"'), documents or times
