@@ -19,6 +19,10 @@ def seconds(value: float) -> str:
     return f"{value * 1e6:.0f} us" if value else "0 s"
 
 
+def days(value: float) -> str:
+    return f"{value:,.1f} days" if value >= 1 else f"{value * 24:.1f} hours"
+
+
 def _scaled(value: float, suffixes: tuple[str, ...]) -> str:
     power = 0
     while abs(value) >= 999.5 and power < len(suffixes) - 1:

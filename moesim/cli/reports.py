@@ -68,7 +68,7 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
         ),
         (
             f"{units.count(result.train_tokens)} tokens",
-            f"{result.days:,.1f} days, {units.count(result.gpu_hours)} GPU-hours, ${units.count(result.cost_usd)}",
+            f"{units.days(result.days)}, {units.count(result.gpu_hours)} GPU-hours, ${units.count(result.cost_usd)}",
         ),
         (
             "Memory",

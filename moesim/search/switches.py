@@ -31,7 +31,7 @@ def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _takes_sinks(job: Job, kernel: str) -> bool:
     """Where the model has attention sinks, and the framework leaves them to the kernel."""
-    needed = job.software.sinks_need_own_kernel and any(getattr(part, "sinks", False) for part in job.model.used_parts)
+    needed = job.software.sinks_need_own_kernel and job.model.has_sinks
     return not needed or kernel in ("eager", "flex", FLASH_WITH_SINKS.get(job.topology.generation))
 
 

@@ -21,7 +21,7 @@ COMMANDS = {
     "sweep": ("sweep run.yaml --vary plan.ep=4,8 -o", "out.csv", "search.sweeps._run_point", "cluster.yaml"),
     "place": ("place run.yaml -o", "out.yaml", "place", "cluster.yaml"),
     "export": ("export run.yaml -o", "out.sh", "interop.export.export_launch", "cluster.yaml"),
-    "import": ("import launch.sh -o", "out.yaml", "interop.launch.import_launch", "launch.sh"),
+    "import": ("import launch.sh -o", "out.yaml", "import_launch", "launch.sh"),
     "validate": ("validate tables --topology cluster.yaml --report", "out.html", "validate", "tables/runs.csv"),
     "calibrate": ("calibrate tables --topology cluster.yaml -o", "out.yaml", "calibrate", "tables/runs.csv"),
     "generate": ("trace generate olmoe-1b-7b --tokens 64 --seq-len 64 -o", "out.npz", "generate_trace", None),

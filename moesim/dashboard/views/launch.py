@@ -44,5 +44,8 @@ def show(visit: Visit, result: Result) -> None:
 def _open_best(visit: Visit, result: Result, framework: str) -> None:
     with running(visit, "Searching plans") as progress:
         scenario = result.scenario.override({"plan.framework": framework, "placement": "contiguous"})
-        visit.adopt(search_plans(scenario, top=1, reopen="all", progress=progress).best.scenario.document)
+        best = search_plans(scenario, top=1, reopen="all", progress=progress).best
+        if best.result.plan["offload"] and not result.plan["offload"]:
+            st.toast(f"Nothing fits without offload, so this plan offloads {', '.join(best.result.plan['offload'])}.")
+        visit.adopt(best.scenario.document)
         st.rerun()

@@ -40,7 +40,7 @@ def show(visit: Visit, result: Result) -> None:
         ),
         f"Cost of {units.count(result.train_tokens)} tokens": (
             plain(f"${units.count(result.cost_usd)}"),
-            f"{result.days:,.1f} days, {units.count(result.gpu_hours)} GPU-hours",
+            f"{units.days(result.days)}, {units.count(result.gpu_hours)} GPU-hours",
             "At the cluster's price for a GPU-hour, with no failures or checkpoints.",
         ),
         "Reserved memory": (
