@@ -3,10 +3,16 @@ runs:
   qwen3-235b-a22b-h100-4: >-
     Measured 49% slower than the same plan on DeepEP, which HybridEP's benchmarks do not explain. Scored, never fitted.
   bridge-tables-[57]: A tuned run whose CUDA graphs are not stated, so it is predicted without them and waits on the host.
+  card-lightning-10: Slower for each GPU than the same job on H100, which its source does not explain.
+  card-lightning-1[12]: Waits on the host, where Megatron-Bridge's adapters probably cost less to launch than other layers.
+  card-glm52-[234]: One or two micro-batches through a deep pipeline, with sparse attention's unmeasured backward.
+  prime-lora-*: An RL trainer timed over three steps, with about 2 s in each that is not the model's.
+  swift-2: ZeRO-3's hooks on 18,000 expert tensors, with a full GPU whose allocator probably stalls as well.
+  halo-bench-[1-6]: Its trainer's own kernels are not stated.
   halo-bench-*: Two GPUs and one micro-batch of Gemma 4, whose 512-wide heads no fast attention kernel takes.
   bridge-cards-5: Its recomputation is not stated, and it ran in deterministic mode.
   card-glm52-1: It ran in deterministic mode, which slows sparse attention's backward.
-  bridge-offload-1: Predicted to wait on the host, which here was faster than most. Its batch is also uncertain.
+  bridge-offload-*: Predicted to wait on the host, which here was faster than most. Its batch is also uncertain.
   user-h200-1: Small kernels under DTensor's TP and expert TP, whose host time is not modelled.
   user-h200-*: Whether it was compiled is not stated. Its memory says that it was.
   aws-dsv3-*: NCCL's all-to-all on this EFA cluster is probably far slower in training than in its benchmark.

@@ -12,7 +12,7 @@ defaults:
   zero: 3
   layout: even
   attention_kernel: sdpa
-  loss_kernel: chunked
+  loss_kernel: fused
   permute_fusion: false
   unfused: [cast, mla_rope, router]
   fp8_param_gather: false
