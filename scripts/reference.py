@@ -18,6 +18,7 @@ from moesim.model.load import Derivation, model_presets
 from moesim.routing.spec import POLICIES, Routing
 from moesim.scenario.scenario import ScenarioFile
 from moesim.software.frameworks import FRAMEWORKS, release_of
+from moesim.train.budget.fields import Budget, Phase, Ramp
 from moesim.train.plan.fields import SWITCHES, Plan
 
 ROOT = Path(__file__).parents[1]
@@ -61,7 +62,7 @@ def _fields(*records: type[BaseModel], without: Container[str] = ()) -> str:
             if name in without:
                 continue
             field = record.model_fields[name]
-            default = "required" if field.is_required() else setting(field.default)
+            default = "required" if field.is_required() else setting(None if field.default_factory else field.default)
             rows.append([f"`{name}`", _values(schema), default, field.description or ""])
     return _table(["Field", "Values", "Default", "Meaning"], rows)
 
@@ -153,7 +154,14 @@ def _schemas() -> tuple[dict[str, Any], dict[str, Any]]:
     top["model"] = either(top["model"], model_presets(), _object(model))
     top["topology"] = either(top["topology"], topology_presets(), _object(cluster))
     top["routing"] = either(top["routing"], POLICIES, _object(_properties(Routing)))
-    top["train_tokens"]["type"] = ["number", "string"]  # YAML 1.1 reads 1e12 as text
+    budget, ramp, phase = map(_properties, (Budget, Ramp, Phase))
+    for tokens in (top["train_tokens"], ramp["tokens"], phase["tokens"]):
+        tokens.pop("anyOf", None)
+        tokens["type"] = ["number", "string"]  # YAML 1.1 reads 1e12 as text
+    phase["name"]["type"] = ["string", "number"]
+    budget["ramp"] = {"description": budget["ramp"]["description"]} | _object(ramp, ("start_batch", "tokens"))
+    budget["phases"]["items"] = _object(phase)
+    top["budget"] = {"description": top["budget"]["description"]} | _object(budget)
     draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
     return draft | _object(top, ("model", "topology", "gpus", "plan")), draft | _object(cluster)
 
@@ -167,6 +175,9 @@ def pages() -> dict[Path, str]:
         software=_software(),
         model=_fields(Derivation, Model),
         routing=_fields(Routing),
+        budget=_fields(Budget),
+        ramp=_fields(Ramp),
+        phase=_fields(Phase),
         topology=_fields(Topology),
         slow=_fields(Slowdown),
         models=", ".join(f"`{name}`" for name in model_presets()),

@@ -52,6 +52,8 @@ def portable_document(scenario: Scenario) -> dict[str, Any]:
     files = {field: path.relative_to(scenario.folder).as_posix() for field, path in named_files(scenario).items()}
     routing = scenario.routing.given() | ({"trace": files["routing"]} if "routing" in files else {})
     kept: dict[str, Any] = {key: getattr(scenario, key) for key in ("name", "train_tokens") if key in scenario.document}
+    if budget := scenario.budget.given():
+        kept["budget"] = budget
     return {
         "model": model_entry(load_model(scenario.document["model"], scenario.folder)),
         "topology": topology_entry(scenario.topology),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from moesim.results.timeline import action_rows, task_rows, write_timeline
 from moesim.scenario.scenario import Scenario
+from moesim.train.budget.leg import Leg
 from moesim.train.step import Step
 
 if TYPE_CHECKING:
@@ -128,7 +129,17 @@ class Result:
     train_tokens: float
     gpu_hours: float
     days: float
+    """Without downtime, as are `gpu_hours` and `cost_usd`."""
     cost_usd: float
+    goodput: float
+    """`days` over `calendar_days`."""
+    calendar_days: float
+    """Expected, with checkpoints, failures and waits for repairs."""
+    calendar_gpu_hours: float
+    """Of the job and its spares."""
+    calendar_cost_usd: float
+    checkpoint_bytes: float
+    checkpoint_interval_s: float
 
     peak_memory_gib: float
     """Allocated on the most loaded GPU."""
@@ -165,6 +176,7 @@ class Result:
     """Whatever changes the meaning of these figures, such as dropped tokens."""
     scenario: Scenario = field(repr=False, compare=False)
     step: Step = field(repr=False, compare=False)
+    leg: Leg = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}

@@ -11,9 +11,12 @@ from moesim.model.layout import format_layout
 from moesim.results.accounting import account, all_to_all_of, bottleneck_of, imbalance_of
 from moesim.results.caveats import caveats_of
 from moesim.results.confidence import interval_of, unmeasured_of
+from moesim.results.downtime import downtime_assumptions, downtime_caveats, paid_gpus
 from moesim.results.explain import assumptions_of, limit_of
 from moesim.results.result import NETWORK_CASES, Result
 from moesim.scenario.scenario import Scenario, load
+from moesim.train.budget.checkpoint import checkpoint_of, nodes_of
+from moesim.train.budget.leg import DAY_S, leg_of
 from moesim.train.counts import trainable_parameters, trained_flops_per_token
 from moesim.train.job import Job
 from moesim.train.step import Step, prepare
@@ -25,7 +28,7 @@ ScenarioSource = Scenario | str | Path | Mapping[str, Any]
 NOTABLY_SLOWER = 1.01
 HEADLINES = (
     *("name", "gpus", "step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "peak_reserved_gib", "fits"),
-    *("all_to_all_s", "gpu_hours", "days", "cost_usd", "caveats"),
+    *("all_to_all_s", "gpu_hours", "days", "cost_usd", "goodput", "calendar_days", "calendar_cost_usd", "caveats"),
 )
 
 
@@ -50,6 +53,9 @@ def summarise(step: Step) -> Result:
     tokens_per_s = plan.global_batch * plan.seq_len / seconds
     tflops = tokens_per_s / job.gpus * trained_flops_per_token(job) / 1e12
     hours = scenario.train_tokens / tokens_per_s / 3600
+    budget, trained = scenario.budget, trainable_parameters(job)
+    leg = leg_of(budget, nodes_of(job), checkpoint_of(job, budget, trained), hours * 3600, seconds)
+    calendar_gpu_hours = leg.calendar_s / 3600 * paid_gpus(job, budget)
     return Result(
         name=scenario.name,
         step_time_s=seconds,
@@ -64,6 +70,12 @@ def summarise(step: Step) -> Result:
         gpu_hours=hours * job.gpus,
         days=hours / 24,
         cost_usd=hours * job.gpus * job.topology.usd_per_gpu_hour,
+        goodput=leg.work_s / leg.calendar_s,
+        calendar_days=leg.calendar_s / DAY_S,
+        calendar_gpu_hours=calendar_gpu_hours,
+        calendar_cost_usd=calendar_gpu_hours * job.topology.usd_per_gpu_hour,
+        checkpoint_bytes=leg.checkpoint.size_bytes,
+        checkpoint_interval_s=leg.interval_s,
         peak_memory_gib=step.peak_memory_gib,
         peak_reserved_gib=step.peak_reserved_gib,
         memory_limit_gib=step.memory_limit_gib,
@@ -71,7 +83,7 @@ def summarise(step: Step) -> Result:
         memory_gib={part: size / GIB for part, size in step.memory[most_loaded].parts_bytes.items()},
         fullest_rank=job.gpu_of(most_loaded, step.memory[most_loaded].ep_rank),
         host_memory_gib=step.host_memory_gib,
-        trainable_parameters=trainable_parameters(job),
+        trainable_parameters=trained,
         breakdown_s=time.breakdown_s,
         schedule_s=time.schedule_s,
         all_to_all_s=max(time.all_to_all_s),
@@ -81,9 +93,10 @@ def summarise(step: Step) -> Result:
         plan=plan.model_dump(mode="json"),
         layout=format_layout(job.layout),
         limit=limit_of(step, time.breakdown_s, all_to_all, imbalance, bottleneck),
-        assumptions=assumptions_of(step, scenario.train_tokens),
+        assumptions=assumptions_of(step, scenario.train_tokens) + downtime_assumptions(job, budget, leg),
         uncalibrated=unmeasured_of(job)[1],
         caveats=caveats_of(step)
+        + downtime_caveats(budget, leg)
         + [
             f"{case_s / seconds - 1:.0%} slower {NETWORK_CASES[case]}"
             for case, case_s in by_network_s.items()
@@ -91,6 +104,7 @@ def summarise(step: Step) -> Result:
         ],
         scenario=scenario,
         step=step,
+        leg=leg,
     )
 
 
@@ -147,6 +161,7 @@ def _settings(result: Result) -> dict[str, Any]:
             if name not in ("policy", "trace")
         },
         "placement": Path(scenario.placement).name if isinstance(scenario.placement, str) else "optimised",
+        **{f"budget.{name}": value for name, value in scenario.budget.given().items()},
     }
 
 

@@ -19,6 +19,7 @@ from moesim.model.load import Derivation, load_model
 from moesim.routing.placement import NAMED_PLACEMENTS, Placement
 from moesim.routing.spec import Routing, load_routing, routed_model
 from moesim.scenario.overrides import Overrides, apply_changes, changes_of, layered, parts_of
+from moesim.train.budget.fields import Budget
 from moesim.train.job import Setup
 from moesim.train.plan.documents import read_lengths
 from moesim.train.plan.fields import Plan
@@ -34,6 +35,7 @@ class ScenarioFile(Record):
     routing: Any = Field("natural", description="A policy, a trace file, or routing fields.")
     placement: Any = Field("contiguous", description="`contiguous`, `round-robin` or a placement file.")
     train_tokens: Positive = Field(1e12, description="The token budget behind GPU-hours, days and cost.")
+    budget: Budget = Field(default_factory=Budget, description="Failures, checkpoints, spares, a ramp and phases.")
 
 
 SECTION_FIELDS = {
@@ -41,6 +43,7 @@ SECTION_FIELDS = {
     "topology": ["base", "topology_conf", *Topology.model_fields],
     "model": ["base", *Model.model_fields, *Derivation.model_fields],
     "routing": [*Routing.model_fields],
+    "budget": [*Budget.model_fields],
 }
 
 
@@ -48,6 +51,7 @@ SECTION_FIELDS = {
 class Scenario(Setup):
     name: str
     train_tokens: float
+    budget: Budget
     document: dict[str, Any] = field(repr=False, compare=False)
     """What the user wrote, with overrides applied. Its paths are relative to `folder`."""
     folder: Path = field(repr=False, compare=False)
@@ -128,12 +132,20 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
         plan=written.plan,
         routing=routing,
         placement=_placement_source(written.placement, folder),
-        train_tokens=written.train_tokens,
+        train_tokens=_train_tokens(written),
+        budget=written.budget,
         document=tidy_keys(document),
         folder=folder,
         path=path,
         named_files=(*named_files, *of_hardware_and_model),
     )
+
+
+def _train_tokens(written: ScenarioFile) -> float:
+    if not written.budget.phases:
+        return written.train_tokens
+    given = written.train_tokens if "train_tokens" in written.model_fields_set else None
+    return sum(written.budget.phase_tokens(given))
 
 
 def _with_lengths_read(document: Mapping[str, Any], folder: Path) -> dict[str, Any]:

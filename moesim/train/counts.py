@@ -20,6 +20,10 @@ def trained_flops_per_token(job: Job) -> float:
 def trainable_parameters(job: Job) -> int:
     model = job.model
     blocks = trained_blocks(model, Shard(job.shard.batch, kernels=job.shard.kernels), None, job.lora, 0)
-    tables = table_parameters(model, 1) * (1 if model.tied_embeddings else 2)
     in_blocks = sum(block.dense_parameters + block.expert_parameters * model.experts for block in blocks)
-    return in_blocks if job.lora else in_blocks + tables
+    return in_blocks + trained_table_parameters(job)
+
+
+def trained_table_parameters(job: Job) -> int:
+    """Of the embedding and the head."""
+    return 0 if job.lora else table_parameters(job.model, 1) * (1 if job.model.tied_embeddings else 2)

@@ -9,6 +9,7 @@ from moesim.model.architecture import Model
 from moesim.model.load import Derivation
 from moesim.routing.spec import Routing
 from moesim.scenario.scenario import ScenarioFile
+from moesim.train.budget.fields import Budget
 from moesim.train.plan.fields import Plan
 
 BASE = {
@@ -100,6 +101,12 @@ CASES = {
     "routing.hot_experts": (20, {"routing": "collapsed"}), "routing.hot_share": (0.5, {"routing": "collapsed"}),
     "routing.capacity_factor": (1, {}), "routing.overflow": ("spill", {"routing.capacity_factor": 1}),
     "routing.pad_to_capacity": (True, {"routing.capacity_factor": 1}),
+
+    "budget.failures_per_1000_node_days": (10, {}), "budget.detection_s": (10, {}), "budget.restart_s": (10, {}),
+    "budget.checkpoint_interval_s": (60, {}), "budget.checkpoint_stall_s": (30, {}), "budget.async_save": (False, {}),
+    "budget.save_gb_per_s": (1, {}), "budget.load_gb_per_s": (1, {}), "budget.spare_nodes": (1, {}),
+    "budget.repair_hours": (100, {"budget.spare_nodes": 0}), "budget.seed": (-1, REFUSED),
+    "budget.ramp": ({"start_batch": 32, "tokens": 1e11}, {}), "budget.phases": ([{"tokens": 1e9}], {}),
 }  # fmt: skip
 
 
@@ -113,7 +120,7 @@ def outcome(changes):
 
 def test_every_field_has_a_case():
     sections = {"plan": [Plan], "model": [Model, Derivation], "topology": [Topology], "routing": [Routing]}
-    sections["topology.slow"] = [Slowdown]
+    sections |= {"topology.slow": [Slowdown], "budget": [Budget]}
     fields = {f"{key}.{name}" for key, records in sections.items() for each in records for name in each.model_fields}
     assert CASES.keys() == fields | (ScenarioFile.model_fields.keys() - sections.keys())
 
