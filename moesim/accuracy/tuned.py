@@ -54,7 +54,7 @@ def _fastest(scenario: Scenario, shared: Shared) -> Step:
                 first_error = first_error or error
                 continue
             # The row's own cells may already be unsupported; what is filled in must add none.
-            reasons = len(unsupported(step.job.plan, scenario.model, scenario.gpus))
+            reasons = len(unsupported(step.job.plan, scenario.model, scenario.topology, scenario.gpus))
             steps.append((reasons, step))
             fewest = min(fewest, reasons)
         if fitting := [step for reasons, step in steps if reasons == fewest and step.fits]:

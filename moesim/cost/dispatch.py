@@ -144,6 +144,16 @@ class Dispatcher(NamedTuple):
     needs_nvlink: bool = False
     crosses_by_proxy: bool = True
     """It, or a port of it, runs between domains on such NICs."""
+    lacks_generations: tuple[str, ...] = ()
+    one_node_generations: tuple[str, ...] = ()
+    """Of GPU: those that it does not run on, and those on which it cannot leave a node."""
+    node_gpus: int = 0
+    """Where set, it crosses only between nodes of that many GPUs."""
+    rank_counts: tuple[int, ...] = ()
+    """Where set, the only sizes of group that it has a configuration for."""
+    pairs_sms: bool = False
+    most_crossing_tokens: int = 0
+    """Where set, the tokens that a rank can send at once if its group spans NVLink domains."""
     sender_permutes: bool = False
     receiver_permutes: bool = True
     host_reads_counts: bool = True
@@ -217,6 +227,10 @@ DISPATCHERS = {
         speeds="deepep",
         proxy_trips=PROXY_TRIPS,
         needs_nvlink=True,
+        one_node_generations=("ampere", "ada"),
+        node_gpus=NODE_PEERS,
+        rank_counts=(2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160),
+        pairs_sms=True,
     ),
     "deepep-low-latency": Dispatcher(
         _one_per_assignment,
@@ -241,6 +255,8 @@ DISPATCHERS = {
         proxy_trips=PROXY_TRIPS,
         needs_nvlink=True,
         crosses_by_proxy=False,
+        lacks_generations=("ampere", "ada", "cdna3", "cdna4"),
+        most_crossing_tokens=21_844,
         stages_tokens=True,
     ),
 }

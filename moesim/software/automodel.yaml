@@ -1,10 +1,11 @@
-# NeMo Automodel. Its kernels are read from the source of release 0.7; what it runs is not checked.
+# NeMo Automodel. Its kernels, and what it runs, are read from the source of release 0.7.
 runs:
   schedules: [gpipe, 1f1b, interleaved, zb1p, zbv, dualpipev]
-  dispatchers: [alltoall, deepep, hybridep]
-  recompute: [full]
-  precisions: [bf16, fp8]
-  zero_stages: [3]
+  dispatchers: [alltoall, allgather, deepep, hybridep]  # its `torch` dispatcher gathers; a plan that names none has alltoall
+  recompute: [full, selective]
+  precisions: [bf16, fp8, fp8-blockwise, mxfp8]
+  zero_stages: [0, 3]
+  cuda_graphs: [attn, moe_router, moe_preprocess]
   rank_orders: [tp-cp-ep-dp-pp]
   uneven_rounds: true
   offload: [optimizer, parameters]

@@ -55,7 +55,7 @@ class Setup:
     def unsupported(self, plan: Plan) -> list[str]:
         """Why its framework cannot run the completed `plan` with this model, cluster and routing."""
         drops, pads = self.routing.capacity_factor is not None, self.routing.pad_to_capacity
-        return unsupported(plan, self.model, self.gpus, drops_tokens=drops, pads=pads)
+        return unsupported(plan, self.model, self.topology, self.gpus, drops_tokens=drops, pads=pads)
 
 
 class Job:

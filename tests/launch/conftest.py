@@ -53,7 +53,7 @@ def exports():
                 document = {"model": model, "topology": "h100", "gpus": 32, "plan": plan}
                 try:
                     complete = complete_plan(parse(moesim.Plan, plan), model, h100, 32)
-                    if unsupported(complete, model, 32, drops_tokens=framework == "megatron"):
+                    if unsupported(complete, model, h100, 32, drops_tokens=framework == "megatron"):
                         continue
                     scenario = moesim.load(document | {"routing": rng.choice(routings)})
                     launch = moesim.export_launch(scenario, allow_oom=True)

@@ -3,28 +3,41 @@
 from collections.abc import Callable, Iterator
 
 from moesim.base.units import setting
+from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
 from moesim.model.layers.attention import GroupedAttention
 from moesim.model.layout import is_layout_string, keeps_indexers, parse_layout
 from moesim.software.frameworks import FRAMEWORKS, Features
+from moesim.train.plan.defaults import FLASH_WITH_SINKS
 from moesim.train.plan.fields import Plan
+from moesim.train.plan.libraries import dispatcher_limits, transformer_engine_limits, userbuffer_limits
 
 Rules = Callable[[Plan, Model, int, bool], Iterator[str]]
 FUSED_EXPERT_TILE = 64
 GROUPED_RANK_STEP = 8
+_WITHOUT_USERBUFFERS = ("mla", "sparse_mla", "compressed_attention", "kda")
 
 
-def unsupported(plan: Plan, model: Model, gpus: int, drops_tokens: bool = False, pads: bool | None = None) -> list[str]:
-    """Why its framework cannot run the completed `plan`; empty if it can. Reasons hold no sizes, to be counted.
+def unsupported(
+    plan: Plan, model: Model, topology: Topology, gpus: int, drops_tokens: bool = False, pads: bool | None = None
+) -> list[str]:
+    """Why its framework and libraries cannot run the completed `plan` on these GPUs; empty if they can.
 
-    `pads` is the routing's `pad_to_capacity`. Without it, the rules of padding are not asked.
+    Reasons hold none of the plan's sizes, to be counted. `pads` is the routing's `pad_to_capacity`. Without it, the
+    rules of padding are not asked.
     """
     name = plan.framework
     reasons = [f"{name} has no {missing}" for missing in _missing(FRAMEWORKS[name].runs, plan, gpus, drops_tokens)]
     if name in _RULES:
         reasons += [f"{name} {rule}" for rule in _RULES[name](plan, model, gpus, drops_tokens)]
-    if plan.attention_kernel == "sdpa" and plan.software.sinks_need_own_kernel and model.has_sinks:
-        reasons.append(f"{name} has no sdpa for attention with sinks")
+    takes_sinks = plan.attention_kernel in ("eager", "flex", FLASH_WITH_SINKS.get(topology.generation))
+    if plan.software.sinks_need_own_kernel and not takes_sinks and model.has_sinks:
+        reasons.append(f"{name} has no {plan.attention_kernel} for attention with sinks")
+    if plan.tp_overlap and plan.tp > 1:
+        reasons += _tp_overlap_limits(plan, model, topology)
+    if name == "megatron":
+        reasons += transformer_engine_limits(plan, model, topology)
+    reasons += dispatcher_limits(plan, topology, gpus)
     if name == "megatron" and drops_tokens and pads is not None:
         reasons += [f"{name} {rule}" for rule in _megatron_padding(plan, model, pads)]
     return reasons
@@ -56,6 +69,23 @@ def needs_hybrid_stack(model: Model) -> bool:
 def can_overlap_all_to_all(framework: str, model: Model) -> bool:
     """Under some plan."""
     return FRAMEWORKS[framework].runs.a2a_overlap and not (framework == "megatron" and needs_hybrid_stack(model))
+
+
+def can_overlap_tp(plan: Plan, model: Model, topology: Topology) -> bool:
+    """Whether `tp_overlap` can be turned on, given the plan's framework, degrees, micro-batch and precision."""
+    return plan.tp > 1 and plan.sequence_parallel and not any(_tp_overlap_limits(plan, model, topology))
+
+
+def _tp_overlap_limits(plan: Plan, model: Model, topology: Topology) -> Iterator[str]:
+    if plan.framework == "automodel" and model.experts:
+        yield "automodel has no tp_overlap in a model with experts"
+    if plan.framework != "megatron":
+        return
+    if any(part.kind in _WITHOUT_USERBUFFERS for part in model.used_parts):
+        yield "megatron turns tp_overlap off under MLA and KDA"
+    if model.mtp_layers and needs_hybrid_stack(model):
+        yield "megatron has no tp_overlap in a hybrid model with MTP layers"
+    yield from userbuffer_limits(plan, topology)
 
 
 def _missing(has: Features, plan: Plan, gpus: int, drops_tokens: bool) -> Iterator[str]:
@@ -214,6 +244,8 @@ def _megatron_graphs(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[s
         yield "graphs mlp only in a model with dense layers"
     if plan.a2a_overlap and scopes & {"moe", "mlp"}:
         yield "cannot graph moe or mlp under a2a_overlap"
+    if plan.a2a_overlap and "attn" in scopes and model.expert_bias:  # Megatron has one switch for all biases
+        yield "cannot graph attention with biases under a2a_overlap"
 
 
 def _megatron_padding(plan: Plan, model: Model, pads: bool) -> Iterator[str]:
@@ -249,7 +281,7 @@ def _fsdp_native(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Ite
         yield "needs an ep of at least tp"
     if any(each.number % plan.tp for each in model.head_counts):
         yield "needs tp to divide the key-value heads"
-    if plan.dispatcher != "alltoall" and plan.ep == 1:
+    if plan.dispatcher in ("deepep", "hybridep") and plan.ep == 1:
         yield "needs expert parallelism for deepep and hybridep"
     if not plan.dp_overlap:
         yield "always overlaps the traffic of FSDP"
@@ -297,10 +329,24 @@ def _torchtitan(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iter
         yield "needs a lora_rank that is a multiple of eight for adapters on the experts"
 
 
+def _automodel(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterator[str]:
+    yield from _fsdp_native(plan, model, gpus, drops_tokens)
+    if plan.zero == 0 and plan.tp * plan.cp * plan.pp * plan.ep > 1:
+        yield "needs FSDP beside tp, cp, pp or ep"
+    if model.experts and plan.tp > 1:
+        yield "does not split attention over tp in a model with experts"
+    if plan.cuda_graphs and plan.pp > 1:
+        yield "has no CUDA graphs in a pipeline"
+    if "attn" in plan.cuda_graphs and (plan.recompute or plan.attention_kernel in ("flex", "sdpa", "eager")):
+        yield "graphs attn only with Transformer Engine's attention and without recomputation"
+    if "moe_preprocess" in plan.cuda_graphs and ("moe_router" not in plan.cuda_graphs or plan.dispatcher != "hybridep"):
+        yield "graphs moe_preprocess only with moe_router and hybridep"
+
+
 _RULES: dict[str, Rules] = {
     "megatron": _megatron,
     "torchtitan": _torchtitan,
-    "automodel": _fsdp_native,
+    "automodel": _automodel,
     "transformers": _fsdp_offload,
     "deepspeed": _deepspeed,
 }
