@@ -18,6 +18,7 @@ _HOME = {
     "model_sizes": "scenario.sizes",
     "simulate": "results.simulate",
     "compare": "results.simulate",
+    "budget": "results.budget",
     "layer": "results.layer",
     "Result": "results.result",
     "read_trace": "routing.formats",

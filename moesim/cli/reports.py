@@ -1,8 +1,9 @@
 """Terminal reports of simulate, model, layer and compare."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from rich.text import Text
 
 from moesim.base import units
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 BAR_WIDTH = 30
 SMALLEST_SHARE_SHOWN = 0.02
 RANKS_SHOWN = 16
+AssumptionsOption = Annotated[bool, typer.Option("--assumptions", help="List every assumption.")]
 
 
 def plan_summary(plan: dict) -> str:
@@ -36,11 +38,15 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
     console.print(facts)
     show_caveats(result.caveats)
     _show_breakdown(result)
-    if all_assumptions:
-        console.print("\n".join(f"Assumed: {note}" for note in result.assumptions), style="dim")
-    else:
-        console.print(f"{len(result.assumptions)} assumptions were made; --assumptions lists them.", style="dim")
+    show_assumptions(result.assumptions, all_assumptions)
     console.print(result.limit, style="bold")
+
+
+def show_assumptions(assumptions: list[str], in_full: bool) -> None:
+    if in_full:
+        console.print("\n".join(f"Assumed: {note}" for note in assumptions), style="dim")
+    else:
+        console.print(f"{len(assumptions)} assumptions were made; --assumptions lists them.", style="dim")
 
 
 def _verdict(fits: bool) -> Text:
@@ -52,6 +58,7 @@ def _host_memory(result: "Result") -> str:
 
 
 def _facts(result: "Result") -> list[tuple[str, str | Text]]:
+    from moesim.results.budget_wording import describe_calendar
     from moesim.results.explain import describe_link, ignored_choices
     from moesim.results.result import NETWORK_CASES
 
@@ -70,6 +77,7 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
             f"{units.count(result.train_tokens)} tokens",
             f"{units.days(result.days)}, {units.count(result.gpu_hours)} GPU-hours, ${units.count(result.cost_usd)}",
         ),
+        ("Calendar", describe_calendar(result)),
         (
             "Memory",
             Text.assemble(f"{result.peak_reserved_gib:,.1f} of {result.memory_limit_gib:.1f} GiB reserved: ", verdict),
@@ -191,6 +199,7 @@ def show_layer(result: "LayerResult") -> None:
 
 
 def show_comparison(comparison: "Comparison") -> None:
+    from moesim.results.budget_wording import calendar_cost_of, calendar_of
     from moesim.results.result import PARTS
 
     results, first = comparison.results, comparison.results[0]
@@ -211,6 +220,9 @@ def show_comparison(comparison: "Comparison") -> None:
         "fits": lambda r: "yes" if r.fits else "NO",
         "days": lambda r: f"{r.days:,.1f}",
         "cost": lambda r: f"${units.count(r.cost_usd)}",
+        "goodput": lambda r: f"{r.goodput:.1%}",
+        "calendar": calendar_of,
+        "calendar cost": calendar_cost_of,
     }
     for label, field in {"host memory": "offload", "trainable parameters": "lora_rank"}.items():
         if not any(r.plan[field] for r in results):

@@ -18,7 +18,7 @@ def simulate(
     timeline: Annotated[
         Path | None, typer.Option(help="Write a kernel-level trace that ui.perfetto.dev opens.")
     ] = None,
-    assumptions: Annotated[bool, typer.Option("--assumptions", help="List every assumption.")] = False,
+    assumptions: reports.AssumptionsOption = False,
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:

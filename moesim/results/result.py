@@ -1,9 +1,11 @@
 """What a simulation returns. Names end in their unit."""
 
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moesim.results.ranges import PricedLeg, Ranges, ranges_of
 from moesim.results.timeline import action_rows, task_rows, write_timeline
 from moesim.scenario.scenario import Scenario
 from moesim.train.budget.leg import Leg
@@ -138,6 +140,8 @@ class Result:
     calendar_gpu_hours: float
     """Of the job and its spares."""
     calendar_cost_usd: float
+    failures: float
+    """Expected."""
     checkpoint_bytes: float
     checkpoint_interval_s: float
 
@@ -178,8 +182,18 @@ class Result:
     step: Step = field(repr=False, compare=False)
     leg: Leg = field(repr=False, compare=False)
 
+    @property
+    def priced_leg(self) -> PricedLeg:
+        low, high = (seconds / self.step_time_s for seconds in self.step_time_interval_s)
+        return PricedLeg(self.leg, self.calendar_cost_usd / self.leg.calendar_s, (low, high))
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        """Of the calendar. They take a simulation of the failures, so they are found only when asked for."""
+        return ranges_of([self.priced_leg], self.scenario.budget.seed)
+
     def to_dict(self) -> dict[str, Any]:
-        values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr} | asdict(self.ranges)
         return {name: asdict(value) if is_dataclass(value) else value for name, value in values.items()}  # type: ignore[arg-type]
 
     def breakdown(self) -> "pd.DataFrame":

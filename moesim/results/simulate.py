@@ -74,6 +74,7 @@ def summarise(step: Step) -> Result:
         calendar_days=leg.calendar_s / DAY_S,
         calendar_gpu_hours=calendar_gpu_hours,
         calendar_cost_usd=calendar_gpu_hours * job.topology.usd_per_gpu_hour,
+        failures=leg.failures,
         checkpoint_bytes=leg.checkpoint.size_bytes,
         checkpoint_interval_s=leg.interval_s,
         peak_memory_gib=step.peak_memory_gib,

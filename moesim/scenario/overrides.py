@@ -70,15 +70,27 @@ def apply_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> di
     changed = tidy_keys(document)  # sections are copied as they are changed
     for name, value in changes_of(changes).items():
         *parents, leaf = parts_of(name)
-        section = changed
+        section: Any = changed
         for key in parents:
-            section[key] = _long_form(key, section.get(key))
-            section = section[key]
-        if value is None:
+            at: Any = _position(section, key, name) if isinstance(section, list) else key
+            inside = section[at] if isinstance(section, list) else section.get(at)
+            is_list = key == "phases" and isinstance(inside, list | tuple)
+            section[at] = list(inside) if is_list else _long_form(key, inside)
+            section = section[at]
+        if isinstance(section, list):
+            place = _position(section, leaf, name)
+            section[place : place + 1] = [] if value is None else [value]
+        elif value is None:
             section.pop(leaf, None)
         else:
             section[leaf] = value
     return changed
+
+
+def _position(phases: list[Any], key: str, name: str) -> int:
+    if key not in map(str, range(len(phases))):
+        raise InputError(f"{name}: there is no phase {key!r}. The scenario's {len(phases)} are numbered from 0.")
+    return int(key)
 
 
 def _long_form(key: str, value: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A scenario: one model, one cluster, one plan, one routing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -116,6 +117,7 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
         raise InputError(f"{misplaced[0]} belongs to the plan. Write plan.{misplaced[0]}, or indent it under `plan:`.")
     with noting_reads() as named_files:
         written = parse(ScenarioFile, _with_lengths_read(document, folder))
+    _check_phase_fields(written.budget)
     routing = load_routing(written.routing, folder)
     with noting_reads() as of_hardware_and_model:
         model = routed_model(routing, load_model(written.model, folder))
@@ -139,6 +141,21 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
         path=path,
         named_files=(*named_files, *of_hardware_and_model),
     )
+
+
+@contextmanager
+def errors_within(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}" if where else str(error)) from None
+
+
+def _check_phase_fields(budget: Budget) -> None:
+    for at, phase in enumerate(budget.phases):
+        with errors_within(f"budget.phases.{at}"):
+            for name in phase.changes:
+                require_field(name)
 
 
 def _train_tokens(written: ScenarioFile) -> float:

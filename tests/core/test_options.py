@@ -105,7 +105,7 @@ CASES = {
     "budget.failures_per_1000_node_days": (10, {}), "budget.detection_s": (10, {}), "budget.restart_s": (10, {}),
     "budget.checkpoint_interval_s": (60, {}), "budget.checkpoint_stall_s": (30, {}), "budget.async_save": (False, {}),
     "budget.save_gb_per_s": (1, {}), "budget.load_gb_per_s": (1, {}), "budget.spare_nodes": (1, {}),
-    "budget.repair_hours": (100, {"budget.spare_nodes": 0}), "budget.seed": (-1, REFUSED),
+    "budget.repair_hours": (100, {"budget.spare_nodes": 0}), "budget.seed": (1, {}),
     "budget.ramp": ({"start_batch": 32, "tokens": 1e11}, {}), "budget.phases": ([{"tokens": 1e9}], {}),
 }  # fmt: skip
 

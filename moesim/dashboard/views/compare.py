@@ -10,6 +10,7 @@ from moesim.base import units
 from moesim.dashboard.charts import step
 from moesim.dashboard.text import caveats, chart, messages, table
 from moesim.dashboard.visit import Visit
+from moesim.results.budget_wording import calendar_cost_of, calendar_of
 from moesim.results.result import Result
 from moesim.results.simulate import compare
 from moesim.search.wording import describe_setting, footnotes
@@ -31,6 +32,9 @@ def show(visit: Visit, result: Result) -> None:
         "Allocated memory": lambda each: f"{each.peak_memory_gib:,.1f} GiB",
         "Days": lambda each: f"{each.days:,.1f}",
         "Cost": lambda each: f"${units.count(each.cost_usd)}",
+        "Goodput": lambda each: f"{each.goodput:.1%}",
+        "Calendar": calendar_of,
+        "Calendar cost": calendar_cost_of,
     }
     if any(each.plan["offload"] for each in shown.values()):
         figures["Host memory per node"] = lambda each: f"{each.host_memory_gib:,.0f} GiB"

@@ -4,12 +4,24 @@ import streamlit as st
 
 from moesim.base import units
 from moesim.dashboard.charts import step
-from moesim.dashboard.text import bullets, chart, heading, headline, plain
+from moesim.dashboard.limits import check_size
+from moesim.dashboard.text import bullets, caveats, chart, errors_shown, heading, headline, plain, table
 from moesim.dashboard.visit import Visit
 from moesim.model.sizes import model_sizes
 from moesim.model.wording import describe_layers
+from moesim.results.budget import RunBudget, budget
+from moesim.results.budget_wording import (
+    BUDGET_HEADERS,
+    budget_rows,
+    calendar_cost_of,
+    calendar_of,
+    describe_checkpoints,
+    describe_ranges,
+)
 from moesim.results.explain import describe_link
 from moesim.results.result import Result
+from moesim.scenario.phases import phases_of
+from moesim.search.wording import footnotes
 
 CHART_HEIGHT = 385
 
@@ -23,6 +35,28 @@ def _fit(result: Result) -> str:
     if result.step.is_near_limit:
         return ":orange[**✓ fits**], close to the limit"
     return f":green[**✓ fits**], {spare_gib:.1f} GiB spare"
+
+
+def _show_calendar(result: Result) -> None:
+    if not result.leg.is_hopeless:  # which a caveat says
+        figures = f"{calendar_of(result)} and {calendar_cost_of(result)}, at {result.goodput:.1%} goodput"
+        ranges = describe_ranges(result.ranges, result.failures)
+        st.caption(plain(f"With failures and checkpoints: {figures}. {ranges} {describe_checkpoints(result)}"))
+
+
+def _show_whole_run(visit: Visit, result: Result) -> None:
+    def compute() -> RunBudget:
+        for phase in phases_of(result.scenario).values():
+            check_size(phase)
+        return budget(result.scenario)
+
+    heading("The whole run", "Over the ramp, the phases and the spares of the scenario's `budget`.")
+    with errors_shown():
+        run = visit.derived("budget", compute)
+        marks, lines = footnotes(part.caveats for part in run.parts)
+        table(BUDGET_HEADERS, budget_rows(run, marks), bold=["total"])
+        st.caption(plain(describe_ranges(run.ranges, run.failures)))
+        caveats(lines)
 
 
 def show(visit: Visit, result: Result) -> None:
@@ -52,6 +86,7 @@ def show(visit: Visit, result: Result) -> None:
     for column, (label, rest) in zip(st.columns(len(headlines)), headlines.items(), strict=True):
         with column:
             headline(label, *rest)
+    _show_calendar(result)
     (st.info if result.fits else st.error)(plain(result.limit))
     if result.bottleneck_link:
         st.caption(plain(f"Busiest link: {describe_link(result.bottleneck_link)}."))
@@ -70,6 +105,8 @@ def show(visit: Visit, result: Result) -> None:
         if result.plan["offload"]:
             host_gib = result.scenario.topology.host_memory_gib
             st.caption(f"Each node offloads {result.host_memory_gib:,.0f} GiB to its host, which has {host_gib:,.0f}.")
+    if result.scenario.budget.ramp or result.scenario.budget.phases:
+        _show_whole_run(visit, result)
     sizes = model_sizes(result.step.job.model, result.plan["seq_len"])
     totals = f"{units.count(sizes.parameters)} parameters, {units.count(sizes.active_parameters)} active"
     if result.plan["lora_rank"]:

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from moesim.base.errors import InputError
-from moesim.base.schema import Count, CountOrZero, Numeric, Positive, Record
+from moesim.base.schema import Count, CountOrZero, Numeric, Positive, Record, field_name
 
 MAX_PHASES = 16
 MAX_SPARE_NODES = 2**16
+_OF_THE_RUN = ("budget.ramp", "budget.phases")
 Seconds = Annotated[float, Field(ge=0, le=10**7), Numeric]
 
 
@@ -26,6 +27,20 @@ class Phase(Record):
     )
     plan: dict[str, Any] = Field({}, description="The plan fields that differ from the scenario's.")
     set: dict[str, Any] = Field({}, description="Any other changes, as `--set` takes them: `{gpus: 512}`.")
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return {**self.set, **{f"plan.{name}": value for name, value in self.plan.items()}}
+
+    @field_validator("set")
+    @classmethod
+    def _only_its_own(cls, changes: dict[str, Any]) -> dict[str, Any]:
+        for name in map(field_name, changes):
+            if name.partition(".")[0] == "plan":
+                raise InputError(f"{name} belongs under the phase's own `plan`. Move it there.")
+            if name in ("name", "train_tokens", "budget", "budget.seed") or name.startswith(_OF_THE_RUN):
+                raise InputError(f"{name} is the whole run's, so a phase cannot change it. Leave it out.")
+        return changes
 
 
 class Budget(Record):

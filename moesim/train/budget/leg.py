@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import ceil, exp, expm1, floor, sqrt
+from math import ceil, exp, expm1, floor, lgamma, log, sqrt
 
 from moesim.train.budget.checkpoint import Checkpoint
 from moesim.train.budget.fields import Budget
@@ -10,6 +10,7 @@ from moesim.train.budget.fields import Budget
 DAY_S = 86_400
 LARGEST_EXPONENT = 300  # far past any run that ends, and still a float
 HOPELESS_SLOWDOWN = 100
+LONG_RUN_FAILURES = 2000
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Leg:
     repair_s: float = 0.0
     launch_s: float = 0.0
     """Before the first step."""
+    starts_with_all_spares: bool = True
 
     @property
     def checkpoints(self) -> int:
@@ -71,21 +73,38 @@ class Leg:
 
     @cached_property
     def calendar_s(self) -> float:
-        """Expected. The job waits while every spare and one more node are in repair, which is Erlang's loss system."""
-        if self.spare_nodes is None:
+        """Expected."""
+        if not self.failures or self.spare_nodes is None:
             return self.running_s
-        in_repair, all_busy = self.failures_per_s * self.repair_s, 1.0
-        for nodes in range(1, self.spare_nodes + 1):
-            all_busy = in_repair * all_busy / (nodes + in_repair * all_busy)
-            if all_busy < 1e-15:
-                break
-        return self.running_s * (1 + in_repair * all_busy / (self.spare_nodes + 1))
+        group = self.spare_nodes + 1
+        # In the long run, the job waits while every spare and one more node are in repair: Erlang's loss system.
+        repairs = self.failures / group * _erlang_loss(self.spare_nodes, self.failures_per_s * self.repair_s)
+        if self.starts_with_all_spares and self.spare_nodes and self.failures < LONG_RUN_FAILURES:
+            repairs = min(repairs, _whole_groups(self.failures, group))  # only each such group can exhaust the spares
+        return self.running_s + repairs * self.repair_s
 
     @property
     def is_hopeless(self) -> bool:
         """Failures come so fast that the job hardly ever gets from one checkpoint to the next."""
         retry_s = self.recovery_s + self.first_stored_s(min(self.interval_s, self.work_s))
         return exp(-self.failures_per_s * retry_s) < 1 / HOPELESS_SLOWDOWN
+
+
+def _erlang_loss(servers: int, load: float) -> float:
+    """The share of the time in which all are busy."""
+    share = 1.0
+    for count in range(1, servers + 1):
+        share = load * share / (count + load * share)
+        if share < 1e-15:
+            return 0.0
+    return share
+
+
+def _whole_groups(mean: float, group: int) -> float:
+    """The expected number in a Poisson count."""
+    reach = 5 * sqrt(mean) + 5
+    counts = range(max(int(mean - reach), group), int(mean + reach))
+    return sum(count // group * exp(count * log(mean) - mean - lgamma(count + 1)) for count in counts)
 
 
 def best_interval_s(failures_per_s: float, stall_s: float) -> float:
