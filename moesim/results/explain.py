@@ -1,5 +1,7 @@
 """Plain words about a simulated step: what was assumed, and what limits it."""
 
+from collections.abc import Iterator
+
 from moesim.base.units import setting
 from moesim.hardware.topology import Topology
 from moesim.model.layout import AUTO, format_layout
@@ -9,23 +11,9 @@ from moesim.train.job import Job
 from moesim.train.lora import STORED_BYTES
 from moesim.train.plan.defaults import chooses_degrees
 from moesim.train.plan.fields import Plan
-from moesim.train.plan.support import can_overlap_all_to_all
 from moesim.train.step import Step
 
 _COMPUTE = ("attention", "dense_gemm", "expert_gemm")
-_REMEDIES = {
-    "elementwise": "`moesim what-if` prices the fusions that are off.",
-    "recompute": "Recompute fewer modules if memory allows.",
-    "sm_contention": "Give the dispatcher fewer SMs, or keep EP inside one NVLink domain.",
-    "tp": "Lower tp, keep it inside one NVLink domain, or set tp_overlap.",
-    "cp": "Lower cp, or keep it inside one NVLink domain.",
-    "dp": "BF16 gradients, or more tokens for each exchange of weights, would shrink it.",
-    "pp": "Fewer stages would send less.",
-    "offload": "Offload less, or give each copy more tokens to hide behind.",
-    "waiting": "Better balance, or a placement from `moesim place`, would shrink it.",
-    "host": "CUDA graphs, a larger micro_batch or fewer experts on each GPU would shrink it.",
-    "optimizer": "A larger batch or more sharding would shrink it.",
-}
 _LINK_NAMES = {
     "nvlink": "NVLink limits",
     "pcie": "PCIe limits",
@@ -128,18 +116,18 @@ def assumptions_of(step: Step, train_tokens: float) -> list[str]:
 def limit_of(
     step: Step, breakdown_s: dict[str, float], all_to_all: AllToAll, imbalance: Imbalance, link: Bottleneck | None
 ) -> str:
+    """The cause alone. `advise` simulates the remedies."""
     sentences = []
     if not step.fits_host:
         sentences.append(
-            f"The host's memory limits this plan: it offloads {step.host_memory_gib:,.0f} GiB on a node that has "
-            f"{step.job.topology.host_memory_gib:,.0f}. Offload less, use more nodes, or set topology.host_memory_gib."
+            f"The host's memory limits this plan: it offloads {step.host_memory_gib:,.0f} GiB on a node whose "
+            f"topology.host_memory_gib is {step.job.topology.host_memory_gib:,.0f}."
         )
     if step.peak_reserved_gib > step.memory_limit_gib:
         parts = max(step.memory, key=lambda rank: rank.gib).parts_bytes
-        largest = max(parts, key=parts.__getitem__)
         sentences.append(
             f"Memory limits this plan: it needs {step.peak_reserved_gib:,.1f} GiB of {step.memory_limit_gib:.1f}, most "
-            f"of all for {largest}. " + _memory_remedy(step.job.plan, largest)
+            f"of all for {max(parts, key=parts.__getitem__)}. `moesim search` looks for a plan that fits."
         )
     share = {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
     compute = sum(share.pop(part) for part in _COMPUTE)
@@ -147,53 +135,28 @@ def limit_of(
         compute += share.pop("elementwise")
     worst = max(share, key=share.__getitem__)
     waits_for_links = worst in (*TRAFFIC, "bubble") and compute < 3 * share[worst]
-    if (
-        link
-        and link.busy_share > BUSY_LINK_SHARE
-        and waits_for_links
-        and imbalance.cost_s / step.seconds < share[worst]
-    ):
-        remedy = _remedy(step, next(iter(link.traffic_s)), 0, all_to_all)
-        if link.kind == "uplink" and (changes := list(better_fabrics(step.job.topology))):
-            remedy = f"`moesim what-if` prices {', '.join(changes)}. {remedy}"
-        sentences.append(f"{_LINK_NAMES[link.kind]} this plan: {describe_link(link)}. {remedy}")
-    elif imbalance.cost_s / step.seconds > share[worst]:
+    uneven_share = imbalance.cost_s / step.seconds
+    if link and link.busy_share > BUSY_LINK_SHARE and waits_for_links and uneven_share < share[worst]:
+        sentences.append(f"{_LINK_NAMES[link.kind]} this plan: {describe_link(link)}.")
+    elif uneven_share > share[worst]:
         sentences.append(
-            f"Uneven routing limits the speed: it costs {imbalance.cost_s / step.seconds:.0%} of the step, as the "
-            f"most loaded rank gets {imbalance.rank_imbalance:.2f} times the mean load. "
-            + (
-                _REMEDIES["waiting"]
-                if step.job.has_hot_experts
-                else "More sequences in each EP group would even it out."
-            )
+            f"Uneven routing limits the speed: it costs {uneven_share:.0%} of the step, as the most loaded rank gets "
+            f"{imbalance.rank_imbalance:.2f} times the mean load."
         )
+        if step.job.has_hot_experts:
+            sentences.append("`moesim place` prices another placement of the hot experts.")
     elif not sentences or share[worst] > 0.25:
-        remedy = _remedy(step, worst, breakdown_s[worst], all_to_all)
         loss = f"{PARTS[worst]} ({share[worst]:.0%})"
         if compute > 3 * share[worst]:
             sentences.append(
-                f"Compute limits this plan: kernels take {compute:.0%} of the step. "
-                f"The largest loss is {loss}. {remedy}"
+                f"Compute limits this plan: kernels take {compute:.0%} of the step. The largest loss is {loss}."
             )
         else:
-            sentences.append(f"The speed is limited by {loss}. {remedy}")
+            sentences.append(f"The speed is limited by {loss}.")
+        sentences += _origin(step, worst, breakdown_s[worst], all_to_all)
     if step.job.topology.slow:
         sentences.append("Every rank waits for the parts in topology.slow.")
-    return " ".join(sentence.strip() for sentence in sentences)
-
-
-def _memory_remedy(plan: Plan, largest: str) -> str:
-    if largest in ("activations", "workspace"):
-        recomputes = ["recompute more"] if largest == "activations" and "full" not in plan.recompute else []
-        loss = ["use another loss_kernel"] if plan.loss_kernel == "plain" else []
-        options = [*recomputes, *loss, *(["lower micro_batch"] if plan.micro_batch > 1 else []), "raise tp or cp"]
-    else:
-        options = ["use more GPUs"]
-        if plan.zero < 3:
-            options.insert(0, "raise pp, ep or tp" if FRAMEWORKS[plan.framework].runs.pipelines else "set zero to 3")
-        if plan.lora_rank and plan.base_weights not in STORED_BYTES:
-            options.append("quantise base_weights")
-    return f"You could {', or '.join(options)}. `moesim search` looks for a plan that fits."
+    return " ".join(sentences)
 
 
 def better_fabrics(topology: Topology) -> dict[str, dict[str, object]]:
@@ -212,48 +175,21 @@ def describe_link(link: Bottleneck) -> str:
     return f"{link.name} is busy for {link.busy_share:.0%} of the step, with {', '.join(kinds)}"
 
 
-def _remedy(step: Step, part: str, seconds: float, all_to_all: AllToAll) -> str:
-    if part in ("waiting", "bubble") and step.job.topology.slow:
-        return ""
-    plan = step.job.plan
-    if part == "waiting" and step.job.packing and not step.job.has_hot_experts:
-        return "Ranks wait for the one with the longest documents; packs of equal attention would shrink it."
-    if part == "optimizer" and plan.host_share:
-        return "It runs on the CPU; a lower offload_share or a larger batch would shrink it."
-    if part == "pp" and plan.vp > 1 and plan.pipeline_schedule.vp is None:
-        return "Every stage adds sends, so lower vp."
-    if part == "sm_contention" and plan.ep == 1:
-        return "FSDP's transfers hold them; a larger micro_batch would make those fewer."
-    if part == "dp" and not plan.dp_overlap:
-        return "dp_overlap would hide some of it."
-    if part == "bubble":
-        return _bubble_remedy(step, seconds)
-    return _REMEDIES.get(part) or _all_to_all_remedy(step, all_to_all)
-
-
-def _bubble_remedy(step: Step, bubble_s: float) -> str:
-    busy_s = [sum(ends_s) - sum(starts_s) for starts_s, ends_s in zip(*step.run.events[:2], strict=True)]
-    mean_s = sum(busy_s) / len(busy_s)
-    if max(busy_s) - mean_s > bubble_s / 2:
-        heaviest = (
-            f"pipeline rank {busy_s.index(max(busy_s))} has {max(busy_s) / mean_s - 1:.0%} more work than the average"
-        )
-        return f"Most of it comes from uneven stages: {heaviest}. Try another layout or pp."
-    if not step.job.plan.pipeline_schedule.defers_weights:
-        return "More micro-batches, more virtual stages or a zero-bubble schedule would shrink it."
-    return "More micro-batches or a smaller pp would shrink it."
-
-
-def _all_to_all_remedy(step: Step, all_to_all: AllToAll) -> str:
-    plan, on_nics = step.job.plan, all_to_all.nic_s > all_to_all.nvlink_s
-    options = ["a smaller ep"]
-    if not plan.a2a_overlap and can_overlap_all_to_all(plan.framework, step.job.model):
-        options.append("a2a_overlap")
-    proxied = step.job.network.needs_proxy and all_to_all.nic_s > 0
-    can_run = step.job.topology.has_nvlink and step.job.topology.generation in ("hopper", "blackwell")
-    if can_run and not step.job.dispatcher.needs_nvlink and not proxied:
-        options.append("deepep or hybridep")
-    if on_nics:
-        options.append("a faster network")
-    inside = step.job.topology.scale_up_name
-    return f"The all-to-all is bound by {'the network' if on_nics else inside}; try {', '.join(options)}."
+def _origin(step: Step, part: str, seconds: float, all_to_all: AllToAll) -> Iterator[str]:
+    """Of a loss, where its name does not tell."""
+    job = step.job
+    if part == "all_to_all":
+        link = "the network" if all_to_all.nic_s > all_to_all.nvlink_s else job.topology.scale_up_name
+        yield f"The all-to-all is bound by {link}."
+    elif part == "sm_contention" and job.plan.ep == 1:
+        yield "FSDP's transfers hold them."
+    elif part == "optimizer" and job.plan.host_share:
+        yield "It runs on the CPU."
+    elif part == "waiting" and job.packing and not (job.has_hot_experts or job.topology.slow):
+        yield "Ranks wait for the one with the longest documents."
+    elif part == "bubble" and not job.topology.slow:
+        busy_s = [sum(ends_s) - sum(starts_s) for starts_s, ends_s in zip(*step.run.events[:2], strict=True)]
+        mean_s, heaviest = sum(busy_s) / len(busy_s), busy_s.index(max(busy_s))
+        if max(busy_s) - mean_s > seconds / 2:
+            more = f"{max(busy_s) / mean_s - 1:.0%} more work than the average"
+            yield f"Most of it comes from uneven stages: pipeline rank {heaviest} has {more}."

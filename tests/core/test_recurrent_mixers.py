@@ -12,6 +12,7 @@ from moesim.model.load import load_model
 from moesim.model.operators import Shard, whole_sequences
 from moesim.model.scans import ScanShape
 from moesim.model.tasks import Collective, Scan, Sequences
+from moesim.search.switches import switched_plan
 
 PARTS = {
     "gdn": {"heads": 32, "key_heads": 16},
@@ -209,6 +210,5 @@ def test_upcycling_turns_a_hybrids_mlps_into_experts():
 @pytest.mark.parametrize(("base", "advised"), [("nemotron-3-nano", False), ("qwen3.5-35b-a3b", True)])
 def test_overlap_is_advised_only_where_megatron_has_it(base, advised):
     scenario = {"model": {"base": base, "layers": 8}, "topology": {"base": "h100", "nic_gbps": 10}, "gpus": 16}
-    limit = moesim.simulate(scenario | {"plan": {"global_batch": 64, "ep": 16}}).limit
-    assert "a smaller ep" in limit
-    assert ("a2a_overlap" in limit) == advised
+    job = moesim.simulate(scenario | {"plan": {"global_batch": 64, "ep": 16}}).step.job
+    assert bool(switched_plan(job, a2a_overlap=True)) == advised

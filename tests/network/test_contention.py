@@ -10,6 +10,7 @@ import pytest
 import moesim
 from moesim.model.layout import parse_layout
 from moesim.results.exposed import exposed_spans
+from moesim.search.advice import advise
 from moesim.sim.links import LinkUse, fair_rates
 from moesim.train.schedules import SCHEDULES
 
@@ -126,7 +127,7 @@ def test_a_thin_link_takes_its_time_and_is_blamed():
     assert (result.bottleneck_link.kind, *result.bottleneck_link.traffic_s) == ("nic", "pp")
     assert max(result.breakdown_s, key=result.breakdown_s.get) == "pp"
     assert result.limit.startswith("The NICs limit")
-    assert "lower vp" in result.limit
+    assert advise(result)[0].changes == {"plan.vp": 8}
     assert moesim.simulate(moesim.load(THIN_LINK, {"plan.vp": 2})).step_time_s < result.step_time_s / 2
 
 
