@@ -1,7 +1,12 @@
 """The one error that users see, and helpers that name the nearest remedy."""
 
+import re
 from collections.abc import Iterable
-from difflib import get_close_matches
+
+# One letter turns anything shorter into another real name: dp and tp, v100 and h100.
+LEAST_LETTERS_OF_A_NAME = 4
+LEAST_LETTERS_OF_A_WORD = 3
+MOST_TYPOS = 2
 
 
 class InputError(ValueError):
@@ -9,10 +14,34 @@ class InputError(ValueError):
 
 
 def suggest_name(word: object, known: Iterable[str]) -> str:
-    """A sentence that offers the closest known name, or lists them all."""
-    names = list(known)
-    close = get_close_matches(str(word).lower()[:100], names, n=2, cutoff=0.6)
+    """A sentence that offers the known names of which `word` is a typo, or lists them all."""
+    names, typed = list(known), _words(str(word)[:100])
+    close = [name for name in names if _is_typo(typed, _words(name))]
     return f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {', '.join(names)}."
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", name.lower())
+
+
+def _is_typo(typed: list[str], meant: list[str]) -> bool:
+    """Another number, or a further word, makes another thing: fsdp is not fsdp2, nor h100-pcie h100."""
+    if "".join(typed) == "".join(meant):
+        return True
+    if len(typed) != len(meant) or sum(map(str.isalpha, "".join(meant))) < LEAST_LETTERS_OF_A_NAME:
+        return False
+    unlike = [pair for pair in zip(typed, meant, strict=True) if pair[0] != pair[1]]
+    return len(unlike) <= MOST_TYPOS and all(_is_one_slip(*pair) for pair in unlike)
+
+
+def _is_one_slip(typed: str, meant: str) -> bool:
+    """Two letters swapped, or one that is added, lost or wrong."""
+    if not meant.isalpha() or len(meant) < LEAST_LETTERS_OF_A_WORD:
+        return False
+    given, wanted = typed, meant
+    while given and given[:1] == wanted[:1]:
+        given, wanted = given[1:], wanted[1:]
+    return given[1:] in (wanted, wanted[1:]) or given in (wanted[1:], wanted[1::-1] + wanted[2:])
 
 
 def suggest_number(value: float, legal: Iterable[int]) -> str:

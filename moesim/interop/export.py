@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from math import ceil
 from typing import Any
 
 from moesim.base.documents import to_comments
 from moesim.base.errors import InputError, suggest_name
-from moesim.interop.launch.flags import Flags, as_words
+from moesim.interop.launch.dispatcher_flags import dispatcher_environment, dispatcher_flags
+from moesim.interop.launch.flags import as_words
 from moesim.interop.launch.megatron import (
     beyond_scripts,
     megatron_environment,
@@ -28,13 +28,13 @@ from moesim.model.layout import COUNT_ENDS, EVEN, format_layout
 from moesim.results.caveats import caveats_of
 from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
-from moesim.train.plan.support import missing_mechanisms, needs_hybrid_stack
+from moesim.train.plan.libraries import leaves_attention_open
+from moesim.train.plan.support import TORCHTITAN_HYBRIDEP_SMS, missing_mechanisms, needs_hybrid_stack
 from moesim.train.step import Step, prepare
 
 EXPORT_FRAMEWORKS = ("megatron", "torchtitan")
 _CONFIGURED_BY_HAND = ("transformers", "deepspeed", "fsdp2")  # too unlike Megatron for it to stand in unasked
 MAX_REASONS = 8
-RANK_CAPACITY_HEADROOM = 1.25
 
 
 class UnsupportedModel(InputError):
@@ -98,11 +98,11 @@ def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: b
     comments = to_comments([*(f"Caveat: {caveat}" for caveat in caveats), *(f"Note: {note}" for note in notes)])
     ending = comments and f"\n{comments}"
     if framework == "torchtitan":
-        recipe = torchtitan_recipe(resolved) + ending
-        environment, overrides = torch_environment(resolved), torchtitan_overrides(resolved)
+        environment = torch_environment(resolved) | dispatcher_environment(step.job)
+        recipe, overrides = torchtitan_recipe(resolved, environment) + ending, torchtitan_overrides(resolved)
         return ExportedLaunch(framework, recipe, notes, caveats, environment=environment, overrides=overrides)
-    flags = megatron_flags(resolved) | _static_shape_flags(step.job) | activation_offload_flags(step.job)
-    environment = megatron_environment(resolved)
+    flags = megatron_flags(resolved) | dispatcher_flags(step.job) | activation_offload_flags(step.job)
+    environment = megatron_environment(resolved) | dispatcher_environment(step.job)
     arguments = [word for name, value in flags.items() for word in as_words(name, value)]
     script = megatron_script(resolved, flags, environment) + ending
     return ExportedLaunch(framework, script, notes, caveats, arguments, environment)
@@ -128,19 +128,10 @@ def _unsupported(scenario: Scenario, job: Job) -> Iterator[str]:
     if plan.framework == "torchtitan":
         yield from beyond_recipes(scenario)
     else:
-        yield from beyond_scripts(scenario, job.layout)
+        yield from beyond_scripts(scenario)
         yield from beyond_offload_flags(job)
     if scenario.placement != "contiguous":
         yield f"{plan.framework} has no placement but contiguous"
-
-
-def _static_shape_flags(job: Job) -> Flags:
-    """To graph dropless experts, HybridEP needs a bound on the rows that one rank receives."""
-    if job.plan.cuda_graphs != ("full_iteration",) or not job.model.experts or job.routing.capacity_factor:
-        return {}
-    rows = job.traffic().slot_rows.sum(-1, dtype=float)
-    factor = ceil(10 * RANK_CAPACITY_HEADROOM * rows.max() / rows.mean()) / 10
-    return {"moe-expert-rank-capacity-factor": factor, "moe-use-grouped-tensor": True, "moe-paged-stash": True}
 
 
 def _notes(step: Step, resolved: Scenario, own_framework: str) -> Iterator[str]:
@@ -161,6 +152,18 @@ def _notes(step: Step, resolved: Scenario, own_framework: str) -> Iterator[str]:
         yield "torchtitan gathers keys where moesim prices a ring"
     if plan.framework == "torchtitan" and plan.attention_kernel != "flex" and needs_flex(resolved):
         yield "torchtitan runs this attention only in FlexAttention; simulate with --set plan.attention_kernel=flex"
+    if (
+        plan.framework == "torchtitan"
+        and plan.dispatcher == "hybridep"
+        and step.job.dispatcher_sms != TORCHTITAN_HYBRIDEP_SMS
+    ):
+        yield f"torchtitan fixes HybridEP's SMs; simulate with --set plan.dispatcher_sms={TORCHTITAN_HYBRIDEP_SMS}"
+    if plan.framework == "megatron" and leaves_attention_open(plan, model, step.job.topology):
+        yield "FlashAttention takes no sinks in Transformer Engine, so its fused kernel runs where flash2 is priced"
+    if plan.dispatcher == "deepep" and step.job.topology.generation.startswith("cdna"):
+        yield "DeepEP itself is written for NVIDIA's GPUs; install its port to ROCm"
+    if plan.dispatcher == "deepep" and step.job.topology.needs_proxy and step.job.ep_domains > 1:
+        yield "DeepEP itself needs InfiniBand or RoCE between nodes; install a port of it to this network"
     if plan.framework == "torchtitan" and "norm" in plan.unfused:
         yield "PyTorch's RMSNorm is now one kernel, so norms will be faster than priced"
     if plan.framework == "megatron" and plan.loss_kernel == "fused" and "upcast" not in plan.unfused:

@@ -3,6 +3,7 @@
 import pytest
 
 import moesim
+from moesim.interop.launch.importing import parse_launch
 from moesim.train.plan.support import can_overlap_tp
 from moesim.train.step import prepare
 
@@ -28,6 +29,8 @@ CASES = [
     ("deepseek-v2-lite", "h100", {"tp": 2}, OVERLAP, "turns tp_overlap off under MLA"),
     ("nemotron-3-super", "h100", {"tp": 2}, OVERLAP, "hybrid model with MTP"),
     ("deepseek-v2-lite", "b200", {"tp": 4, "precision": "fp8"}, {"precision": "mxfp8"}, "multiples of 32"),
+    (QWEN, "mi355x", {"precision": "mxfp8"}, {"expert_kernel": "fused"}, "needs Blackwell"),
+    ("glm-5", "h100", {}, {"unfused": "none"}, "no fused rotation"),
     (OSS, "h100", {}, {"attention_kernel": "flash3"}, "no FlashAttention for attention with sinks"),
     (OSS, "h100", {"cp": 2, "cp_comm": "a2a"}, {"cp_comm": "ring"}, "no ring for sliding windows"),
     (OSS, "h100", {"a2a_overlap": True, "cuda_graphs": "moe_router"}, {"cuda_graphs": "on"}, "attention with biases"),
@@ -53,6 +56,36 @@ def test_one_change_makes_a_plan_unsupported(model, topology, plan, change, reas
     if "framework" not in plan:
         with pytest.raises(moesim.InputError, match=reason):
             moesim.export_launch(bad, allow_oom=True)
+
+
+def test_sparse_attention_is_not_exported_for_ampere():
+    with pytest.raises(moesim.InputError, match="Hopper or Blackwell GPUs for sparse attention"):
+        moesim.export_launch(scenario_of("glm-5", "a100", {}), allow_oom=True)
+
+
+@pytest.mark.parametrize(
+    ("topology", "ep", "in_a_domain", "spans_nodes", "own_sms"),
+    [("h100", 4, "4", "0", 24), ("h100", 16, "8", "0", 8), ("gb200-nvl72", 16, "16", "1", 24)],
+)
+def test_hybridep_gets_its_sms_and_its_domain(topology, ep, in_a_domain, spans_nodes, own_sms):
+    scenario = scenario_of(QWEN, topology, {"dispatcher": "hybridep", "ep": ep})
+    launch = moesim.export_launch(scenario, allow_oom=True)
+    assert launch.environment["NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"] == in_a_domain
+    assert launch.environment["USE_MNNVL"] == spans_nodes
+    flag = "--moe-flex-dispatcher-num-sms 32"
+    assert flag in launch.text
+    assert "dispatcher_sms" not in parse_launch(launch.text).scenario.plan.given()
+    unnamed = launch.text.replace(flag, "")
+    assert parse_launch(unnamed).scenario.plan.dispatcher_sms == own_sms
+    assert parse_launch(unnamed, overrides=["plan.dispatcher_sms=20"]).scenario.plan.dispatcher_sms == 20
+    assert parse_launch(unnamed, overrides=["plan.dispatcher=alltoall"]).scenario.plan.dispatcher_sms == 0
+
+
+def test_deepepv2_is_priced_as_deepep_with_a_note():
+    text = moesim.export_launch(scenario_of(QWEN, "h100", {"dispatcher": "deepep"}), allow_oom=True).text
+    first, second = parse_launch(text), parse_launch(text.replace("backend deepep", "backend deepepv2"))
+    assert second.scenario.plan == first.scenario.plan
+    assert [note.split(",")[0] for note in second.notes if note not in first.notes] == ["deepepv2 is priced as deepep"]
 
 
 def test_an_unsupported_plan_is_still_simulated():

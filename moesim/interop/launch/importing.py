@@ -14,6 +14,7 @@ from moesim.base.errors import InputError
 from moesim.base.files import read_text
 from moesim.base.schema import Count, Record, field_name, parse
 from moesim.hardware.topology import MAX_GPUS, TopologySource
+from moesim.interop.launch.dispatcher_flags import launched_sms
 from moesim.interop.launch.flags import ASSUMED, ASSUMED_WITH_EXPERTS, Arguments
 from moesim.interop.launch.launcher import Allocation, allocation_of, binds_ranks
 from moesim.interop.launch.model_flags import matching_preset, read_model
@@ -140,12 +141,13 @@ def parse_launch(
     notes = list(script.notes)
     model, written = _model(read_model(arguments, remark.parts_per_layer) | remark.model, changes, notes)
     recompute_is_set = "plan.recompute" in map(field_name, changes)
-    plan = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
+    plan: dict[str, Any] = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
     plan |= read_switches(arguments, launch.environment, model, plan, notes)
     plan["cpu_binding"] = binds_ranks(launch.launcher)
     plan |= {} if remark.release == "latest" else {"release": remark.release}
     if plan.get("packed"):
         plan |= {name: remark.documents[name] for name in DOCUMENT_FIELDS if name in remark.documents}
+    named_sms = plan.pop("dispatcher_sms", 0)
     document = {"model": written, "topology": None, "gpus": gpus, "plan": plan}
     if model.experts:
         document["routing"] = _routing(arguments, remark) or "natural"
@@ -153,8 +155,12 @@ def parse_launch(
         document["train_tokens"] = remark.train_tokens
     scenario = load(apply_changes(document, {"topology": topology}), changes)
     complete = complete_plan(scenario.plan, scenario.model, scenario.topology, scenario.gpus)
+    job = Job(scenario, complete)
+    rest: dict[str, Any] = launched_sms(named_sms, job, notes)
     if offloads_activations(arguments):
-        plan |= read_activation_offload(arguments, Job(scenario, complete), notes)
+        rest |= read_activation_offload(arguments, job, notes)
+    if rest:
+        plan |= rest
         scenario = load(apply_changes(document, {"topology": topology}), changes)
 
     unmodelled = arguments.unused(ASSUMED | ASSUMED_WITH_EXPERTS | companion_flags(complete, model))

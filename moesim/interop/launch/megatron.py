@@ -11,7 +11,7 @@ from moesim.interop.launch.importing import DOCUMENT_FIELDS, Remark
 from moesim.interop.launch.model_flags import model_flags, parts_per_layer
 from moesim.interop.launch.plan_flags import companion_flags, plan_flags
 from moesim.interop.launch.switch_flags import switch_flags
-from moesim.model.layout import Layout, is_layout_string, parse_layout
+from moesim.model.layout import is_layout_string, parse_layout
 from moesim.scenario.scenario import Scenario
 from moesim.train.plan.support import needs_hybrid_stack
 
@@ -22,7 +22,7 @@ def megatron_flags(scenario: Scenario) -> Flags:
     return (
         model_flags(model, parse_layout(plan.layout) if is_layout_string(plan.layout) else ())
         | plan_flags(plan, model, scenario.gpus, routing.capacity_factor is not None)
-        | switch_flags(plan, model)
+        | switch_flags(plan, model, scenario.topology)
         | write_flags(ROUTING_FLAGS, routing.__dict__)
         | companion_flags(plan, model)
         | ASSUMED
@@ -30,17 +30,13 @@ def megatron_flags(scenario: Scenario) -> Flags:
     )
 
 
-def beyond_scripts(scenario: Scenario, stages: Layout) -> Iterator[str]:
+def beyond_scripts(scenario: Scenario) -> Iterator[str]:
     """What no script of Megatron 0.21 can say, and what it asks of the plan of some models."""
     model, plan = scenario.model, scenario.plan
     if plan.lora_rank:
         yield "Megatron-LM has no flags for LoRA: launch from Megatron-Bridge or ms-swift, or set lora_rank to 0"
     if plan.packed and {"on", "attn", "full_iteration"}.intersection(plan.cuda_graphs):
         yield "megatron graphs packed attention only under its packing scheduler, so cuda_graphs must leave out attn"
-    if needs_hybrid_stack(model) and "m" in "".join(stages[:-1]):
-        yield "megatron needs a hybrid's MTP layers in its last stage"
-    if any(part.kind == "sparse_mla" for part in model.used_parts) and "mla_rope" not in plan.unfused:
-        yield "megatron has no fused rotation for sparse attention, so unfused must name mla_rope"
     if any(part.__dict__.get("index_pool", 1) > 1 for part in model.used_parts):
         yield "megatron cannot train an indexer that pools its keys"
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from moesim.base.errors import InputError
+from moesim.interop.launch.dispatcher_flags import read_dispatcher
 from moesim.interop.launch.flags import (
     EXPERT_PLAN_FLAGS,
     FP8_RECIPES,
@@ -18,6 +19,7 @@ from moesim.model.architecture import Model
 from moesim.model.layers.moe import Moe
 from moesim.model.layout import COUNT_ENDS, EVEN, Layout, even_layout, format_layout, parse_layout, splits_evenly
 from moesim.train.plan.fields import Plan
+from moesim.train.plan.libraries import has_indexers
 from moesim.train.plan.rank_order import USUAL_ORDER
 from moesim.train.plan.support import graph_scopes, needs_hybrid_stack
 
@@ -41,12 +43,6 @@ def plan_flags(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Flags
         flags["cp-comm-type"] = "allgather"
     elif plan.cp_comm == "a2a":
         flags["cp-comm-type"] = "a2a"
-    if plan.dispatcher in ("deepep", "hybridep"):
-        flags |= {"moe-token-dispatcher-type": "flex", "moe-flex-dispatcher-backend": plan.dispatcher}
-    elif model.experts:
-        flags["moe-token-dispatcher-type"] = plan.dispatcher
-    if plan.dispatcher_sms:
-        flags["moe-flex-dispatcher-num-sms"] = plan.dispatcher_sms
     if plan.precision != "bf16":
         flags |= {"fp8-format": "hybrid" if plan.precision == "fp8" else "e4m3"}
         # The one recipe whose FP8 weights an offloaded optimizer can update.
@@ -102,7 +98,7 @@ def _state_flags(plan: Plan, gpus: int) -> Flags:
 
 def _indexer_flags(model: Model) -> Flags:
     """Fused kernels, and a loss on the selected keys. Without a loss, indexers are frozen."""
-    if not any(part.__dict__.get("index_top_k") for part in model.used_parts):
+    if not has_indexers(model):
         return {}
     return {"dsa-kernel-backend": "cudnn", "dsa-indexer-loss-coeff": 0.001, "dsa-indexer-use-sparse-loss": True}
 
@@ -114,6 +110,10 @@ def companion_flags(plan: Plan, model: Model) -> Flags:
         flags["attention-cp-layout"] = "contiguous"
     if plan.a2a_overlap:
         flags["delay-wgrad-compute"] = True
+        if plan.tp_overlap and plan.tp > 1:  # Transformer Engine cannot delay a GEMM that hides a transfer
+            flags["disable-tp-comm-bulk-wgrad"] = True
+    if model.experts and model.top_k == 1 and model.score == "softmax":  # a softmax over one score has no gradient
+        flags["moe-router-pre-softmax"] = True
     if plan.precision != "bf16" and model.experts and plan.dispatcher != "allgather":
         flags["moe-router-padding-for-quantization"] = True
     if plan.zero >= 2:
@@ -151,7 +151,7 @@ def read_plan(
             notes.append(f"--cp-comm-type {exchange[0]} is priced as a ring")
     if model.experts:
         plan |= {"ep": 1, "etp": plan["tp"]} | arguments.fields(EXPERT_PLAN_FLAGS)
-        plan |= _read_dispatcher(arguments, plan["a2a_overlap"] or plan["shared_expert_overlap"], notes)
+        plan |= read_dispatcher(arguments, plan["a2a_overlap"] or plan["shared_expert_overlap"], notes)
         plan["shared_expert_overlap"] &= bool(model.shared_experts)
     if arguments.get("fp8-format"):
         precisions = {"delayed": "fp8"} | {recipe: name for name, recipe in FP8_RECIPES.items()}
@@ -198,19 +198,6 @@ def _read_packing(arguments: Arguments) -> dict[str, Any]:
     return {"packed": True} if arguments.has("sft", "dataloader-inter-document-masking") or scheduled or varlen else {}
 
 
-def _read_dispatcher(arguments: Arguments, overlaps: bool, notes: list[str]) -> dict[str, Any]:
-    if arguments.get("moe-token-dispatcher-type") is None and not overlaps:
-        notes.append("no dispatcher is named: allgather was Megatron's default, but in 0.21 it is alltoall")
-    known = ("allgather", "alltoall", "alltoall_seq", "flex")
-    kind = arguments.choice("moe-token-dispatcher-type", known, "alltoall" if overlaps else "allgather")
-    if kind != "flex":
-        return {"dispatcher": kind.removesuffix("_seq")}
-    arguments.has("moe-enable-deepep")
-    backend = arguments.choice("moe-flex-dispatcher-backend", ("deepep", "hybridep"), "deepep")
-    sms = arguments.get("moe-flex-dispatcher-num-sms", int) or arguments.get(f"moe-{backend}-num-sms", int)
-    return {"dispatcher": backend} | ({"dispatcher_sms": sms} if sms else {})
-
-
 def _unlike_full_recompute(arguments: Arguments, stage_layers: int) -> str | None:
     """Megatron counts --recompute-num-layers within each virtual stage; the longest has `stage_layers`."""
     method = arguments.choice("recompute-method", ("uniform", "block"), "uniform")
@@ -254,7 +241,7 @@ def _read_state(arguments: Arguments, plan: dict[str, Any], gpus: int, notes: li
     if arguments.has("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2"):
         strategy = arguments.choice("data-parallel-sharding-strategy", SHARDING_STRATEGIES, SHARDING_STRATEGIES[3])
         state["zero"] = SHARDING_STRATEGIES.index(strategy)
-    if state["zero"] == 3 and (copies := arguments.get("num-distributed-optimizer-instances", int, 1)) > 1:
+    if state["zero"] >= 2 and (copies := arguments.get("num-distributed-optimizer-instances", int, 1)) > 1:
         state["fsdp"] = gpus // (plan["tp"] * plan["pp"] * copies)
     if state["zero"] >= 2:
         state["dp_overlap"] = True

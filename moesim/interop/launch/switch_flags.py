@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from moesim.hardware.topology import Topology
 from moesim.interop.launch.flags import Arguments, Flags
 from moesim.interop.launch.mixer_flags import LATENT_KINDS
 from moesim.model.architecture import Model
 from moesim.software.frameworks import release_of
 from moesim.train.plan.fields import Plan
+from moesim.train.plan.libraries import leaves_attention_open
 from moesim.train.plan.support import megatron_fuses_experts
 
 GLU_INTERLEAVE = 32  # the only layout that Transformer Engine's fused experts take
@@ -15,10 +17,12 @@ FLASH_VERSIONS = ("2", "3", "4")
 _NEED_GROUPED_GEMM = ("use-transformer-engine-op-fuser", "moe-use-grouped-tensor", "moe-single-grouped-weight")
 
 
-def switch_flags(plan: Plan, model: Model) -> Flags:
+def switch_flags(plan: Plan, model: Model, topology: Topology) -> Flags:
     """Of a completed plan that Megatron supports."""
     flags: Flags = {"attention-backend": "unfused" if plan.attention_kernel == "eager" else "fused"}
-    if plan.attention_kernel.startswith("flash"):
+    if leaves_attention_open(plan, model, topology):
+        flags = {"attention-backend": "auto"}
+    elif plan.attention_kernel.startswith("flash"):
         flags = {"attention-backend": "flash", "flash-attention-version": plan.attention_kernel.removeprefix("flash")}
     if plan.loss_kernel == "fused":
         flags["cross-entropy-loss-fusion"] = True

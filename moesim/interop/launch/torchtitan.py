@@ -6,7 +6,7 @@ from pprint import pformat
 from textwrap import indent
 from typing import Any
 
-from moesim.interop.launch.megatron import export_lines, torch_environment, torchrun
+from moesim.interop.launch.megatron import export_lines, torchrun
 from moesim.model.architecture import Model
 from moesim.model.kernel_choice import LOSS_CHUNKS
 from moesim.model.layout import parse_layout
@@ -171,7 +171,7 @@ class _Code:
         self.lines.append(f"transforms.append({self.name('config.transform', name)}({arguments}))")
 
 
-def torchtitan_recipe(scenario: Scenario) -> str:
+def torchtitan_recipe(scenario: Scenario, environment: dict[str, str]) -> str:
     plan, code = scenario.plan, _Code()
     for name, value in torchtitan_overrides(scenario).items():
         text = pformat(value, compact=True, width=100)
@@ -208,7 +208,7 @@ def torchtitan_recipe(scenario: Scenario) -> str:
         _lora(code, plan)
     code.lines.append(f"return {code.name('config.transform', 'apply_transforms')}(config, transforms)")
     command = f"{torchrun(scenario)} -m torchtitan.train --module MODULE --config RECIPE"
-    launch = "\n".join([*export_lines(torch_environment(scenario)), command])
+    launch = "\n".join([*export_lines(environment), command])
     return _RECIPE.format(
         launch=indent(launch.replace("\\", "\\\\"), "    "),
         imports="\n".join(sorted(code.imports)),

@@ -1,4 +1,4 @@
-"""What the libraries under a framework cannot run: DeepEP, HybridEP and Transformer Engine 2.22."""
+"""What the libraries under a framework cannot run: DeepEP, HybridEP, and Transformer Engine 2.22 with cuDNN."""
 
 from collections.abc import Iterator
 
@@ -52,11 +52,19 @@ def transformer_engine_limits(plan: Plan, model: Model, topology: Topology) -> I
             widths.append((model.dense_width, plan.tp))
         if any(width % (step * ranks) for width, ranks in widths):
             yield f"Transformer Engine needs each rank's widths to be multiples of {step} in {plan.precision}"
+    if plan.expert_kernel == "fused" and model.experts and topology.generation != "blackwell":
+        yield "Transformer Engine needs Blackwell GPUs for expert_kernel: fused"
+    if topology.generation not in CUDNN_GENERATIONS and has_indexers(model):
+        yield "cuDNN needs Hopper or Blackwell GPUs for sparse attention"
     is_flash = plan.attention_kernel.startswith("flash")
     if is_flash and model.has_sinks and not leaves_attention_open(plan, model, topology):
         yield "Transformer Engine has no FlashAttention for attention with sinks, so attention_kernel must be cudnn"
     if plan.cp > 1 and plan.cp_comm == "ring" and _needs_whole_sequences(model):
         yield "Transformer Engine has no ring for sliding windows or sinks, so cp_comm must be a2a"
+
+
+def has_indexers(model: Model) -> bool:
+    return any(part.__dict__.get("index_top_k") for part in model.used_parts)
 
 
 def leaves_attention_open(plan: Plan, model: Model, topology: Topology) -> bool:

@@ -15,6 +15,7 @@ from moesim.train.plan.libraries import dispatcher_limits, transformer_engine_li
 Rules = Callable[[Plan, Model, int, bool], Iterator[str]]
 FUSED_EXPERT_TILE = 64
 GROUPED_RANK_STEP = 8
+TORCHTITAN_HYBRIDEP_SMS = 16
 _WITHOUT_USERBUFFERS = ("mla", "sparse_mla", "compressed_attention", "kda")
 
 
@@ -159,6 +160,8 @@ def _megatron(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iterat
         layout = parse_layout(plan.layout)
         if "m" in "".join(layout[: -plan.pp]):
             yield "needs the MTP layers in the last stage of their rank"
+        if "m" in "".join(layout[:-1]) and needs_hybrid_stack(model):
+            yield "needs a hybrid's MTP layers in its last stage"
     if not keeps_indexers(model, plan.stages, plan.layout):
         yield "needs each stage to begin at a layer with an indexer, as layout: auto does unless stages are too many"
     if plan.pp > 1 and not plan.rank_order.endswith("pp") and plan.cp > 1 and not model.experts:
@@ -203,6 +206,8 @@ def megatron_fuses_experts(model: Model, precision: str, etp: int) -> bool:
 def _megatron_switches(plan: Plan, model: Model, drops_tokens: bool) -> Iterator[str]:
     if "norm" in plan.unfused or ("cast" in plan.unfused and plan.precision != "bf16"):
         yield "always fuses norm and cast, so unfused cannot name them"
+    if "mla_rope" not in plan.unfused and any(part.kind == "sparse_mla" for part in model.used_parts):
+        yield "has no fused rotation for sparse attention, so unfused must name mla_rope"
     if plan.attention_kernel == "eager" and plan.cp > 1:
         yield "needs a fused attention_kernel for cp"
     if plan.gathers_fp8 and plan.zero == 0:
@@ -311,7 +316,7 @@ def _torchtitan(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iter
         yield "has dropped fp8 for mxfp8 in its latest release"
     if plan.cuda_graphs and plan.ep > 1:
         yield "cannot graph dropless expert parallelism"
-    if plan.dispatcher_sms:
+    if plan.dispatcher_sms and (plan.dispatcher, plan.dispatcher_sms) != ("hybridep", TORCHTITAN_HYBRIDEP_SMS):
         yield "has no dispatcher_sms"
     if model.experts and plan.expert_kernel == "loop" and plan.release == "latest":
         yield "has dropped expert_kernel: loop in its latest release"
