@@ -31,6 +31,7 @@ _HOME = {
     "search_plans": "search.plans",
     "sweep": "search.sweeps",
     "what_if": "search.what_if",
+    "advise": "search.advice",
     "export_launch": "interop.export",
     "import_launch": "interop.importing",
     "validate": "accuracy.validate",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
+import moesim
 from moesim.base import units
 from moesim.cli.common import console, show_caveats, show_footnotes, table
 from moesim.search.wording import degrees_and_schedule, describe_fine_tuning, describe_setting, footnotes
@@ -35,6 +36,8 @@ def show_result(result: "Result", all_assumptions: bool) -> None:
     facts.columns[0].style, facts.columns[0].no_wrap = "bold", True
     for label, text in _facts(result):
         facts.add_row(label, text)
+    for at, advice in enumerate(moesim.advise(result)):
+        facts.add_row("" if at else "Try", str(advice))
     console.print(facts)
     show_caveats(result.caveats)
     _show_breakdown(result)

@@ -107,9 +107,8 @@ def assumptions_of(step: Step, train_tokens: float) -> list[str]:
     left_out = "MTP, recomputation or the gradients of frozen weights" if plan.lora_rank else "MTP or recomputation"
     masked = " inside documents" if job.packing else ""
     notes.append(f"MFU counts causal attention{masked}, without {left_out}, against the dense BF16 rate")
-    notes.append(
-        f"costs are for {train_tokens:g} tokens at ${job.topology.usd_per_gpu_hour:g} a GPU-hour, with no downtime"
-    )
+    price = f"${job.topology.usd_per_gpu_hour:g} a GPU-hour"
+    notes.append(f"costs are for {train_tokens:g} tokens at {price}; only the calendar's figures include downtime")
     return [*job.model.assumptions, *job.model.notes, *notes]
 
 

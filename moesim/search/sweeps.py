@@ -201,7 +201,7 @@ def _identity(base: Scenario, axes: Axes, search: bool, also: list[str], inputs:
     resolved = [base.model.model_dump(), base.topology.model_dump(), base.plan.given(), base.routing.model_dump()]
     placement = base.placement.slots.tolist() if isinstance(base.placement, Placement) else base.placement
     outlasting = sorted(item for item in base.overrides.items() if item[0].partition(".")[0] in axes)
-    job = [resolved, outlasting, base.gpus, placement, base.train_tokens, axes, search, also]
+    job = [resolved, outlasting, base.gpus, placement, base.train_tokens, base.budget.given(), axes, search, also]
     digest.update(json.dumps(job, default=str).encode())
     for path in inputs:
         if path != base.path and path not in _program_files():  # a preset is read, and so listed, only at first use

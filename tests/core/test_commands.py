@@ -19,7 +19,7 @@ def test_simulate_prints_what_the_api_returns(cli):
 
 def test_the_report_fits_one_screen_and_ends_with_the_limit(cli):
     lines = cli("simulate", EXAMPLE).out.splitlines()
-    assert len(lines) <= 27
+    assert len(lines) <= 28
     assert " ".join(" ".join(lines).split()).endswith(moesim.simulate(EXAMPLE).limit)
 
 

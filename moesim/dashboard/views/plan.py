@@ -21,6 +21,7 @@ from moesim.results.budget_wording import (
 from moesim.results.explain import describe_link
 from moesim.results.result import Result
 from moesim.scenario.phases import phases_of
+from moesim.search.advice import advise
 from moesim.search.wording import footnotes
 
 CHART_HEIGHT = 385
@@ -88,6 +89,8 @@ def show(visit: Visit, result: Result) -> None:
             headline(label, *rest)
     _show_calendar(result)
     (st.info if result.fits else st.error)(plain(result.limit))
+    with errors_shown():
+        bullets(f"Try {advice}" for advice in visit.derived("advice", lambda: advise(result)))
     if result.bottleneck_link:
         st.caption(plain(f"Busiest link: {describe_link(result.bottleneck_link)}."))
 
