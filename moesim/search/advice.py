@@ -37,7 +37,7 @@ class Advice:
 
     def __str__(self) -> str:
         settings = " ".join(f"{name}={units.setting(value)}" for name, value in self.changes.items())
-        caution = ", but it changes the training" if self.changes_training else ""
+        caution = " (alters training)" if self.changes_training else ""
         return f"{settings}: {self.speedup - 1:+.0%} tokens/s in {self.peak_reserved_gib:.1f} GiB{caution}"
 
 
