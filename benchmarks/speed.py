@@ -136,12 +136,14 @@ def run_case(name: str, folder: Path) -> None:
     print(json.dumps([warm_s / unit_s, cold_s / unit_s, peak_mb]))
 
 
-def child(*arguments: object) -> tuple[str, float]:
+def child(*arguments: object, exits: tuple[int, ...] = (0,)) -> tuple[str, float]:
     """A Python process's output and CPU time."""
     before = os.times()
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)], env=os.environ | ONE_CORE, stdout=subprocess.PIPE, check=True
+        [sys.executable, *map(str, arguments)], env=os.environ | ONE_CORE, stdout=subprocess.PIPE, check=False
     )
+    if done.returncode not in exits:
+        done.check_returncode()
     return done.stdout.decode(), sum(os.times()[2:4]) - sum(before[2:4])
 
 

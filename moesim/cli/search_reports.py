@@ -1,16 +1,19 @@
 """Terminal reports of search, sweep and what-if."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from moesim.base import units
-from moesim.cli.common import console, show_caveats, show_footnotes, table
+from moesim.cli.common import console, errors, show_caveats, show_footnotes, table
 from moesim.cli.reports import plan_summary
+from moesim.model.layout import is_layout_string
 from moesim.search.wording import (
     SWITCH_LEGEND,
     describe_fine_tuning,
     describe_held,
     describe_skew_limit,
+    describe_switches,
     footnotes,
     memory_cell,
     memory_legend,
@@ -24,6 +27,22 @@ if TYPE_CHECKING:
 FEW_PLANS = 50
 RULES_SHOWN = 2
 ROWS_SHOWN_IF_SAVED = 20
+
+
+@contextmanager
+def live_search(quiet: bool) -> Iterator[tuple[Callable[[int, int], None], Callable[[str], None]]]:
+    """Yields callbacks for the progress and for the best plan so far, which show only to a person at a terminal."""
+    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.table import Column
+
+    hidden = quiet or not (errors.is_terminal and console.is_terminal)
+    columns = BarColumn(12), TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
+    with Progress(*columns, console=errors, transient=True, disable=hidden, redirect_stdout=False) as bar:
+        task = bar.add_task("Searching", total=None)
+        yield (
+            lambda done, total: bar.update(task, completed=done, total=total),
+            lambda words: bar.update(task, description=words, refresh=True),
+        )
 
 
 def _usd(value: float, sign: bool = False) -> str:
@@ -43,9 +62,11 @@ def _memory_cells(figures: Mapping[str, Any], offloads: bool) -> list[str]:
     return [on_gpu, f"{figures['host_memory_gib']:,.0f}"] if offloads else [on_gpu]
 
 
-def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -> None:
+def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool, calendar: bool) -> None:
     offloads = any(plan.result.host_memory_gib for plan in plans)
-    rows = table("#", "plan", "step", "MFU", *_memory_titles(offloads), "days", "cost", left=2)
+    rows = table(
+        "#", "plan", "step", "MFU", *_memory_titles(offloads), "calendar days" if calendar else "days", "cost", left=2
+    )
     for column in (rows.columns[0], *rows.columns[2:]):
         column.no_wrap = True
     marks, caveats = footnotes(plan.result.caveats for plan in plans)
@@ -57,7 +78,7 @@ def _show_plans(plans: list["RankedPlan"], numbers: list[str], clusters: bool) -
             f"{where}{plan.summary} {mark}".strip(),
             *(units.seconds(result.step_time_s), f"{result.mfu:.1%}"),
             *_memory_cells(vars(result), offloads),
-            *(_days(result.days, result.days), _usd(result.cost_usd)),
+            *(_days(result.calendar_days if calendar else result.days, result.days), _usd(result.cost_usd)),
         )
     console.print(rows)
     console.print(memory_legend((plan.result.memory_limit_gib for plan in plans), offloads), style="dim")
@@ -83,12 +104,8 @@ def show_search(found: "Search") -> None:
     if found.illegal:
         rules = "; ".join(f"{rule} ({count:,})" for rule, count in list(found.illegal.items())[:RULES_SHOWN])
         console.print(f"{sum(found.illegal.values()):,} more break a rule, most often: {rules}", style="dim")
-    if found.unexplored_s is not None:
-        console.print(
-            f"The search met its limit. Plans that it left out take at least {units.seconds(found.unexplored_s)}; "
-            "raise --max-simulations, or set more of the plan.",
-            style="bold",
-        )
+    if words := found.how_far_from_best():
+        console.print(f"{words} To go on, pass --exhaustive, or raise --max-simulations; or set more of the plan.")
 
 
 def _show_ranking(found: "Search") -> None:
@@ -104,10 +121,17 @@ def _show_ranking(found: "Search") -> None:
         found.plans,
         [f"{at}~" if each.too_close_to_call else str(at) for at, each in enumerate(found.plans, 1)],
         clusters,
+        calendar := found.rank_by == "calendar_days",
     )
     low, high = map(units.seconds, best.step_time_interval_s)
     close = " ~ marks plans too close to it to call." if any(each.too_close_to_call for each in found.plans) else ""
     console.print(f"\nPlan 1 has a 90% interval of {low} to {high}.{close}")
+    if is_layout_string(best.plan["layout"]):
+        console.print(f"Its layout is {best.layout}")
+    if found.best.switches:
+        console.print(f"{describe_switches(found.best.switches)} The times above include them.")
+    if why := found.why_first():
+        console.print(why)
     listed = [each.scenario for each in found.plans]
     numbers = [str(listed.index(each.scenario) + 1) if each.scenario in listed else "" for each in found.pareto]
     title = f"Pareto front of time, memory and cost among {found.pareto_covers}"
@@ -115,7 +139,7 @@ def _show_ranking(found: "Search") -> None:
         console.print(f"{title}: {', '.join(numbers)}.")
     else:
         console.print(f"{title}:")
-        _show_plans(found.pareto, numbers, clusters)
+        _show_plans(found.pareto, numbers, clusters, calendar)
     if found.plans_considered < FEW_PLANS and not found.held_degrees and scenario.gpus > 1:
         console.print("The scenario leaves little open. --open all searches the whole plan.", style="bold")
 

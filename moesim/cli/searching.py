@@ -55,7 +55,7 @@ def search(
     topology: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="Presets or files to try, as in h100,b200.")
     ] = None,
-    rank_by: Annotated[str, typer.Option(metavar="time|cost", help="What comes first across clusters.")] = "time",
+    rank_by: Annotated[str, typer.Option(metavar="time|cost|calendar_days", help="What orders the plans.")] = "time",
     headroom: Annotated[float, typer.Option(help="Share of memory to leave unreserved.")] = 0.03,
     any_framework: Annotated[
         bool, typer.Option("--any-framework", help="Include plans that plan.framework cannot run.")
@@ -64,6 +64,12 @@ def search(
         bool, typer.Option("--full-front", help="Find the Pareto front of all plans, not only those listed. Slower.")
     ] = False,
     max_simulations: Annotated[int, typer.Option(help="Limit for each cluster.")] = 1000,
+    exhaustive: Annotated[
+        bool, typer.Option("--exhaustive", help="Go on until no plan left out can be faster. Slower.")
+    ] = False,
+    keep_switches: Annotated[
+        bool, typer.Option("--keep-switches", help="Leave the software switches at the framework's defaults.")
+    ] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the best plan as a scenario.")] = None,
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
@@ -73,19 +79,22 @@ def search(
     require_unset(overrides, "--topology", "topology", topologies)
     require_unset(overrides, "--gpus", "gpus", [int(count) if count.isdecimal() else count for count in _listed(gpus)])
     reserve_output(output, overwrite, loaded.input_files())
-    with progress_bar("Searching") as progress:
+    with search_reports.live_search(quiet=as_json) as (progress, best_so_far):
         found = moesim.search_plans(
             loaded,
             top=top,
             reopen=degrees,
             gpus=_listed(gpus),
             topologies=topologies,
-            rank_by=rank_by.strip().lower(),
+            rank_by=rank_by.strip().lower().replace("-", "_"),
             headroom=headroom,
             any_framework=any_framework,
             full_front=full_front,
             max_simulations=max_simulations,
+            exhaustive=exhaustive,
+            keep_switches=keep_switches,
             progress=progress,
+            best_so_far=best_so_far,
         )
     if output and found.plans:
         found.best.write(output)

@@ -16,6 +16,7 @@ from moesim.model.layout import COUNT_ENDS
 from moesim.model.operators import ALL_TO_ALLS
 from moesim.model.tasks import BF16_BYTES
 from moesim.scenario.scenario import Scenario
+from moesim.search.effort import Effort
 from moesim.search.resource_totals import (
     DENSE_SEGMENTS,
     PASSES,
@@ -28,6 +29,7 @@ from moesim.search.resource_totals import (
 from moesim.search.schedule_paths import Paths, outline, paths, short_run
 from moesim.search.space import SEARCHED, Group, Space, Staging
 from moesim.train.block_costs import rank_jitter
+from moesim.train.counts import trained_flops_per_token
 from moesim.train.job import Job
 from moesim.train.optimizer import update_s
 from moesim.train.packing import Packing
@@ -139,8 +141,20 @@ class Ranks(NamedTuple):
     """[rank, block] whose weights it holds."""
 
 
+class BlockRates(NamedTuple):
+    """What each distinct block asks under one plan, wherever the layout puts it."""
+
+    block_at: Floats
+    """[position, block], one-hot."""
+    times_s: Floats
+    """[block, pass, resource]."""
+    kept_bytes: Floats
+    state_bytes: Floats
+
+
 class Bounds:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, effort: Effort | None = None) -> None:
+        self.effort = effort or Effort()
         self.space, self.shared, scenario = space, Shared(costs=64, gpu=8), space.scenario
         self.samples_vary = bool(space.model.experts) and scenario.routing.policy != "balanced"
         # Only then is a rank group the same at every depth of the pipeline.
@@ -182,6 +196,7 @@ class Bounds:
         added_on_host = self.micro_batches(group) if self.space.scenario.plan.offload else 0
         key = ("weights", degrees, group.pp, mirrored, added_on_host, *group.sharding.values())
         if key not in self._known:
+            self.effort.count_group(group.pp)
             job = self._variant(group, schedule=schedule if mirrored else "1f1b", vp=1, layout=COUNT_ENDS)
             # Without a pipeline, no rank's weights can avoid a slow link.
             self._known[key] = _weights_of(Job(self.space.scenario, job.plan, self.shared) if group.pp == 1 else job)
@@ -230,9 +245,9 @@ class Bounds:
 
         def priced(segments: Sequence[str], key: object, dispatcher: str, a2a: bool = False) -> PricedPart:
             def price() -> PricedPart:
-                return priced_part(
-                    self._variant(group, dispatcher=dispatcher, a2a_overlap=a2a), place, segments, space.recomputes
-                )
+                variant = self._variant(group, dispatcher=dispatcher, a2a_overlap=a2a)
+                self.effort.count_pricing(variant, routed=segments != DENSE_SEGMENTS)
+                return priced_part(variant, place, segments, space.recomputes)
 
             return self._once((segments, key), price)
 
@@ -270,6 +285,7 @@ class Bounds:
         return self._once(("layout", group.pp, staging, group.shape.ep > 1), self._stage_blocks, group, staging)
 
     def _paths(self, group: Group, staging: Staging, count: int, overlap: bool) -> Paths:
+        self.effort.count_group(group.pp)
         blocks = self._layout(group, staging)
         return paths(outline(staging.schedule, group.pp, staging.vp, count, overlap), *blocks)
 
@@ -303,9 +319,24 @@ class Bounds:
         passes_s = self._layout(group, group.stagings[staging])[0] @ times_s.reshape(-1, len(PASSES))
         return chains_s, passes_s, end_s.item()
 
+    def block_rates(self, group: Group, at: tuple[int, ...]) -> BlockRates:
+        staging, overlap, dispatcher, recompute = at
+        layers, option = self._layers(group, True), dispatcher * len(self.space.recomputes) + recompute
+        times_s = layers.times_s[overlap].reshape(len(layers.kept_bytes), len(PASSES), -1, layers.kept_bytes.shape[1])
+        state_bytes = self._weights(group, group.stagings[staging].schedule).rates[:, 0]
+        return BlockRates(self._block_at, times_s[..., option], layers.kept_bytes[:, option], state_bytes)
+
+    def at_peak_rate_s(self) -> float:
+        """Of any plan: the model's FLOPs at the data sheet's rate. 0 where tokens are dropped, and with them FLOPs."""
+        job, plan = self.sample, self.sample.plan
+        tflops = max(job.topology.bf16_tflops, 0 if plan.precision == "bf16" else job.topology.fp8_tflops)
+        flops = trained_flops_per_token(job) * plan.global_batch * plan.seq_len
+        return flops / (job.gpus * tflops * 1e12) if job.routing.capacity_factor is None else 0.0
+
     def of(self, group: Group, routed: bool = True) -> tuple[Floats, Floats]:
         """Seconds and GiB, shaped as `group.legal`. Unless `routed`, experts are free and no routing is sampled."""
         count = self.micro_batches(group)
+        self.effort.count_group(group.pp)
         ranks = self._once(("ranks", id(group.legal)), self._ranks, group, count)
         state, reduce_s, end_s = self._weight_costs(group, ranks)
         layers, lead = self._layers(group, routed), end_s.shape[:2]

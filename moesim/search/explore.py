@@ -2,19 +2,24 @@
 
 from bisect import insort
 from collections.abc import Callable, Iterator
+from functools import partial
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, zip_longest
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from moesim.base.errors import InputError
-from moesim.results.simulate import summarise
+from moesim.base.units import GIB
+from moesim.model.layout import format_layout
 from moesim.search.bounds import Bounds
 from moesim.search.chunk_bounds import chunk_bound_s
-from moesim.search.ranking import RankedPlan
+from moesim.search.effort import Effort
+from moesim.search.layouts import Sketch, better_layouts
+from moesim.search.ranking import RankedPlan, ranked_plan
 from moesim.search.resource_totals import Floats
+from moesim.search.scout import Scout
 from moesim.search.space import SEARCHED, Group, Space
 from moesim.train.job import Job
 from moesim.train.plan.fields import Plan
@@ -22,6 +27,9 @@ from moesim.train.run import Run
 from moesim.train.step import Step, prepare
 
 LOOKS_PER_SIMULATION = 20
+SCOUT_SHARE = 0.95  # of the effort
+LAYOUT_SHARE = 0.2  # more, after the rest
+PLANS_LAID_OUT = 6
 FEW_CHUNKS = 1024  # in an MoE's step; up to here, exact memory is quicker to find than a closer bound on time
 
 Index = tuple[int, ...]
@@ -40,15 +48,18 @@ class Simulated(NamedTuple):
     seconds: float
     reserved_gib: float
     plan: Plan
-    family: object
+    family: tuple[Group, Index]
     """Equal for plans that differ in recomputation alone."""
+    group: Group
+    at: Index
 
 
 class Explorer:
     """Of one cluster."""
 
-    def __init__(self, space: Space, headroom: float) -> None:
-        self.space, self.bounds = space, Bounds(space)
+    def __init__(self, space: Space, headroom: float, effort: float = inf) -> None:
+        self.effort = Effort(effort)
+        self.space, self.bounds = space, Bounds(space, self.effort)
         self.cap_gib = Step(self.bounds.sample).memory_limit_gib * (1 - headroom)
         self.runs: dict[Plan, Run] = {}
         """Of the ranked plans, so that they are not simulated twice."""
@@ -56,7 +67,13 @@ class Explorer:
         self.fitting: list[Simulated] = []
         self.too_large = 0
         self.unexplored_s = inf
-        """The least time of the plans that the limit on simulations left out."""
+        """The least time of the plans that the limit on simulations or on effort left out."""
+        self._near_misses: list[tuple[Group, Index]] = []
+        self.wanted_gib: dict[tuple[Group, Index], float] = {}
+        """What a plan would reserve on a larger GPU."""
+        self._seconds: dict[tuple[Group, Index], float] = {}
+        self._scouted: dict[Group, tuple[Floats, Floats]] = {}
+        self._family_s: dict[object, float] = {}
         self._heap: list[tuple[float, int, Candidate | None, Iterator[Any]]] = []
         self._own_s: dict[tuple[Group, Index], float] = {}
         self._turns = count()
@@ -64,12 +81,12 @@ class Explorer:
         """Reserved memory, which `cap_gib` limits."""
         self._over_host: set[tuple[Group, Index]] = set()
 
-    def _job(self, group: Group, at: Index) -> Job | None:
+    def _job(self, group: Group, at: Index, **changes: Any) -> Job | None:
         """The space checks plans part by part; this checks the whole."""
         try:
-            return Job(self.space.scenario, self.space.plan(self.space.fields(group, at)), self.bounds.shared)
+            return Job(self.space.scenario, self.space.plan(self.space.fields(group, at) | changes), self.bounds.shared)
         except InputError:
-            self._gib[group, at] = inf
+            self._gib.setdefault((group, at), inf)
             return None
 
     def _step_at(self, group: Group, at: Index) -> Step | None:
@@ -77,25 +94,30 @@ class Explorer:
             return None
         step = Step(job)
         if (group, at) not in self._gib:
+            self.effort.count_memory(job)
             self._gib[group, at] = step.peak_reserved_gib
+            self.wanted_gib[group, at] = max(rank.gib + rank.unallocated.wanted / GIB for rank in step.memory)
             if not step.fits_host:
                 self._over_host.add((group, at))
-            self.too_large += not self._fits(group, at)
+            self.too_large += not self.fits(group, at)
         return step
 
-    def _fits(self, group: Group, at: Index) -> bool:
+    def reserved_gib(self, group: Group, at: Index) -> float:
         if (group, at) not in self._gib:
             self._step_at(group, at)
-        return self._gib[group, at] <= self.cap_gib and (group, at) not in self._over_host
+        return self._gib[group, at]
 
-    def _state_may_fit(self, group: Group) -> bool:
+    def fits(self, group: Group, at: Index) -> bool:
+        return self.reserved_gib(group, at) <= self.cap_gib and (group, at) not in self._over_host
+
+    def state_may_fit(self, group: Group) -> bool:
         bounds, host_gib = self.bounds, self.space.scenario.topology.host_memory_gib
         return bounds.least_state_gib(group) <= self.cap_gib and bounds.least_host_gib(group) <= host_gib
 
-    def _recomputes_needlessly(self, candidate: Candidate) -> bool:
-        group, (*family, recompute), least_gib, _ = candidate
+    def recomputes_needlessly(self, group: Group, at: Index, least_gib: Floats) -> bool:
+        *family, recompute = at
         return any(
-            group.legal[(*family, fewer)] and least_gib[fewer] <= self.cap_gib and self._fits(group, (*family, fewer))
+            group.legal[(*family, fewer)] and least_gib[fewer] <= self.cap_gib and self.fits(group, (*family, fewer))
             for fewer in reversed(self.space.lighter[recompute])
         )
 
@@ -113,7 +135,7 @@ class Explorer:
     def _refine(self, group: Group) -> Iterator[tuple[float, Candidate | None]]:
         """Ever higher bounds on the group's remaining plans, and in the end the plans themselves."""
         left = int(np.count_nonzero(group.legal))
-        if not self._state_may_fit(group):
+        if not self.state_may_fit(group):
             self.too_large += left
             return
         yield self.bounds.least_traffic_s(group), None
@@ -133,6 +155,9 @@ class Explorer:
         for group in self.space.groups:
             self._wait(0.0, None, self._refine(group))
         while self._heap and self._heap[0][0] <= worth_s():
+            if self.ranked and self.effort.is_past():
+                self.unexplored_s = min(self.unexplored_s, max(self._heap[0][0], self.bounds.at_peak_rate_s()))
+                return
             least_s, _, candidate, rest = heappop(self._heap)
             if following := next(rest, None):
                 self._wait(following[0], following[1], rest)
@@ -142,22 +167,100 @@ class Explorer:
     def _wait(self, least_s: float, candidate: Candidate | None, rest: Iterator[Any]) -> None:
         heappush(self._heap, (least_s, next(self._turns), candidate, rest))
 
+    def last_listed_s(self, top: int) -> float:
+        return self.ranked[top - 1].seconds if len(self.ranked) >= top else inf
+
+    def closer_bound_s(self, group: Group, at: Index, every_sample: bool) -> float:
+        if not (job := self._job(group, at)):
+            return inf
+        self.effort.count_chunk_bound(job)
+        return chunk_bound_s(self.bounds, group, at, job, every_sample)
+
+    def simulate(self, group: Group, at: Index, top: int, may_rank: bool = True) -> float:
+        """The step time of a plan that fits."""
+        if (group, at) not in self._seconds:
+            step = self._step_at(group, at)
+            assert step
+            self._seconds[group, at] = step.seconds
+            self._record(step, group, at, top, may_rank)
+        return self._seconds[group, at]
+
+    def _record(self, step: Step, group: Group, at: Index, top: int, may_rank: bool = True) -> None:
+        self.effort.count_simulation(step)
+        found = Simulated(step.seconds, step.peak_reserved_gib, step.job.plan, (group, at[:3]), group, at)
+        self.fitting.append(found)
+        if may_rank and found.seconds < self._family_s.get(found.family, inf):
+            self._family_s[found.family] = found.seconds
+            self._rank(found)
+            self.runs[found.plan] = step.run
+            self.runs = {each.plan: self.runs[each.plan] for each in self.ranked[:top] if each.plan in self.runs}
+
+    def search(
+        self, top: int, full_front: bool, budget: int, exhaustive: bool, report: Callable[[float], None]
+    ) -> None:
+        """Scouts, proves what the effort allows, and tunes layouts. An `exhaustive` proof has no limit on effort."""
+        self._scout(top, budget, report)
+        self.effort.limit = inf if exhaustive else self.effort.limit
+        self.explore(top, full_front, budget, report)
+        self._lay_out_best(top, budget, report)
+
+    def _scout(self, top: int, budget: int, report: Callable[[float], None]) -> None:
+        scout = Scout(self)
+        for _ in scout.run(top, budget, SCOUT_SHARE):
+            report(self.effort.spent / self.effort.limit)
+        self._scouted, self._near_misses = scout.priced, scout.near_misses
+
+    def left_out(self) -> tuple[int, float]:
+        """The shapes that were not priced, and the least time of the other shapes' plans that were not simulated."""
+        shapes = {group.shape for group in self.space.groups} - {group.shape for group in self._scouted}
+        least_s = {
+            group: np.where(group.legal & (gib <= self.cap_gib), s, inf) for group, (s, gib) in self._scouted.items()
+        }
+        for group, at in self._gib:
+            if group in least_s and ((group, at) in self._seconds or not self.fits(group, at)):
+                least_s[group][at] = inf
+        return len(shapes), float(min((each.min() for each in least_s.values()), default=inf))
+
+    def _lay_out_best(self, top: int, budget: int, report: Callable[[float], None]) -> None:
+        """Tunes the layouts of the best plans, and of those that would be among them if they fitted."""
+        if "layout" in self.space.chosen:
+            return
+        starts: dict[object, tuple[Group, Index]] = {}
+        for pair in zip_longest([(each.group, each.at) for each in self.ranked], self._near_misses):
+            for misses, start in enumerate(pair):
+                if start and (group := start[0]).pp > 1:
+                    starts.setdefault((group, group.stagings[start[1][0]][:2], misses), start)
+        until = self.effort.spent + LAYOUT_SHARE * self.effort.limit
+        for group, at in list(starts.values())[:PLANS_LAID_OUT]:
+            if self.effort.spent < until and len(self.fitting) < budget:
+                self._lay_out(group, at, top)
+                report(1)
+
+    def _lay_out(self, group: Group, at: Index, top: int) -> None:
+        if not (job := self._job(group, at)):
+            return
+        self.effort.count_memory(job)
+        start = Step(job)
+        for layout in better_layouts(Sketch(start, self.bounds.block_rates(group, at), self.cap_gib), self.effort):
+            job = self._job(group, at, layout=format_layout(layout))
+            if job and (step := Step(job)).peak_reserved_gib <= self.cap_gib and step.fits_host:
+                self._record(step, group, at, top)
+                return
+
     def explore(self, top: int, full_front: bool, budget: int, report: Callable[[float], None]) -> None:
         """Fills `ranked`. With `full_front`, `fitting` then holds every plan that none beats in time and memory."""
-
-        def last_listed_s() -> float:
-            return self.ranked[top - 1].seconds if len(self.ranked) >= top else inf
-
-        family_s: dict[object, float] = {}
+        last_listed_s, family_s = partial(self.last_listed_s, top), self._family_s
         looks = 0
         passes = (False, True) if self.bounds.samples_vary else (False,)
         for least_s, candidate in self._candidates(lambda: inf if full_front else last_listed_s()):
             group, at, least_gib, _ = candidate
+            if (group, at) in self._seconds:
+                continue
             looked_at = candidate.looks == len(passes)
             family, to_beat_gib = (group, at[:3]), -inf
             may_rank = least_s <= min(last_listed_s(), family_s.get(family, inf))
             knows_memory = looked_at or (not full_front and self._has_few_chunks(candidate))
-            may_rank = may_rank and not (knows_memory and self._recomputes_needlessly(candidate))
+            may_rank = may_rank and not (knows_memory and self.recomputes_needlessly(group, at, least_gib))
             if full_front:
                 to_beat_gib = min((each.reserved_gib for each in self.fitting if each.seconds <= least_s), default=inf)
             if not may_rank and least_gib[at[3]] >= to_beat_gib:
@@ -172,26 +275,17 @@ class Explorer:
                 self.unexplored_s = least_s  # what is left of the budget goes to the plans already looked at
                 self._heap = sorted(each for each in self._heap if each[2] and each[2].looks)
                 continue
-            if knows_memory and not looked_at and not self._fits(group, at):
+            if knows_memory and not looked_at and not self.fits(group, at):
                 continue
             if not looked_at:
-                if job := self._job(group, at):
-                    closer_s = max(chunk_bound_s(self.bounds, group, at, job, passes[candidate.looks]), least_s)
+                if (closer_s := max(self.closer_bound_s(group, at, passes[candidate.looks]), least_s)) < inf:
                     self._own_s[group, at] = closer_s
                     self._wait(closer_s, candidate._replace(looks=candidate.looks + 1), iter(()))
                 continue
-            step = self._step_at(group, at)
-            if step and self._fits(group, at) and (may_rank or step.peak_reserved_gib < to_beat_gib):
-                self.fitting.append(found := Simulated(step.seconds, step.peak_reserved_gib, step.job.plan, family))
-                if may_rank and found.seconds < family_s.get(family, inf):
-                    family_s[family] = found.seconds
-                    self._rank(found)
-                    self.runs[found.plan] = step.run
-                    self.runs = {
-                        each.plan: self.runs[each.plan] for each in self.ranked[:top] if each.plan in self.runs
-                    }
-                report(max(len(self.fitting) / budget, 0 if full_front else (least_s / last_listed_s()) ** 16))
-        del self.ranked[top:]
+            if self.fits(group, at) and (may_rank or self._gib[group, at] < to_beat_gib):
+                self.simulate(group, at, top, may_rank)
+                proved = 0 if full_front else (least_s / last_listed_s()) ** 16
+                report(max(len(self.fitting) / budget, self.effort.spent / self.effort.limit, proved))
         self._heap.clear()  # its generators refer to the explorer, and would keep its routing samples alive
 
     def _rank(self, found: Simulated) -> None:
@@ -202,17 +296,17 @@ class Explorer:
 
     def any_fits(self, budget: int) -> bool:
         """From memory alone, by looking at `budget` plans at most."""
-        for group in sorted(filter(self._state_may_fit, self.space.groups), key=self.bounds.least_state_gib):
+        for group in sorted(filter(self.state_may_fit, self.space.groups), key=self.bounds.least_state_gib):
             gib = self.bounds.of(group, routed=False)[1]
             places = np.flatnonzero(group.legal & (gib <= self.cap_gib))
             for place in places[np.argsort(gib.flat[places], kind="stable")]:
                 if (budget := budget - 1) < 0:
                     return False
-                if self._fits(group, tuple(map(int, np.unravel_index(place, gib.shape)))):
+                if self.fits(group, tuple(map(int, np.unravel_index(place, gib.shape)))):
                     return True
         return False
 
-    def listed(self, plan: Plan) -> RankedPlan:
+    def written_out(self, plan: Plan) -> Step:
         """Every choice of the search is written out, so that the plan does not depend on the rules for open fields."""
         space = self.space
         idle = {"fsdp_reshard": not plan.fsdp, "fsdp": plan.zero != 2 or not plan.fsdp, "tp_overlap": plan.tp == 1}
@@ -223,7 +317,10 @@ class Explorer:
         step = prepare(scenario, self.bounds.shared)
         if plan in self.runs and step.job.plan.__dict__ == plan.__dict__:
             step.run = self.runs[plan]
-        return RankedPlan(summarise(step), scenario, objections=tuple(space.scenario.unsupported(plan)))
+        return step
+
+    def listed(self, plan: Plan) -> RankedPlan:
+        return ranked_plan(self.written_out(plan))
 
     def smallest(self, budget: int) -> Plan | None:
         """The plan that needs the least memory."""

@@ -2,28 +2,31 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from math import exp, inf, log
+from math import inf
 from typing import Any, Literal
 
+from moesim.base import units
 from moesim.base.errors import InputError, suggest_name
 from moesim.base.schema import field_name
-from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, as_scenario
 from moesim.scenario.scenario import Scenario
+from moesim.search.effort import DEFAULT_EFFORT
 from moesim.search.explore import Explorer
-from moesim.search.ranking import RankedPlan, Search
+from moesim.search.preference import RANKED_FIGURES, too_close, with_doubts
+from moesim.search.ranking import RankedPlan, Search, ranked_plan
 from moesim.search.remedies import Remedies, with_changes
 from moesim.search.space import OPTIONAL_DEGREES, SEARCHED, Space
+from moesim.search.tuning import best_switches, with_switches
+from moesim.search.wording import describe_plan
 from moesim.train.step import NEAR_LIMIT
 
 HEADROOM = NEAR_LIMIT  # any less is within the error of the predicted memory
 MAX_TOP = 200
 MAX_CLUSTERS = 32
 MAX_SIMULATIONS = 1000
-# Two plans share most of the model's error, so their ratio is taken to be this much surer than either time.
-UNSHARED_ERROR = 0.25
+CONTENDERS = 10  # for first place, however few are listed
 PROGRESS_STEPS = 100
 TOO_LARGE, TOO_SLOW = "do not fit in memory", "are slower than those listed"
 
@@ -55,24 +58,32 @@ def search_plans(
     reopen: Iterable[str] = (),
     gpus: Iterable[int] = (),
     topologies: Iterable[Any] = (),
-    rank_by: Literal["time", "cost"] = "time",
+    rank_by: Literal["time", "cost", "calendar_days"] = "time",
     headroom: float = HEADROOM,
     any_framework: bool = False,
     full_front: bool = False,
     max_simulations: int = MAX_SIMULATIONS,
+    exhaustive: bool = False,
+    keep_switches: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    best_so_far: Callable[[str], object] | None = None,
 ) -> Search:
     """The `top` plans of each cluster, merged. `gpus` and `topologies` replace the scenario's own.
 
     `headroom` is the share of memory that a plan must leave unreserved. `full_front` makes the
     Pareto front cover every plan that fits, and not only those listed. `max_simulations` applies to each cluster.
+    `exhaustive` lifts the limit on effort, and `keep_switches` leaves the software switches as they are.
+    `best_so_far` is given a line on each plan that takes the lead.
     If nothing fits as written, the plans are those of the least `changes` to the loss kernel and to offload.
     """
     _check(top, rank_by, headroom, max_simulations)
     scenario, reopen = as_scenario(scenario), _field_names(reopen)
     clusters = _clusters(reopened(scenario, reopen), list(gpus), list(topologies))
     space_of = partial(Space, any_framework=any_framework, also=opened_degrees(scenario, reopen))
-    rank = partial(_ranking, top, rank_by, headroom, full_front, max_simulations, progress)
+    options = _Options(
+        top, rank_by, headroom, full_front, max_simulations, exhaustive, keep_switches, progress, best_so_far
+    )
+    rank = partial(_ranking, options)
     found = rank(spaces := list(map(space_of, clusters)))
     if found.plans or found.unexplored_s is not None:
         return found
@@ -95,42 +106,91 @@ def search_plans(
     )
 
 
-def _ranking(
-    top: int,
-    rank_by: str,
-    headroom: float,
-    full_front: bool,
-    max_simulations: int,
-    progress: Callable[[int, int], None] | None,
-    spaces: list[Space],
-) -> Search:
+@dataclass(frozen=True)
+class _Options:
+    top: int
+    rank_by: str
+    headroom: float
+    full_front: bool
+    max_simulations: int
+    exhaustive: bool
+    keep_switches: bool
+    progress: Callable[[int, int], None] | None
+    best_so_far: Callable[[str], object] | None
+
+
+def _explored(space: Space, options: _Options, done: int, clusters: int) -> Explorer:
+    explorer, shown_s = Explorer(space, options.headroom, DEFAULT_EFFORT), inf
+
+    def report(share: float) -> None:
+        nonlocal shown_s
+        if options.best_so_far and explorer.ranked and (best := explorer.ranked[0]).seconds < shown_s:
+            where = f" on {space.gpus:,} x {space.scenario.topology.name}" if clusters > 1 else ""
+            shown_s, summary = best.seconds, describe_plan(best.plan.model_dump(mode="json"))
+            options.best_so_far(f"Best so far{where}: {units.seconds(shown_s)}, {summary}")
+        if options.progress:
+            options.progress(int((done + min(share, 1)) * PROGRESS_STEPS), clusters * PROGRESS_STEPS)
+
+    exhaustive = options.exhaustive or options.full_front
+    explorer.search(max(options.top, CONTENDERS), options.full_front, options.max_simulations, exhaustive, report)
+    report(1)
+    return explorer
+
+
+def _in_order(plans: list[RankedPlan], rank_by: str) -> list[RankedPlan]:
+    """The best with its doubts counted, and then the rest by their figure."""
+
+    def figure(plan: RankedPlan) -> float:
+        return getattr(plan.result, RANKED_FIGURES[rank_by])
+
+    plans = sorted(plans, key=lambda plan: (figure(plan), *_merits(plan)))
+    first = min(plans, key=lambda plan: with_doubts(figure(plan), plan.result.step.job), default=None)
+    return sorted(plans, key=lambda plan: plan is not first)
+
+
+def _contenders(explorer: Explorer, options: _Options) -> list[RankedPlan]:
+    """Of one cluster, in order and with the switches that pay: the `top` plans, and the fastest in any case."""
+    steps = [explorer.written_out(each.plan) for each in explorer.ranked[: max(options.top, CONTENDERS)]]
+    if not steps:
+        return []
+    lead, cap_gib = min(steps, key=lambda step: with_doubts(step.seconds, step.job)), explorer.cap_gib
+    if options.rank_by != "calendar_days":  # by which any of them may come first
+        steps = [lead, *(step for step in steps if step is not lead)][: max(options.top, 1 + (lead is not steps[0]))]
+    if options.keep_switches:
+        return _in_order(list(map(ranked_plan, steps)), options.rank_by)
+    first = ranked_plan(*best_switches(lead, cap_gib))
+    plans = [first if step is lead else ranked_plan(with_switches(step, first.switches, cap_gib)) for step in steps]
+    if (best := _in_order(plans, options.rank_by)[0]) is not first:  # the gains that are reported must be its own
+        at = next(at for at, each in enumerate(plans) if each is best)
+        plans[at] = ranked_plan(*best_switches(steps[at], cap_gib))
+    return _in_order(plans, options.rank_by)
+
+
+def _ranking(options: _Options, spaces: list[Space]) -> Search:
     illegal = sum((space.rejected for space in spaces), Counter[str]())
     if not (legal := [space for space in spaces if space.groups]):
         raise InputError(spaces[0].why_empty())
-    plans, front, too_large, simulated, unexplored_s = [], [], 0, 0, inf
+    rank_by, full_front, figure = options.rank_by, options.full_front, RANKED_FIGURES[options.rank_by]
+    plans, contenders, front, left_out, too_large, simulated, unexplored_s = [], [], [], [], 0, 0, inf
     for done, space in enumerate(legal):
-
-        def report(share: float, done: int = done) -> None:
-            if progress:
-                progress(int((done + min(share, 1)) * PROGRESS_STEPS), len(legal) * PROGRESS_STEPS)
-
-        explorer = Explorer(space, headroom)
-        explorer.explore(top, full_front, max_simulations, report)
-        plans += [explorer.listed(each.plan) for each in explorer.ranked]
+        explorer = _explored(space, options, done, len(legal))
+        contenders += (own := _contenders(explorer, options))
+        plans += own[: options.top]
         if full_front:
-            front += [explorer.listed(each.plan) for each in _front(explorer.fitting, lambda each: each[:2])]
+            front += [explorer.listed(each.plan) for each in _front(explorer.fitting, lambda each: each[:2])] + own
         too_large, simulated = too_large + explorer.too_large, simulated + len(explorer.fitting)
         unexplored_s = min(unexplored_s, explorer.unexplored_s)
-        report(1)
+        left_out += [explorer.left_out()] if explorer.unexplored_s < inf else []
 
-    def merit(plan: RankedPlan) -> tuple[float, ...]:
-        return _merits(plan)[:: 1 if rank_by == "time" else -1]
-
-    plans.sort(key=merit)
+    plans = _in_order(plans, rank_by)
     plans[1:] = [
-        replace(each, too_close_to_call=_too_close(each.result, plans[0].result, rank_by)) for each in plans[1:]
+        replace(each, too_close_to_call=too_close(each.result, plans[0].result, rank_by)) for each in plans[1:]
     ]
+    least = min(contenders, key=lambda plan: getattr(plan.result, figure), default=None)
+    is_passed_over = least and getattr(least.result, figure) < getattr(plans[0].result, figure)
+    priced_s = max(min((seconds for _, seconds in left_out), default=inf), unexplored_s)
     considered = sum(space.count for space in legal)
+    too_large = min(too_large, considered - len(plans))  # another layout can make one of them fit
     rest = TOO_SLOW if unexplored_s == inf else f"{TOO_SLOW}, or were not reached"
     return Search(
         plans=plans,
@@ -144,9 +204,13 @@ def _ranking(
         plans_simulated=simulated,
         rejected={TOO_LARGE: too_large, rest: considered - too_large - len(plans)},
         illegal=dict(illegal.most_common()),
-        headroom=headroom,
+        headroom=options.headroom,
         unexplored_s=None if unexplored_s == inf else unexplored_s,
         held_degrees=max((space.held for space in legal), key=len),
+        rank_by=rank_by,
+        unpriced_shapes=sum(shapes for shapes, _ in left_out),
+        unexplored_priced_s=None if priced_s == inf else priced_s,
+        preferred_to=least if is_passed_over else None,
     )
 
 
@@ -158,8 +222,8 @@ def best_plan(scenario: Scenario, also: Iterable[str] = ()) -> RankedPlan:
 def _check(top: int, rank_by: str, headroom: float, max_simulations: int) -> None:
     if not 1 <= top <= MAX_TOP:
         raise InputError(f"top = {top}. Give a number from 1 to {MAX_TOP}.")
-    if rank_by not in ("time", "cost"):
-        raise InputError(f"plans cannot be ranked by {rank_by!r}. Choose time or cost.")
+    if rank_by not in RANKED_FIGURES:
+        raise InputError(f"plans cannot be ranked by {rank_by!r}. Choose time, cost or calendar_days.")
     if not 0 <= headroom < 1:
         raise InputError(f"headroom = {headroom}. Give a share of memory from 0 to below 1, such as {HEADROOM}.")
     if not 1 <= max_simulations <= 100 * MAX_SIMULATIONS:
@@ -184,9 +248,3 @@ def _front(items: list[Any], merits: Callable[[Any], tuple[float, ...]]) -> list
         if not any(all(a <= b for a, b in zip(merits(each), merits(item), strict=True)) for each in front):
             front.append(item)
     return front
-
-
-def _too_close(result: Result, best: Result, rank_by: str) -> bool:
-    width = max(log(each.step_time_interval_s[1] / each.step_time_s) for each in (result, best))
-    ours, theirs = (each.step_time_s if rank_by == "time" else each.cost_usd for each in (result, best))
-    return bool(ours <= theirs * exp(UNSHARED_ERROR * width))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moesim.base import units
 from moesim.base.documents import to_comments
@@ -14,19 +14,31 @@ from moesim.base.files import is_stream, write_text
 from moesim.hardware.topology import topology_presets
 from moesim.model.load import model_presets
 from moesim.results.result import Result
+from moesim.results.simulate import summarise
 from moesim.routing.placement import NAMED_PLACEMENTS
 from moesim.routing.spec import POLICIES
 from moesim.scenario.scenario import Scenario
-from moesim.search.wording import describe_changes, describe_plan
+from moesim.search.wording import describe_changes, describe_plan, describe_switches
 from moesim.software.frameworks import FRAMEWORKS
+from moesim.train.step import Step
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FIGURES = (
     *("step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "peak_reserved_gib", "fits", "gpu_hours"),
-    *("days", "cost_usd", "host_memory_gib", "trainable_parameters"),
+    *("days", "cost_usd", "goodput", "calendar_days", "host_memory_gib", "trainable_parameters"),
 )
+
+
+class Switch(NamedTuple):
+    """A software switch that a search turned on."""
+
+    name: str
+    change: dict[str, Any]
+    """To the plan's fields."""
+    speedup: float
+    """Over the plan with only the switches before it."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class RankedPlan:
     """Why the framework cannot run it, which only `any_framework` lets through."""
     changes: dict[str, Any] = field(default_factory=dict)
     """The plan's fields that had to change from the scenario as written, for it to fit."""
+    switches: tuple[Switch, ...] = ()
+    """Of the first plan of a cluster: the software switches that the search turned on. They are in `plan`."""
 
     @property
     def plan(self) -> dict[str, Any]:
@@ -71,6 +85,7 @@ class RankedPlan:
             "too_close_to_call": self.too_close_to_call,
             "objections": list(self.objections),
             "changes": self.changes,
+            "switches": [each._asdict() for each in self.switches],
             "plan": self.plan,
         }
 
@@ -83,8 +98,15 @@ class RankedPlan:
             text = json.dumps({"version": 1, **moved.document}, indent=2) + "\n"
         else:
             notes = [f"To fit, it needs {describe_changes(self.changes)}."] if self.changes else []
+            notes += [describe_switches(self.switches)] if self.switches else []
             text = to_comments([*notes, *(f"Caveat: {caveat}" for caveat in self.result.caveats)]) + moved.to_yaml()
         write_text(target, text, self.scenario.input_files())
+
+
+def ranked_plan(step: Step, switches: tuple[Switch, ...] = ()) -> RankedPlan:
+    result = summarise(step)
+    objections = tuple(result.scenario.unsupported(step.job.plan))
+    return RankedPlan(result, result.scenario, objections=objections, switches=switches)
 
 
 def _moved(scenario: Scenario, folder: Path) -> dict[str, Any]:
@@ -131,6 +153,13 @@ class Search:
     """None if the search is complete. Otherwise it met its limit, and no plan left out is faster than this."""
     held_degrees: list[str]
     """Left at 1, since the framework uses them only when asked. `reopen` searches them."""
+    rank_by: str = "time"
+    unpriced_shapes: int = 0
+    """If it met its limit on effort: the combinations of tp, cp, ep, etp and micro_batch that it did not price."""
+    unexplored_priced_s: float | None = None
+    """And then, as `unexplored_s`, of the plans of the other combinations."""
+    preferred_to: RankedPlan | None = None
+    """A plan that seems better than the first, but is too close to call and less calibrated."""
     closest: RankedPlan | None = None
     """If nothing fits as written: the plan that needs the least memory."""
     with_more_gpus: RankedPlan | None = None
@@ -161,6 +190,34 @@ class Search:
             batch = f" and {describe_changes(larger.changes)}" if larger.changes else ""
             return f"{words} {larger.scenario.gpus:,} GPUs would do, with {larger.summary}{batch}."
         return f"{words} Use more or larger GPUs, a shorter sequence, or leave more of the plan open."
+
+    def how_far_from_best(self) -> str:
+        """What a search that met its limit has proved; empty if it is complete."""
+        if self.unexplored_s is None or not self.plans:
+            return ""
+        fastest_s = min(each.step_time_s for each in self.plans)
+
+        def gap(least_s: float) -> str:
+            share = 1 - least_s / fastest_s
+            return f"take at least {units.seconds(least_s)}, {share:.0%} less" if share > 0 else "are slower"
+
+        words = "The search met its limit."
+        if self.unpriced_shapes and self.unexplored_priced_s:
+            return (
+                f"{words} Against the fastest listed, the plans that it priced and left out "
+                f"{gap(self.unexplored_priced_s)}. It did not price {self.unpriced_shapes:,} unpromising combinations "
+                f"of tp, cp, ep, etp and micro_batch, and knows only that their plans {gap(self.unexplored_s)}."
+            )
+        return f"{words} Against the fastest listed, the plans that it left out {gap(self.unexplored_s)}."
+
+    def why_first(self) -> str:
+        """Empty unless plan 1 is first for being better calibrated."""
+        if not (other := self.preferred_to):
+            return ""
+        return (
+            f"Plan 1 comes first because measured runs cover more of it. Another is too close to call, at "
+            f"{units.seconds(other.step_time_s)} a step: {other.summary}."
+        )
 
     def _shortfall(self, plan: RankedPlan) -> str:
         step = plan.result.step
@@ -215,6 +272,7 @@ def _table(plans: list[RankedPlan]) -> "pd.DataFrame":
     for row, each in zip(rows, plans, strict=True):
         row["step_time_low_s"], row["step_time_high_s"] = row.pop("step_time_interval_s")
         del row["plan"]
+        row["switches"] = ", ".join(switch.name for switch in each.switches)
         row["changes"] = describe_changes(each.changes)
         row |= {f"plan.{name}": value for name, value in each.result.plan.items()}
     return pd.DataFrame(rows)

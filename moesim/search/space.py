@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.base.errors import InputError, divisors
-from moesim.model.layout import AUTO, COUNT_ENDS, EVEN, is_layout_string, parse_layout, splits_evenly
+from moesim.model.layout import AUTO, COUNT_ENDS, EVEN, format_layout, is_layout_string, parse_layout, splits_evenly
 from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
 from moesim.scenario.scenario import Scenario
 from moesim.search.wording import describe_held
@@ -23,7 +23,10 @@ from moesim.software.frameworks import FRAMEWORKS, release_of
 from moesim.train.plan.defaults import complete_plan
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import MAX_EXPERT_RANKS, IllegalPlan, modules_lacking
+from moesim.train.plan.libraries import dispatcher_limits
+from moesim.train.plan.support import can_overlap_tp
 from moesim.train.schedules import SCHEDULES
+from moesim.train.stages import light_ends_layout
 
 MAX_TP = 8
 MAX_PP = 64
@@ -32,6 +35,7 @@ MIN_EXPERT_WIDTH = 1024
 MAX_RANK_TOKENS = 16_384
 USUAL_VP = (2, 3, 4, 6, 8, 12)
 MAX_VP = 24
+MAX_LIGHT_ENDS_VP = 8
 MAX_GROUPS = 200_000
 REASONS_SHOWN = 3
 CHEAP_MODULES = ("layernorm", "mhc", "mla_up_proj", "moe_act")
@@ -214,6 +218,7 @@ class Space:
                 vps = [max(len(parse_layout(layout)) // pp, 2)]
             else:
                 evenly = {n for n in range(2, MAX_VP + 1) if not units % (pp * n) or not self.model.layers % (pp * n)}
+                evenly |= {n for n in range(2, MAX_LIGHT_ENDS_VP + 1) if light_ends_layout(self.model, pp * n)}
                 vps = sorted(n for n in {*USUAL_VP, *evenly} if n == 2 or pp * n <= units)
             for vp in self._values("vp", vps):
                 stages = SCHEDULES[schedule].stages(pp, vp)
@@ -221,14 +226,23 @@ class Space:
                     AUTO,
                     *(each for each in (EVEN, COUNT_ENDS) if stages > 1 and splits_evenly(self.model, stages, each)),
                 ]
+                if light_ends := light_ends_layout(self.model, stages):
+                    layouts.append(format_layout(light_ends))
                 found += [Staging(schedule, vp, each) for each in self._values("layout", layouts)]
         return tuple(found)
 
     def _degrees(self, shape: Shape, sharding: Fields, pp: int) -> Fields:
-        hides_tp = shape.tp > 1 and self.scenario.plan.sequence_parallel
         if sharding.get("zero") == 2 and self._is_fsdp2:  # its stage 2 is FSDP that keeps the weights gathered
             sharding = sharding | {"fsdp": max(self.gpus // (shape.tp * pp), 1)}
-        return shape._asdict() | sharding | {"pp": pp, "tp_overlap": self.chosen.get("tp_overlap", hides_tp)}
+        return shape._asdict() | sharding | {"pp": pp, "tp_overlap": self._hides_tp(shape)}
+
+    def _hides_tp(self, shape: Shape) -> bool:
+        if (key := ("tp_overlap", shape.tp, shape.cp)) not in self._verdicts:
+            draft = self.scenario.plan.model_copy(update=shape._replace(micro_batch=1)._asdict())
+            self._verdicts[key] = self.chosen.get(
+                "tp_overlap", can_overlap_tp(draft, self.model, self.scenario.topology)
+            )
+        return self._verdicts[key]
 
     def _options(self, overlap: int, dispatcher: int, recompute: int) -> Fields:
         overlaps = dict(zip(("a2a_overlap", "shared_expert_overlap"), self.overlaps[overlap], strict=True))
@@ -285,9 +299,14 @@ class Space:
         for each, times in uses.items():
             self.rejected.update({reason: count * times for reason, count in masks[each][1].items()})
 
-    def _expert_spread(self, shape: Shape) -> tuple[bool, ...]:
-        """All that the rules for options ask of the experts' degrees."""
-        return shape.ep > 1, shape.etp > 1, shape.ep * shape.etp > self.scenario.topology.gpus_per_domain
+    def _expert_spread(self, shape: Shape) -> tuple[object, ...]:
+        """All that the rules for options ask of a shape."""
+        if (key := ("spread", shape)) not in self._verdicts:
+            plan, topology = self.scenario.plan, self.scenario.topology
+            drafts = (plan.model_copy(update=shape._asdict() | {"dispatcher": name}) for name in self.dispatchers)
+            limits = [next(dispatcher_limits(draft, topology, self.gpus), "") for draft in drafts]
+            self._verdicts[key] = shape.ep > 1, shape.etp > 1, shape.ep * shape.etp > topology.gpus_per_domain, *limits
+        return self._verdicts[key]
 
     def _degree_broken_rule(self, shape: Shape, sharding: Fields, pp: int, number: int) -> str:
         """Asked of a plan whose batch, schedule and options cannot be at fault."""
@@ -311,8 +330,10 @@ class Space:
         legal, broken = np.zeros((len(stagings), *distinct.shape), bool), Counter[str]()
         for at, staging in enumerate(stagings):
             fields = degrees | staging._asdict()
-            batch_key = ("batch", pp, shape.tp * shape.cp, shape.micro_batch, staging)
-            if rule := self._broken_rule(batch_key, fields | _PLAIN_OPTIONS, _OPTION_FIELDS):
+            plain, usual_layout = fields | _PLAIN_OPTIONS, {"layout": self.chosen.get("layout", AUTO)}
+            batch_key = ("batch", pp, shape.tp * shape.cp / shape.micro_batch, shape.micro_batch > 1, staging[:2])
+            rule = self._broken_rule(batch_key, plain | usual_layout, _OPTION_FIELDS)
+            if rule := rule or self._broken_rule(("layout", pp, staging), plain, _OPTION_FIELDS):
                 broken[rule] += int(distinct.sum())
                 continue
             key = ("options", pp > 1, staging.schedule, *self._expert_spread(shape))

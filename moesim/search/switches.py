@@ -19,7 +19,7 @@ _KERNELS = ("attention_kernel", "expert_kernel", "loss_kernel")
 _NEVER_BETTER = {"attention_kernel": "eager"}  # it is what runs where no other kernel does
 
 
-def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
+def switch_changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
     values: list[tuple[str, Any]] = [(name, True) for name in _FLAGS]
     values += [(name, kernel) for name in _KERNELS for kernel in get_args(Plan.model_fields[name].annotation)]
     for name, value in values:
@@ -48,7 +48,7 @@ def switched_plan(job: Job, **change: Any) -> Plan | None:
 
 
 def switched_jobs(job: Job) -> Iterator[tuple[str, Job]]:
-    for name, change in _changes(job.plan):
+    for name, change in switch_changes(job.plan):
         if plan := switched_plan(job, **change):
             yield name, Job(job.setup, plan, job.shared)
 

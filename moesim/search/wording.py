@@ -6,8 +6,10 @@ from string import ascii_lowercase
 from typing import TYPE_CHECKING, Any
 
 from moesim.base import units
+from moesim.model.layout import is_layout_string
 
 if TYPE_CHECKING:
+    from moesim.search.ranking import Switch
     from moesim.search.skew_limit import SkewLimit
 
 SWITCH_LEGEND = "A software switch is a field of the plan. To fuse an operator, take it out of plan.unfused."
@@ -28,6 +30,7 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         schedule: plan["pp"] > 1 or schedule != "1f1b",
         "even layers": plan["layout"] == "even" and (plan["pp"] > 1 or plan["vp"] > 1),
         "even stages": plan["layout"] == "count-embedding-and-loss",
+        "own layout": is_layout_string(plan["layout"]),
         plan["dispatcher"]: plan["ep"] > 1,
         "a2a overlap": plan["a2a_overlap"],
         "shared overlap": plan["shared_expert_overlap"],
@@ -68,6 +71,11 @@ def _joined(words: Sequence[str]) -> str:
 
 def describe_changes(changes: Mapping[str, Any]) -> str:
     return _joined([f"{name}={units.setting(value)}" for name, value in changes.items()])
+
+
+def describe_switches(switches: Iterable["Switch"]) -> str:
+    gains = [f"{each.name} ({each.speedup - 1:+.1%})" for each in switches]
+    return f"Software changes to make, with the speed that each adds: {_joined(gains)}."
 
 
 def describe_held(degrees: Sequence[str], how: str = "") -> str:

@@ -28,6 +28,20 @@ def _block_work(block: Block, model: Model, tokens: int, dispatches: bool) -> fl
     return sum(kernel.nominal_flops(rows) for kernel in kernels) + sent_bytes * FLOPS_PER_DISPATCHED_BYTE
 
 
+def light_ends_layout(model: Model, stages: int) -> Layout | None:
+    """Equally many layers in each stage, but for the first, and for the MTP layers and the loss, which stand alone.
+
+    That is `Et*3|(tt|)*29m|L` for DeepSeek-V3. None if the first stage cannot make up the difference.
+    """
+    mtp = "m" * model.mtp_layers
+    for last in ((mtp, "L"), (mtp + "L",)) if mtp else (("L",),):
+        middle = stages - len(last) - 1
+        each = round(model.layers / (middle + 1)) if middle > 0 else 0
+        if each and 0 <= (first := model.layers - each * middle) <= each + 1:
+            return ("E" + "t" * first, *["t" * each] * middle, *last)
+    return None
+
+
 def balanced_layout(model: Model, plan: Plan) -> Layout:
     shard = Shard(whole_sequences(1, plan.seq_len), precision=plan.precision)
     return _balance(model, shard, plan.ep > 1, plan.pipeline_schedule.ranks_of_stages(plan.pp, plan.vp))

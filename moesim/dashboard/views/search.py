@@ -13,7 +13,7 @@ from moesim.results.result import Result
 from moesim.search.plans import HEADROOM, reopened, search_plans
 from moesim.search.ranking import RankedPlan, Search
 from moesim.search.space import SEARCHED, held_degrees
-from moesim.search.wording import describe_held, footnotes
+from moesim.search.wording import describe_held, describe_switches, footnotes
 
 _WIDTHS = (0.35, 4.6, 1.1, 0.9, 1.1, 1.1, 1.7)
 
@@ -52,9 +52,12 @@ def _search(visit: Visit, result: Result) -> None:
         about = "Also try schedules and dispatchers that the plan's framework lacks."
         any_framework = st.toggle("Any framework", help=about)
         whole_front = st.toggle("Whole front", help="Also find slower plans that need less memory. It takes longer.")
+        exhaustive = st.toggle("Exhaustive", help="Go on until no plan left out can be faster. It takes longer.")
+        keep_switches = st.toggle("Keep switches", help="Leave the kernels and fusions as in the open plan.")
         asked = st.button("Search", type="primary", icon=":material/search:")
     if asked:
         with running(visit, "Searching plans") as progress:
+            so_far = st.empty()
             start = result.scenario.with_plan(
                 result.scenario.plan.replace(**{name: result.plan[name] for name in held})
             )
@@ -69,8 +72,12 @@ def _search(visit: Visit, result: Result) -> None:
                 any_framework=any_framework,
                 full_front=whole_front,
                 headroom=headroom,
+                exhaustive=exhaustive,
+                keep_switches=keep_switches,
                 progress=progress,
+                best_so_far=so_far.text,
             )
+            so_far.empty()
             visit.kept["search"] = (start, found)
     if "search" not in visit.kept:
         st.caption("Search ranks every legal way to run this model and batch on this cluster.")
@@ -90,14 +97,15 @@ def _search(visit: Visit, result: Result) -> None:
         st.caption(plain(describe_held(found.held_degrees, "use Also search")))
     if not found.plans:
         return
-    unfinished = " The search met its limit, so a faster plan may exist." if found.unexplored_s is not None else ""
     st.caption(
         plain(
             f"{start.model.name} on {start.gpus:,} x {start.topology.name}: {found.plans_considered:,} legal plans, "
             f"{found.plans_simulated:,} simulated, with {found.headroom:.0%} headroom. "
-            f"Click a point to open it. ≈ is too close to the first to call.{unfinished}"
+            f"Click a point to open it. ≈ is too close to the first to call. {found.how_far_from_best()}"
         )
     )
+    for words in filter(None, (found.best.switches and describe_switches(found.best.switches), found.why_first())):
+        st.markdown(plain(words))
 
     def clicked() -> None:
         for point in st.session_state["pareto"].selection.points:
