@@ -7,7 +7,7 @@ import numpy as np
 from moesim.train.job import Job
 from moesim.train.step import Step
 
-DEFAULT_EFFORT = 1700
+DEFAULT_EFFORT = 2500
 
 
 class Effort:
@@ -15,10 +15,15 @@ class Effort:
 
     def __init__(self, limit: float = inf) -> None:
         self.limit, self.spent = limit, 0.0
+        self.promised = 0.0
+        """To the plans that will be listed, which are simulated again."""
         self._batches: set[object] = set()
 
     def is_past(self, share: float = 1) -> bool:
-        return self.spent >= share * self.limit
+        return self.spent + self.promised >= share * self.limit
+
+    def count_legality(self, questions: int) -> None:
+        self.spent += 0.1 * questions
 
     def count_group(self, pp: int) -> None:
         self.spent += 0.6 + 0.04 * pp
@@ -41,12 +46,14 @@ class Effort:
     def count_sketch(self, waves: int) -> None:
         self.spent += 1 + 0.02 * waves
 
-    def count_simulation(self, step: Step) -> None:
+    def count_simulation(self, step: Step) -> float:
         job, kinds = step.job, step.program.kinds
         distinct = {step.chunks.content(kind): kind.stages for kind in kinds}
         layers = sum(len(job.layout[stage]) for stages in distinct.values() for stage in stages if stage is not None)
         timing = layers * (0.01 + 5e-5 * np.size(job.expert_rows.rows))
-        self.spent += len(job.pipelines) * (3 + 0.004 * _events(job) + 0.11 * len(kinds) + timing)
+        effort = len(job.pipelines) * (3 + 0.004 * _events(job) + 0.11 * len(kinds) + timing)
+        self.spent += effort
+        return effort
 
 
 def _events(job: Job) -> int:

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moesim.base.errors import InputError
-from moesim.base.units import GIB
 from moesim.model.layout import format_layout
 from moesim.search.bounds import Bounds
 from moesim.search.chunk_bounds import chunk_bound_s
 from moesim.search.effort import Effort
-from moesim.search.layouts import Sketch, better_layouts
+from moesim.search.layouts import Sketch, better_layouts, needed_gib
 from moesim.search.ranking import RankedPlan, ranked_plan
 from moesim.search.resource_totals import Floats
 from moesim.search.scout import Scout
@@ -28,8 +27,11 @@ from moesim.train.step import Step, prepare
 
 LOOKS_PER_SIMULATION = 20
 SCOUT_SHARE = 0.95  # of the effort
-LAYOUT_SHARE = 0.2  # more, after the rest
+SIMULATIONS_TO_LIST = 2  # with the switches, and with balanced routing
+PLANS_PROMISED = 10  # a longer list takes longer, and gets no worse a winner
+LAYOUT_SHARE = 0.12  # more, after the rest
 PLANS_LAID_OUT = 6
+TIGHT_PLANS_TRIED = 2
 FEW_CHUNKS = 1024  # in an MoE's step; up to here, exact memory is quicker to find than a closer bound on time
 
 Index = tuple[int, ...]
@@ -59,20 +61,26 @@ class Explorer:
 
     def __init__(self, space: Space, headroom: float, effort: float = inf) -> None:
         self.effort = Effort(effort)
+        self.effort.count_legality(space.questions)
         self.space, self.bounds = space, Bounds(space, self.effort)
-        self.cap_gib = Step(self.bounds.sample).memory_limit_gib * (1 - headroom)
+        self.limit_gib = Step(self.bounds.sample).memory_limit_gib
+        self.cap_gib = self.limit_gib * (1 - headroom)
         self.runs: dict[Plan, Run] = {}
         """Of the ranked plans, so that they are not simulated twice."""
         self.ranked: list[Simulated] = []
         self.fitting: list[Simulated] = []
         self.too_large = 0
+        self.near_limit: Step | None = None
+        """A plan that was faster than the best, and fits only without the headroom."""
         self.unexplored_s = inf
         """The least time of the plans that the limit on simulations or on effort left out."""
         self._near_misses: list[tuple[Group, Index]] = []
-        self.wanted_gib: dict[tuple[Group, Index], float] = {}
-        """What a plan would reserve on a larger GPU."""
+        self.needed_gib: dict[tuple[Group, Index], list[float]] = {}
+        """To stay under the cap, and under the limit. Unlike reserved memory, these go on rising past it."""
         self._seconds: dict[tuple[Group, Index], float] = {}
         self._scouted: dict[Group, tuple[Floats, Floats]] = {}
+        self._tight: list[tuple[Group, Index]] = []
+        self._listing: dict[Plan, float] = {}
         self._family_s: dict[object, float] = {}
         self._heap: list[tuple[float, int, Candidate | None, Iterator[Any]]] = []
         self._own_s: dict[tuple[Group, Index], float] = {}
@@ -96,7 +104,7 @@ class Explorer:
         if (group, at) not in self._gib:
             self.effort.count_memory(job)
             self._gib[group, at] = step.peak_reserved_gib
-            self.wanted_gib[group, at] = max(rank.gib + rank.unallocated.wanted / GIB for rank in step.memory)
+            self.needed_gib[group, at] = [needed_gib(step, cap).max() for cap in (self.cap_gib, self.limit_gib)]
             if not step.fits_host:
                 self._over_host.add((group, at))
             self.too_large += not self.fits(group, at)
@@ -186,12 +194,13 @@ class Explorer:
         return self._seconds[group, at]
 
     def _record(self, step: Step, group: Group, at: Index, top: int, may_rank: bool = True) -> None:
-        self.effort.count_simulation(step)
+        self._listing[step.job.plan] = SIMULATIONS_TO_LIST * self.effort.count_simulation(step)
         found = Simulated(step.seconds, step.peak_reserved_gib, step.job.plan, (group, at[:3]), group, at)
         self.fitting.append(found)
         if may_rank and found.seconds < self._family_s.get(found.family, inf):
             self._family_s[found.family] = found.seconds
             self._rank(found)
+            self.effort.promised = sum(self._listing[each.plan] for each in self.ranked[:PLANS_PROMISED])
             self.runs[found.plan] = step.run
             self.runs = {each.plan: self.runs[each.plan] for each in self.ranked[:top] if each.plan in self.runs}
 
@@ -203,12 +212,14 @@ class Explorer:
         self.effort.limit = inf if exhaustive else self.effort.limit
         self.explore(top, full_front, budget, report)
         self._lay_out_best(top, budget, report)
+        if self.ranked and self.cap_gib < self.limit_gib:
+            self._look_past_headroom()
 
     def _scout(self, top: int, budget: int, report: Callable[[float], None]) -> None:
         scout = Scout(self)
         for _ in scout.run(top, budget, SCOUT_SHARE):
             report(self.effort.spent / self.effort.limit)
-        self._scouted, self._near_misses = scout.priced, scout.near_misses
+        self._scouted, self._near_misses, self._tight = scout.priced, scout.near_misses, scout.tight
 
     def left_out(self) -> tuple[int, float]:
         """The shapes that were not priced, and the least time of the other shapes' plans that were not simulated."""
@@ -237,15 +248,33 @@ class Explorer:
                 report(1)
 
     def _lay_out(self, group: Group, at: Index, top: int) -> None:
+        if (start := self._start(group, at)) and (step := self._laid_out(start, group, at, self.cap_gib)):
+            self._record(step, group, at, top)
+
+    def _look_past_headroom(self) -> None:
+        """So that the report can say what the headroom costs."""
+        starts = {(group, group.stagings[at[0]][:2]): (group, at) for group, at in reversed(self._tight)}
+        for group, at in sorted(starts.values(), key=self._tight.index)[:TIGHT_PLANS_TRIED]:
+            if not (step := self._start(group, at)):
+                continue
+            if group.pp > 1 and "layout" not in self.space.chosen:
+                step = self._laid_out(step, group, at, self.limit_gib) or step
+            to_beat_s = self.near_limit.seconds if self.near_limit else self.last_listed_s(1)
+            if step.fits and step.peak_reserved_gib > self.cap_gib and step.seconds < to_beat_s:
+                self.near_limit = step
+
+    def _start(self, group: Group, at: Index) -> Step | None:
         if not (job := self._job(group, at)):
-            return
+            return None
         self.effort.count_memory(job)
-        start = Step(job)
-        for layout in better_layouts(Sketch(start, self.bounds.block_rates(group, at), self.cap_gib), self.effort):
+        return Step(job)
+
+    def _laid_out(self, start: Step, group: Group, at: Index, cap_gib: float) -> Step | None:
+        for layout in better_layouts(Sketch(start, self.bounds.block_rates(group, at), cap_gib), self.effort):
             job = self._job(group, at, layout=format_layout(layout))
-            if job and (step := Step(job)).peak_reserved_gib <= self.cap_gib and step.fits_host:
-                self._record(step, group, at, top)
-                return
+            if job and (step := Step(job)).peak_reserved_gib <= cap_gib and step.fits_host:
+                return step
+        return None
 
     def explore(self, top: int, full_front: bool, budget: int, report: Callable[[float], None]) -> None:
         """Fills `ranked`. With `full_front`, `fitting` then holds every plan that none beats in time and memory."""

@@ -30,6 +30,12 @@ Cuts = NDArray[np.int64]
 """[layout, stage + 1]: the blocks before each stage, and in all."""
 
 
+def needed_gib(step: Step, cap_gib: float) -> Floats:
+    """By each rank, to stay under the cap. At the limit an allocator gives up its cache, so that needs less."""
+    slack = "wanted" if cap_gib < step.memory_limit_gib else "least"
+    return np.array([rank.gib + getattr(rank.unallocated, slack) / GIB for rank in step.memory])
+
+
 @lru_cache(maxsize=16)
 def _waves(program: Program) -> list[tuple[Cuts, Cuts, Cuts]]:
     """Steps that wait only for those of earlier waves: their numbers, their kinds, and the three that each awaits."""
@@ -60,10 +66,7 @@ class Sketch:
         self._runs = [compile_program(plan.schedule, plan.pp, plan.vp, count, plan.a2a_overlap) for count in counts]
         self._periods = (job.micro_batches - short) / period
         self._outline = outline(plan.schedule, plan.pp, plan.vp, short, plan.a2a_overlap)
-        # At the limit an allocator gives up its cache, which only a search without headroom counts on.
-        slack = "wanted" if cap_gib < step.memory_limit_gib else "least"
-        reserved_gib = np.array([rank.gib + getattr(rank.unallocated, slack) / GIB for rank in step.memory])
-        self._rest_gib = reserved_gib - self._held_gib(self._stage_blocks(self.cuts[None]))[0]
+        self._rest_gib = needed_gib(step, cap_gib) - self._held_gib(self._stage_blocks(self.cuts[None]))[0]
         self.waves = sum(len(_waves(run)) for run in self._runs)
 
     def _stage_blocks(self, cuts: Cuts) -> Floats:

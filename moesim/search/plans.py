@@ -172,10 +172,14 @@ def _ranking(options: _Options, spaces: list[Space]) -> Search:
         raise InputError(spaces[0].why_empty())
     rank_by, full_front, figure = options.rank_by, options.full_front, RANKED_FIGURES[options.rank_by]
     plans, contenders, front, left_out, too_large, simulated, unexplored_s = [], [], [], [], 0, 0, inf
+    tight: list[RankedPlan] = []
     for done, space in enumerate(legal):
         explorer = _explored(space, options, done, len(legal))
         contenders += (own := _contenders(explorer, options))
         plans += own[: options.top]
+        if own and (step := explorer.near_limit):
+            step = with_switches(explorer.written_out(step.job.plan), own[0].switches, step.memory_limit_gib)
+            tight += [ranked_plan(step)] if step.peak_reserved_gib > explorer.cap_gib else []
         if full_front:
             front += [explorer.listed(each.plan) for each in _front(explorer.fitting, lambda each: each[:2])] + own
         too_large, simulated = too_large + explorer.too_large, simulated + len(explorer.fitting)
@@ -208,6 +212,7 @@ def _ranking(options: _Options, spaces: list[Space]) -> Search:
         unexplored_s=None if unexplored_s == inf else unexplored_s,
         held_degrees=max((space.held for space in legal), key=len),
         rank_by=rank_by,
+        without_headroom=next((each for each in tight if each is _in_order([*contenders, *tight], rank_by)[0]), None),
         unpriced_shapes=sum(shapes for shapes, _ in left_out),
         unexplored_priced_s=None if priced_s == inf else priced_s,
         preferred_to=least if is_passed_over else None,

@@ -160,6 +160,8 @@ class Search:
     """And then, as `unexplored_s`, of the plans of the other combinations."""
     preferred_to: RankedPlan | None = None
     """A plan that seems better than the first, but is too close to call and less calibrated."""
+    without_headroom: RankedPlan | None = None
+    """A better plan that the search met, and that fits only without the headroom."""
     closest: RankedPlan | None = None
     """If nothing fits as written: the plan that needs the least memory."""
     with_more_gpus: RankedPlan | None = None
@@ -229,8 +231,11 @@ class Search:
         )
 
     def alternatives(self) -> list[tuple[str, RankedPlan | None]]:
-        """What there is to say of other settings and of LoRA, each with the plan that it offers and does not rank."""
+        """Words on the headroom, other settings and LoRA, each with the plan that it offers and does not rank."""
         found: list[tuple[str, RankedPlan | None]] = []
+        if plan := self.without_headroom:
+            words = f"A faster plan fits only without the {self.headroom:.0%} headroom, so it is not ranked."
+            found.append((f"{words} {plan.describe()}, as {plan.result.layout}.", plan))
         if plan := self.with_other_settings:
             gain = "would fit with less offload" if self.plans else "would fit"
             words = f"Changing what the scenario sets {gain}: {describe_changes(plan.changes)}."

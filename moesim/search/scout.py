@@ -13,7 +13,7 @@ from moesim.search.space import Group, Shape
 if TYPE_CHECKING:
     from moesim.search.explore import Explorer, Index
 
-PRICING_SHARE = 0.4  # of the effort
+PRICING_SHARE = 0.42  # of the effort
 MOST_SHAPES = 80
 USUAL_TOKENS = 4096  # on a rank, in one micro-batch
 UNSEEN_MEMORY = 1.08  # reserved memory over its bound, before any is known
@@ -23,6 +23,7 @@ MOST_LOOKS = 400
 NOISE = 0.5  # of one observation, where each trait that two plans share counts 1
 MEMORY_MARGIN = 1.02
 NEAR_MISS = 1.1  # of the memory limit; another layout may save as much
+NEAR_TIGHT = 1.05  # the same, for a plan whose allocator has given up its cache already
 TIME_MARGIN = 1.01
 # Steps in (tp, cp, ep, etp, micro_batch). The last two keep the tokens on a rank.
 _STEPS = [*np.eye(5, dtype=int).tolist(), [1, 0, 0, 0, 1], [0, 1, 0, 0, 1]]
@@ -57,6 +58,8 @@ class Scout:
         self.priced: dict[Group, tuple[Floats, Floats]] = {}
         self.near_misses: list[tuple[Group, Index]] = []
         """Plans that would be expected to win if they needed a little less memory, the most promising first."""
+        self.tight: list[tuple[Group, Index]] = []
+        """The same, if they could use the headroom."""
 
     def _promise_s(self, shape: Shape) -> float:
         """The least bound of the shape's plans, which is raised for those that would hardly fit."""
@@ -127,7 +130,7 @@ class Scout:
             return
         explorer, (groups, places, bound_s, bound_gib) = self.explorer, self._pool()
         traits = _traits(groups, places)
-        memory, chunks, stalls = Slack(traits), Slack(traits), Slack(traits)
+        memory, squeezed, chunks, stalls = (Slack(traits) for _ in range(4))
         is_open, looked_s = bound_gib <= explorer.cap_gib, np.zeros(len(bound_s))
 
         def place(plan: int) -> tuple[Group, "Index"]:
@@ -151,16 +154,23 @@ class Scout:
             elif explorer.reserved_gib(group, at) == inf:
                 is_open[plan] = False
             else:
-                memory.observe(plan, explorer.wanted_gib[group, at] / bound_gib[plan])
+                for slack, gib in zip((memory, squeezed), explorer.needed_gib[group, at], strict=True):
+                    slack.observe(plan, gib / bound_gib[plan])
                 least_gib = self.priced[group][1][at[:3]]
                 is_open[plan] = explorer.fits(group, at) and not explorer.recomputes_needlessly(group, at, least_gib)
                 if is_open[plan]:
                     looked_s[plan] = max(explorer.closer_bound_s(group, at, False), bound_s[plan])
                     chunks.observe(plan, looked_s[plan] / bound_s[plan])
             yield
-        is_near = (fullness > 1) & (fullness <= NEAR_MISS) & (expected_s < explorer.last_listed_s(1))
-        near = np.flatnonzero(is_near)
-        self.near_misses = list(map(place, near[np.argsort((expected_s * fullness)[near])][:MOST_LOOKS].tolist()))
+
+        def promising(fullness: Floats, is_near: np.ndarray) -> list[tuple[Group, "Index"]]:
+            near = np.flatnonzero(is_near & (expected_s < explorer.last_listed_s(1)))
+            order = np.argsort((expected_s * np.maximum(fullness, 1))[near], kind="stable")
+            return list(map(place, near[order][:MOST_LOOKS].tolist()))
+
+        self.near_misses = promising(fullness, (fullness > 1) & (fullness <= NEAR_MISS))
+        tightness = bound_gib * squeezed.factors / explorer.limit_gib
+        self.tight = promising(tightness, (fullness > 1) & (tightness <= NEAR_TIGHT))
 
     def _heavier(self, places: np.ndarray, plan: int) -> np.ndarray:
         """The plan, and those that only recompute more."""

@@ -116,6 +116,11 @@ class Space:
         self.groups = list(self._groups())
         self.count = sum(int(np.count_nonzero(group.legal)) for group in self.groups)
 
+    @property
+    def questions(self) -> int:
+        """Of legality, that it has asked."""
+        return len(self._verdicts)
+
     def fields(self, group: Group, index: Iterable[Any]) -> Fields:
         """Of the plan at one place in `group.legal`."""
         staging, *options = index

@@ -187,9 +187,11 @@ def test_a_winner_is_near_the_memory_limit_only_without_headroom(cli, tmp_path):
     memory_gib = 80 - step.memory_limit_gib + 1.001 * step.peak_reserved_gib
     (tmp_path / "run.yaml").write_text(narrow(topology__memory_gib=memory_gib).to_yaml())
     assert "close to the limit" in cli("search", tmp_path / "run.yaml", "--headroom", 0).out
-    assert "close to the limit" not in cli("search", tmp_path / "run.yaml").out
     found = cli("search", tmp_path / "run.yaml", "--top", 1, "--json").json
     assert found["headroom"] == HEADROOM
+    assert "close to the limit" not in str(found["plans"])
+    assert "close to the limit" in str(found["without_headroom"]["caveats"])
+    assert found["without_headroom"]["step_time_s"] < found["plans"][0]["step_time_s"]
     assert found["plans"][0]["plan"] != roomy.best.plan
 
 
