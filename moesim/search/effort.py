@@ -7,7 +7,7 @@ import numpy as np
 from moesim.train.job import Job
 from moesim.train.step import Step
 
-DEFAULT_EFFORT = 2500
+DEFAULT_EFFORT = 2250
 
 
 class Effort:
@@ -51,6 +51,7 @@ class Effort:
         distinct = {step.chunks.content(kind): kind.stages for kind in kinds}
         layers = sum(len(job.layout[stage]) for stages in distinct.values() for stage in stages if stage is not None)
         timing = layers * (0.01 + 5e-5 * np.size(job.expert_rows.rows))
+        timing *= 2 if job.plan.scatters_every_micro_batch else 1  # each layer then shares links with its weights
         effort = len(job.pipelines) * (3 + 0.004 * _events(job) + 0.11 * len(kinds) + timing)
         self.spent += effort
         return effort

@@ -104,7 +104,9 @@ class RankedPlan:
 
 
 def ranked_plan(step: Step, switches: tuple[Switch, ...] = ()) -> RankedPlan:
-    result = summarise(step)
+    result, job = replace(summarise(step), step=Step(step.job)), step.job
+    for group in {group for pipeline in job.pipelines for group in pipeline.groups}:
+        job.costs(group).chunks.clear()  # their explanations take up to 200 MB, and a timeline can make them again
     objections = tuple(result.scenario.unsupported(step.job.plan))
     return RankedPlan(result, result.scenario, objections=objections, switches=switches)
 

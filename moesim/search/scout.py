@@ -13,7 +13,8 @@ from moesim.search.space import Group, Shape
 if TYPE_CHECKING:
     from moesim.search.explore import Explorer, Index
 
-PRICING_SHARE = 0.42  # of the effort
+PRICING_SHARE = 0.45  # of the effort
+OVERTIME = 1.3  # of its share, while the list is not full
 MOST_SHAPES = 80
 USUAL_TOKENS = 4096  # on a rank, in one micro-batch
 UNSEEN_MEMORY = 1.08  # reserved memory over its bound, before any is known
@@ -140,7 +141,7 @@ class Scout:
             expected_s = np.where(looked_s > 0, looked_s, bound_s * chunks.factors) * stalls.factors
             fullness = bound_gib * memory.factors / explorer.cap_gib
             left = np.flatnonzero(is_open & ((looked_s > 0) | (fullness <= MEMORY_MARGIN)))
-            is_spent = self.effort.is_past(share if len(explorer.ranked) >= top else 2 * share)
+            is_spent = self.effort.is_past(share if len(explorer.ranked) >= top else OVERTIME * share)
             if is_spent or len(explorer.fitting) >= budget or not len(left):
                 break
             plan = int(left[expected_s[left].argmin()])
