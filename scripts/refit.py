@@ -1,6 +1,6 @@
 """Refits the shipped constants to validation/, and rewrites the intervals, the scores that CI holds, and the docs.
 
-python scripts/refit.py              everything; some minutes
+python scripts/refit.py              everything; about 15 minutes
 python scripts/refit.py --page-only  docs/accuracy.md alone, from the stored cross-validation
 """
 

@@ -42,6 +42,11 @@ def shipped_free(table: str) -> list[Free]:
     return free
 
 
+def _is_fitted(row: Row) -> bool:
+    """No constant is fine-tuning's own, so its trainers' overheads would only bend those that all runs share."""
+    return row.id not in NEVER_FITTED and row.kind.section(row.inputs) != "fine-tuning"
+
+
 def _group(row: Row) -> object:
     return row.labels.get("document") or row.kind.group(row.inputs)
 
@@ -55,7 +60,7 @@ def refit(tables: Iterable[str] = KINDS, say: Callable[[str], None] = print, cro
         if not rows:
             continue
         say(f"{table}: {len(rows)} rows, {len(free)} constants")
-        problem = Problem([row for row in rows if row.id not in NEVER_FITTED], free, dict(constants), as_defaults=True)
+        problem = Problem([row for row in rows if _is_fitted(row)], free, dict(constants), as_defaults=True)
         point = problem.solve() if free else problem.prior
         constants |= {key: float(f"{value:.4g}") for key, value in problem.values(point).items()}
         if not cross_validate:

@@ -11,6 +11,7 @@ from moesim.hardware.constants import FOLDER
 from moesim.hardware.topology import Topology, load_topology
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.job import Job
+from moesim.train.plan.defaults import holds_degrees
 from moesim.train.plan.fields import SWITCHES
 from moesim.train.plan.rank_order import USUAL_ORDER
 from moesim.train.step import Step
@@ -24,7 +25,12 @@ UNMEASURED_HARDWARE = 0.12
 UNMEASURED_MECHANISM = 0.15
 UNMEASURED_FEATURE = 0.06
 LEFT_AFTER_CALIBRATION = 0.4
-_CALIBRATED_BY = {"software": "fused_kernel_speed", "host": "launch_us", "network": "nic_efficiency"}
+_CALIBRATED_BY = {
+    "software": "fused_kernel_speed",
+    "fine_tuning": "fused_kernel_speed",
+    "host": "launch_us",
+    "network": "nic_efficiency",
+}
 _GPU_FIELDS = ("bf16_tflops", "fp8_tflops", "hbm_tb_per_s", "sms", "nvlink_gb_per_s", "nvlink_kind")
 
 
@@ -108,12 +114,15 @@ def exposures_of(step: Step, breakdown_s: Mapping[str, float]) -> dict[str, floa
     job, share = step.job, {part: max(seconds, 0) / step.seconds for part, seconds in breakdown_s.items()}
     spans_nodes = job.gpus > job.wiring.gpus_per_domain
     exposed = share["dp"] + share["pp"] + (share["all_to_all"] if job.plan.ep > 1 and job.ep_domains > 1 else 0)
+    plan = job.plan
+    is_fine_tuning = bool(plan.lora_rank or plan.packed or plan.offload or holds_degrees(plan))
     exposures = {
         "kernels": 1.0,
         "software": _open_share(job),
         "host": min(step.host_busy_s / step.seconds, 1) ** 2 * (0.5 if job.plan.cpu_binding else 1),
         "network": sqrt(exposed) if spans_nodes else 0.0,
         "routing": sqrt(share["waiting"]) if job.model.experts and job.routing.policy != "balanced" else 0.0,
+        "fine_tuning": float(is_fine_tuning),
     }
     own = {key.rpartition(".")[2] for key, _ in job.topology.constants}
     return {

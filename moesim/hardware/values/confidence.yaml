@@ -1,11 +1,13 @@
 # Written by scripts/refit.py.
 below:
+  fine_tuning: 0.3
   kernels: 0.166
   software: 0.113
   host: 0.133
   network: 0.101
   routing: 0.566
 above:
+  fine_tuning: 0.3
   kernels: 0.131
   software: 0.518
   host: 0.128

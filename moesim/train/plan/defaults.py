@@ -105,9 +105,14 @@ def _schedule(plan: Plan, gpus: int, laid_out_vp: int, preferred: str) -> str:
     return preferred if suits else "1f1b"
 
 
+def holds_degrees(plan: Plan) -> bool:
+    """Fine-tuning frameworks split neither layers nor experts unless asked."""
+    return "ep" in release_of(plan.framework, plan.release).defaults
+
+
 def chooses_degrees(plan: Plan) -> bool:
-    """Whether tp and pp are chosen to fit memory. A trainer that spreads no experts unless asked does neither."""
-    return not plan.names_a_degree and "ep" not in release_of(plan.framework, plan.release).defaults
+    """Whether tp and pp are chosen to fit memory."""
+    return not plan.names_a_degree and not holds_degrees(plan)
 
 
 def degree_candidates(plan: Plan, model: Model, topology: Topology, gpus: int) -> Iterator[Plan]:
