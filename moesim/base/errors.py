@@ -7,6 +7,8 @@ from collections.abc import Iterable
 LEAST_LETTERS_OF_A_NAME = 4
 LEAST_LETTERS_OF_A_WORD = 3
 MOST_TYPOS = 2
+MOST_SUGGESTED = 3
+EMPTY_WORDS = ("size", "length")
 
 
 class InputError(ValueError):
@@ -17,6 +19,8 @@ def suggest_name(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the known names of which `word` is a typo, or lists them all."""
     names, typed = list(known), _words(str(word)[:100])
     close = [name for name in names if _is_typo(typed, _words(name))]
+    if not close and len(typed) > 1:
+        close = [name for name in names if _is_cut_short(typed, _words(name))][:MOST_SUGGESTED]
     return f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {', '.join(names)}."
 
 
@@ -32,6 +36,11 @@ def _is_typo(typed: list[str], meant: list[str]) -> bool:
         return False
     unlike = [pair for pair in zip(typed, meant, strict=True) if pair[0] != pair[1]]
     return len(unlike) <= MOST_TYPOS and all(_is_one_slip(*pair) for pair in unlike)
+
+
+def _is_cut_short(typed: list[str], meant: list[str]) -> bool:
+    """After its size, as qwen3-235b is; or the other way round by a word that says nothing, as micro_batch_size."""
+    return (typed[-1] == "b" and typed == meant[: len(typed)]) or (typed[:-1] == meant and typed[-1] in EMPTY_WORDS)
 
 
 def _is_one_slip(typed: str, meant: str) -> bool:

@@ -26,6 +26,7 @@ from moesim.interop.launch.torchtitan import (
 )
 from moesim.model.layout import COUNT_ENDS, EVEN, format_layout
 from moesim.results.caveats import caveats_of
+from moesim.results.simulate import ScenarioSource, as_scenario
 from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
 from moesim.train.plan.libraries import leaves_attention_open
@@ -59,11 +60,12 @@ class ExportedLaunch:
         return asdict(self)
 
 
-def export_launch(scenario: Scenario, framework: str | None = None, allow_oom: bool = False) -> ExportedLaunch:
+def export_launch(scenario: ScenarioSource, framework: str | None = None, allow_oom: bool = False) -> ExportedLaunch:
     """The launch of the plan that `simulate` prices under `framework`: by default the plan's own, or else Megatron.
 
     A plan that does not fit in memory is an error, unless `allow_oom` is set.
     """
+    scenario = as_scenario(scenario)
     own = scenario.plan.framework
     default = own if own in (*EXPORT_FRAMEWORKS, *_CONFIGURED_BY_HAND) else "megatron"
     framework = (framework or default).strip().lower()

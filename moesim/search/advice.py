@@ -12,8 +12,8 @@ from moesim.results.explain import better_fabrics
 from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, simulate
 from moesim.search.switches import switched_plan
-from moesim.software.frameworks import release_of
 from moesim.train.job import Job
+from moesim.train.plan.defaults import chooses_degrees, holds_degrees
 from moesim.train.step import Step
 
 LEAST_LOSS_SHARE = 0.05
@@ -62,7 +62,7 @@ def _changed_jobs(result: Result) -> Iterator[tuple[Fields, Job]]:
             setup = replace(job.setup, topology=job.topology.model_copy(update=fields))
             yield {f"topology.{name}": value for name, value in fields.items()}, Job(setup, job.plan, job.shared)
     # Trainers that spread no experts unless asked may not be able to.
-    held = ("tp", "pp", "ep") if "ep" in release_of(job.plan.framework, job.plan.release).defaults else ()
+    held = ("tp", "pp", "ep") if holds_degrees(job.plan) else ()
     for fields in _for_time(result) if result.fits else _for_memory(job):
         changed = {name: value for name, value in fields.items() if value != getattr(job.plan, name)}
         if changed and changed not in seen and not any(getattr(job.plan, name) == 1 for name in changed.keys() & held):
@@ -72,7 +72,16 @@ def _changed_jobs(result: Result) -> Iterator[tuple[Fields, Job]]:
             except InputError:  # out of a field's range
                 continue
             if plan:
-                yield {f"plan.{name}": value for name, value in changed.items()}, Job(job.setup, plan, job.shared)
+                typed = _with_chosen_degrees(changed, job)
+                yield {f"plan.{name}": value for name, value in typed.items()}, Job(job.setup, plan, job.shared)
+
+
+def _with_chosen_degrees(changed: Fields, job: Job) -> Fields:
+    """Where tp and pp were chosen to fit memory, a change would have them chosen again, or not at all."""
+    if not chooses_degrees(job.setup.plan):
+        return changed
+    chosen = {name: getattr(job.plan, name) for name in ("tp", "pp") if getattr(job.plan, name) > 1}
+    return chosen | changed
 
 
 def _for_time(result: Result) -> Iterator[Fields]:
@@ -108,7 +117,8 @@ def _against(part: str, job: Job) -> list[Fields]:
         case "waiting":
             return [larger_micro_batch, smaller_ep]
         case "host":
-            return [larger_micro_batch, {"cuda_graphs": ("on",)}, {"expert_kernel": "grouped"}]
+            graphs = ("attn", "moe_preprocess", "moe_router") if job.model.experts else ("on",)
+            return [{"cuda_graphs": graphs}, larger_micro_batch, {"expert_kernel": "grouped"}]
         case "optimizer":
             return [{"offload_share": plan.host_share / 2 or 1}, larger_batch]
     return []

@@ -13,6 +13,7 @@ SCENARIOS = {
     "pipeline": shipped("examples") / "mixtral.yaml",
     "all-to-all": QWEN | {"plan": {"global_batch": 128}},
     "uplinks": QWEN | {"topology": SCATTERED, "plan": {"global_batch": 128}},
+    "chosen degrees": QWEN | {"gpus": 16, "plan": {"global_batch": 64, "seq_len": 16384}},
     "too large": QWEN | {"plan": {"global_batch": 128, "ep": 32, "micro_batch": 4}},
     "LoRA": QWEN | {"plan": {"global_batch": 128, "framework": "transformers", "lora_rank": 8, "recompute": "full"}},
 }

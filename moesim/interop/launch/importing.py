@@ -55,6 +55,7 @@ class Remark(Record):
     documents: dict[str, Any] = Field({}, description="The plan's fields on the lengths of packed documents.")
     release: str = "latest"
     train_tokens: float | None = None
+    budget: dict[str, Any] = Field({}, description="Its ramp and phases too, though the flags are those of one plan.")
 
     def comment(self) -> str:
         return "# moesim: " + json.dumps({"version": self.version} | self.given())
@@ -151,6 +152,8 @@ def parse_launch(
     document = {"model": written, "topology": None, "gpus": gpus, "plan": plan}
     if model.experts:
         document["routing"] = _routing(arguments, remark) or "natural"
+    if remark.budget:
+        document["budget"] = remark.budget
     if remark.train_tokens:
         document["train_tokens"] = remark.train_tokens
     scenario = load(apply_changes(document, {"topology": topology}), changes)

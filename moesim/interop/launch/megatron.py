@@ -112,6 +112,7 @@ def _remark(scenario: Scenario) -> Remark:
         documents={name: value for name, value in scenario.plan.given().items() if name in DOCUMENT_FIELDS},
         release=scenario.plan.release,
         train_tokens=scenario.train_tokens if "train_tokens" in scenario.document else None,
+        budget=scenario.budget.given(),
     )
 
 

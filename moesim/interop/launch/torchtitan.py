@@ -137,7 +137,7 @@ def beyond_recipes(scenario: Scenario) -> Iterator[str]:
             "torchtitan keeps frozen weights and adapters in one precision: set base_weights to fp32, or else to bf16 "
             "with master_weights: false and optimizer_precision: bf16"
         )
-    if plan.compile:
+    if plan.compile and plan.release != "latest":  # there it is unsupported already
         yield "torchtitan 0.5 has compile only in its experimental graph trainer; its recipes compile single functions"
     if needs_flex(scenario):
         if "attention_kernel" in plan.model_fields_set and plan.attention_kernel != "flex":

@@ -1,6 +1,7 @@
 """Plain rules for the plan fields that the user left open."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 from moesim.base.errors import divisors
@@ -27,7 +28,9 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
         values.update({name: value for name, value in rules.items() if name not in chosen})
 
     def so_far() -> Plan:
-        return Plan.model_construct(set(chosen), **values)
+        draft = copy(plan)  # far quicker than constructing one
+        draft.__dict__.update(values)
+        return draft
 
     release = release_of(plan.framework, plan.release)
     resolve(packed=bool(plan.mean_document_len or plan.document_lens))
@@ -59,6 +62,11 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
         optimizer_precision=usual.get("optimizer_precision", "fp32"),
         dp_overlap=usual.get("dp_overlap", True),
     )
+    if plan.framework == "megatron":  # what Transformer Engine can run
+        resolve(tp_overlap=values["tp_overlap"] and plan.precision != "fp8-blockwise")
+        if plan.cp > 1 and needs_whole_sequences(model):
+            splits = all(max(heads.number // plan.tp, 1) % plan.cp == 0 for heads in model.head_counts)
+            resolve(cp_comm="a2a" if splits else "ring")
     resolve(**{name: usual[name] for name in SWITCHES if name in usual})
     if plan.lora_rank and values["master_weights"]:
         resolve(base_weights=usual.get("base_weights", "bf16"))
@@ -80,6 +88,12 @@ def complete_plan(plan: Plan, model: Model, topology: Topology, gpus: int, slots
     complete = so_far()
     check_plan(complete, model, topology, gpus, slots)
     return complete
+
+
+def needs_whole_sequences(model: Model) -> bool:
+    """Of the layers that run in Transformer Engine's attention. Sparse and compressed attention are Megatron's."""
+    parts = [part.__dict__ for part in model.used_parts if part.kind in ("attention", "mla")]
+    return any(part.get("sinks") or (part.get("window") and part.get("window_kind") == "sliding") for part in parts)
 
 
 def stacks_experts(plan: Plan, model: Model) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from moesim.cost.dispatch import DISPATCHERS
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import Model
-from moesim.train.plan.defaults import CUDNN_GENERATIONS
+from moesim.train.plan.defaults import CUDNN_GENERATIONS, needs_whole_sequences
 from moesim.train.plan.fields import Plan
 
 FP8_WIDTH_STEP = {"fp8": 16, "fp8-blockwise": 16, "mxfp8": 32}
@@ -27,7 +27,8 @@ def dispatcher_limits(plan: Plan, topology: Topology, gpus: int) -> Iterator[str
         yield f"{name} takes at most {dispatcher.most_crossing_tokens:,} tokens per rank between NVLink domains"
     if plan.framework == "torchtitan" and plan.release == "latest":
         return  # it calls DeepEP's second version, which has none of the limits below
-    if ranks > node and dispatcher.node_gpus not in (0, node):
+    # Megatron does not ask DeepEP to use NVLink between nodes.
+    if ranks > (node if plan.framework == "megatron" else domain) and dispatcher.node_gpus not in (0, node):
         yield f"{name} crosses only between nodes of {dispatcher.node_gpus} GPUs"
     if dispatcher.rank_counts and ranks not in dispatcher.rank_counts:
         yield f"{name} needs ep x etp to be one of {', '.join(map(str, dispatcher.rank_counts))}"
@@ -59,7 +60,7 @@ def transformer_engine_limits(plan: Plan, model: Model, topology: Topology) -> I
     is_flash = plan.attention_kernel.startswith("flash")
     if is_flash and model.has_sinks and not leaves_attention_open(plan, model, topology):
         yield "Transformer Engine has no FlashAttention for attention with sinks, so attention_kernel must be cudnn"
-    if plan.cp > 1 and plan.cp_comm == "ring" and _needs_whole_sequences(model):
+    if plan.cp > 1 and plan.cp_comm == "ring" and needs_whole_sequences(model):
         yield "Transformer Engine has no ring for sliding windows or sinks, so cp_comm must be a2a"
 
 
@@ -70,9 +71,3 @@ def has_indexers(model: Model) -> bool:
 def leaves_attention_open(plan: Plan, model: Model, topology: Topology) -> bool:
     """On older GPUs and AMD's, `flash2` stands for the library's own choice, which for sinks is its fused kernel."""
     return plan.attention_kernel == "flash2" and topology.generation not in CUDNN_GENERATIONS and model.has_sinks
-
-
-def _needs_whole_sequences(model: Model) -> bool:
-    """Of the layers that run in its own attention. Sparse and compressed attention are Megatron's."""
-    parts = [part.__dict__ for part in model.used_parts if part.kind in ("attention", "mla")]
-    return any(part.get("sinks") or (part.get("window") and part.get("window_kind") == "sliding") for part in parts)

@@ -67,11 +67,6 @@ def needs_hybrid_stack(model: Model) -> bool:
     )
 
 
-def can_overlap_all_to_all(framework: str, model: Model) -> bool:
-    """Under some plan."""
-    return FRAMEWORKS[framework].runs.a2a_overlap and not (framework == "megatron" and needs_hybrid_stack(model))
-
-
 def can_overlap_tp(plan: Plan, model: Model, topology: Topology) -> bool:
     """Whether `tp_overlap` can be turned on, given the plan's framework, degrees, micro-batch and precision."""
     return plan.tp > 1 and plan.sequence_parallel and not any(_tp_overlap_limits(plan, model, topology))
@@ -314,6 +309,8 @@ def _torchtitan(plan: Plan, model: Model, gpus: int, drops_tokens: bool) -> Iter
         yield "cannot pipeline MTP layers, so model.mtp_layers must be zero"
     if plan.precision == "fp8" and plan.release == "latest":
         yield "has dropped fp8 for mxfp8 in its latest release"
+    if plan.compile and plan.release == "latest":
+        yield "has compile only in the experimental graph trainer of its latest release, so set an earlier release"
     if plan.cuda_graphs and plan.ep > 1:
         yield "cannot graph dropless expert parallelism"
     if plan.dispatcher_sms and (plan.dispatcher, plan.dispatcher_sms) != ("hybridep", TORCHTITAN_HYBRIDEP_SMS):
