@@ -125,7 +125,6 @@ fused_kernel_speed:
 - card-nano4b
 - dgxc-dsv3
 - flagperf-llama
-- halo-bench
 - jupiter
 - parallel-folding
 - pith-i79
@@ -162,7 +161,6 @@ strided_gb_per_sm_s:
 - card-glm52
 - dgxc-dsv3
 - flagperf-llama
-- halo-bench
 - simumax
 - titan-2024
 - titan-pr1610
@@ -181,6 +179,7 @@ megatron.expert_kernel_us:
 - bridge-pr3168
 - bridge-tables
 - card-lightning
+- jupiter
 - parallel-folding
 - simumax
 - zoo-qwen3

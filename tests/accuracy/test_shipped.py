@@ -39,6 +39,7 @@ def test_the_stored_cross_validation_of_runs_is_no_worse():
     scores = {each.name: each for each in score(CROSS_VALIDATED)}
     assert scores["runs (field) step_time_s"].mean_error <= 0.175
     assert scores["runs (hybrid) step_time_s"].mean_error <= 0.26
+    assert scores["runs (fine-tuning) step_time_s"].mean_error <= 0.225
     assert scores["runs (cluster) step_time_s"].mean_error <= 0.075
     assert scores["runs (cluster) step_time_s"].p90_error <= 0.175
     assert scores["runs (one-node) step_time_s"].mean_error <= 0.03
