@@ -105,7 +105,7 @@ def show_search(found: "Search") -> None:
         rules = "; ".join(f"{rule} ({count:,})" for rule, count in list(found.illegal.items())[:RULES_SHOWN])
         console.print(f"{sum(found.illegal.values()):,} more break a rule, most often: {rules}", style="dim")
     if words := found.how_far_from_best():
-        console.print(f"{words} To go on, pass --exhaustive, or raise --max-simulations; or set more of the plan.")
+        console.print(f"{words} {found.how_to_go_on()}")
 
 
 def _show_ranking(found: "Search") -> None:

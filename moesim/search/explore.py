@@ -15,8 +15,8 @@ from moesim.model.layout import format_layout
 from moesim.search.bounds import Bounds
 from moesim.search.chunk_bounds import chunk_bound_s
 from moesim.search.effort import Effort
-from moesim.search.layouts import Sketch, better_layouts, needed_gib
-from moesim.search.ranking import RankedPlan, ranked_plan
+from moesim.search.layouts import Sketch, better_layouts, cuts_of, needed_gib
+from moesim.search.ranking import EFFORT, SIMULATIONS, RankedPlan, ranked_plan
 from moesim.search.resource_totals import Floats
 from moesim.search.scout import Scout
 from moesim.search.space import SEARCHED, Group, Space
@@ -31,6 +31,8 @@ SIMULATIONS_TO_LIST = 2  # with the switches, and with balanced routing
 PLANS_PROMISED = 10  # a longer list takes longer, and gets no worse a winner
 LAYOUT_SHARE = 0.12  # more, after the rest
 PLANS_LAID_OUT = 6
+MOST_SKETCHES = 3  # of one plan
+MOST_OVERFLOW = 1.25  # of the memory limit, for a layout to be tuned when nothing fits
 TIGHT_PLANS_TRIED = 2
 FEW_CHUNKS = 1024  # in an MoE's step; up to here, exact memory is quicker to find than a closer bound on time
 
@@ -59,8 +61,9 @@ class Simulated(NamedTuple):
 class Explorer:
     """Of one cluster."""
 
-    def __init__(self, space: Space, headroom: float, effort: float = inf) -> None:
-        self.effort = Effort(effort)
+    def __init__(self, space: Space, headroom: float, effort: float = inf, wanted: int = 1) -> None:
+        """The limit on `effort` holds only once `wanted` plans are ranked."""
+        self.effort, self.wanted = Effort(effort), wanted
         self.effort.count_legality(space.questions)
         self.space, self.bounds = space, Bounds(space, self.effort)
         self.limit_gib = Step(self.bounds.sample).memory_limit_gib
@@ -74,6 +77,9 @@ class Explorer:
         """A plan that was faster than the best, and fits only without the headroom."""
         self.unexplored_s = inf
         """The least time of the plans that the limit on simulations or on effort left out."""
+        self.limits_met: set[str] = set()
+        self.untuned_s = inf
+        """Of the fastest plan before layouts are tuned, which is what the bounds can be held against."""
         self._near_misses: list[tuple[Group, Index]] = []
         self.needed_gib: dict[tuple[Group, Index], list[float]] = {}
         """To stay under the cap, and under the limit. Unlike reserved memory, these go on rising past it."""
@@ -158,12 +164,15 @@ class Explorer:
             at = tuple(map(int, np.unravel_index(place, seconds.shape)))
             yield float(seconds[at]), Candidate(group, at, gib[at[:3]])
 
-    def _candidates(self, worth_s: Callable[[], float]) -> Iterator[tuple[float, Candidate]]:
+    def _candidates(self, worth_s: Callable[[], float], budget: int) -> Iterator[tuple[float, Candidate]]:
         """In the order of their bounds, while those are at most `worth_s()`."""
         for group in self.space.groups:
             self._wait(0.0, None, self._refine(group))
         while self._heap and self._heap[0][0] <= worth_s():
-            if self.ranked and self.effort.is_past():
+            is_out_of_simulations = len(self.fitting) >= budget
+            if self.effort.is_past() and (self.has_enough or is_out_of_simulations):
+                self.limits_met |= {EFFORT} if self.has_enough else set()
+                self.limits_met |= {SIMULATIONS} if is_out_of_simulations else set()
                 self.unexplored_s = min(self.unexplored_s, max(self._heap[0][0], self.bounds.at_peak_rate_s()))
                 return
             least_s, _, candidate, rest = heappop(self._heap)
@@ -174,6 +183,10 @@ class Explorer:
 
     def _wait(self, least_s: float, candidate: Candidate | None, rest: Iterator[Any]) -> None:
         heappush(self._heap, (least_s, next(self._turns), candidate, rest))
+
+    @property
+    def has_enough(self) -> bool:
+        return len(self.ranked) >= self.wanted
 
     def last_listed_s(self, top: int) -> float:
         return self.ranked[top - 1].seconds if len(self.ranked) >= top else inf
@@ -211,7 +224,12 @@ class Explorer:
         self._scout(top, budget, report)
         self.effort.limit = inf if exhaustive else self.effort.limit
         self.explore(top, full_front, budget, report)
-        self._lay_out_best(top, budget, report)
+        untuned_s = self.last_listed_s(1)
+        if "layout" not in self.space.chosen:
+            self._lay_out_best(top, budget, report)
+            if not self.ranked:
+                self._lay_out_smallest(top)
+        self.untuned_s = untuned_s if untuned_s < inf else self.last_listed_s(1)
         if self.ranked and self.cap_gib < self.limit_gib:
             self._look_past_headroom()
 
@@ -234,8 +252,6 @@ class Explorer:
 
     def _lay_out_best(self, top: int, budget: int, report: Callable[[float], None]) -> None:
         """Tunes the layouts of the best plans, and of those that would be among them if they fitted."""
-        if "layout" in self.space.chosen:
-            return
         starts: dict[object, tuple[Group, Index]] = {}
         for pair in zip_longest([(each.group, each.at) for each in self.ranked], self._near_misses):
             for misses, start in enumerate(pair):
@@ -246,6 +262,18 @@ class Explorer:
             if self.effort.spent < until and len(self.fitting) < budget:
                 self._lay_out(group, at, top)
                 report(1)
+
+    def _lay_out_smallest(self, top: int) -> None:
+        """Before it is said that nothing fits: the plans that come closest, however slow they are."""
+        starts: dict[object, tuple[float, Group, Index]] = {}
+        for group, (_, all_gib) in self._scouted.items():
+            for staging, gib in enumerate(np.where(group.legal, all_gib, inf) if group.pp > 1 else ()):
+                at = (staging, *map(int, np.unravel_index(gib.argmin(), gib.shape)))
+                key = group, group.stagings[staging][:2]
+                if gib.min() < starts.get(key, (MOST_OVERFLOW * self.cap_gib,))[0]:
+                    starts[key] = gib.min(), group, at
+        for _, group, at in sorted(starts.values(), key=lambda each: each[0])[:PLANS_LAID_OUT]:
+            self._lay_out(group, at, top)
 
     def _lay_out(self, group: Group, at: Index, top: int) -> None:
         if (start := self._start(group, at)) and (step := self._laid_out(start, group, at, self.cap_gib)):
@@ -270,10 +298,21 @@ class Explorer:
         return Step(job)
 
     def _laid_out(self, start: Step, group: Group, at: Index, cap_gib: float) -> Step | None:
-        for layout in better_layouts(Sketch(start, self.bounds.block_rates(group, at), cap_gib), self.effort):
-            job = self._job(group, at, layout=format_layout(layout))
-            if job and (step := Step(job)).peak_reserved_gib <= cap_gib and step.fits_host:
-                return step
+        """A sketch errs in the memory of the blocks that it moves, so it starts again from a layout that overflows."""
+        rates, margin_gib = self.bounds.block_rates(group, at), 0.0
+        for _ in range(MOST_SKETCHES):
+            sketch, missed = Sketch(start, rates, cap_gib, margin_gib), []
+            for layout in better_layouts(sketch, self.effort):
+                if job := self._job(group, at, layout=format_layout(layout)):
+                    if (step := Step(job)).peak_reserved_gib <= cap_gib and step.fits_host:
+                        return step
+                    missed.append(step)
+            if not missed or not (start := missed[0]).fits_host:
+                break
+            expected_gib = sketch.gib(cuts_of(start.job.layout)[None])[0]
+            if self.ranked and expected_gib.max() > cap_gib:
+                break
+            margin_gib += max((needed_gib(start, cap_gib) - expected_gib).max(), 0)
         return None
 
     def explore(self, top: int, full_front: bool, budget: int, report: Callable[[float], None]) -> None:
@@ -281,7 +320,7 @@ class Explorer:
         last_listed_s, family_s = partial(self.last_listed_s, top), self._family_s
         looks = 0
         passes = (False, True) if self.bounds.samples_vary else (False,)
-        for least_s, candidate in self._candidates(lambda: inf if full_front else last_listed_s()):
+        for least_s, candidate in self._candidates(lambda: inf if full_front else last_listed_s(), budget):
             group, at, least_gib, _ = candidate
             if (group, at) in self._seconds:
                 continue
@@ -296,12 +335,14 @@ class Explorer:
                 continue
             if len(self.fitting) >= budget:
                 self.unexplored_s = min(self.unexplored_s, least_s)
+                self.limits_met.add(SIMULATIONS)
                 break
             if not looked_at and not full_front and (lighter_s := self._lighter_bound_s(candidate)) > least_s:
                 self._wait(lighter_s, candidate, iter(()))
                 continue
             if not candidate.looks and (looks := looks + 1) > LOOKS_PER_SIMULATION * budget:
                 self.unexplored_s = least_s  # what is left of the budget goes to the plans already looked at
+                self.limits_met.add(SIMULATIONS)
                 self._heap = sorted(each for each in self._heap if each[2] and each[2].looks)
                 continue
             if knows_memory and not looked_at and not self.fits(group, at):

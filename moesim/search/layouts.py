@@ -36,6 +36,10 @@ def needed_gib(step: Step, cap_gib: float) -> Floats:
     return np.array([rank.gib + getattr(rank.unallocated, slack) / GIB for rank in step.memory])
 
 
+def cuts_of(layout: Layout) -> Cuts:
+    return np.array(list(accumulate(map(len, layout), initial=0)))
+
+
 @lru_cache(maxsize=16)
 def _waves(program: Program) -> list[tuple[Cuts, Cuts, Cuts]]:
     """Steps that wait only for those of earlier waves: their numbers, their kinds, and the three that each awaits."""
@@ -55,10 +59,11 @@ def _waves(program: Program) -> list[tuple[Cuts, Cuts, Cuts]]:
 class Sketch:
     """Of one plan under any layout with as many stages."""
 
-    def __init__(self, step: Step, rates: BlockRates, cap_gib: float) -> None:
+    def __init__(self, step: Step, rates: BlockRates, cap_gib: float, margin_gib: float = 0) -> None:
+        """`margin_gib` is added on each rank that comes to hold more than it does in `step`."""
         job, plan = step.job, step.job.plan
         self.job, self.rates, self.cap_gib = job, rates, cap_gib
-        self.cuts = np.array(list(accumulate(map(len, job.layout), initial=0)))
+        self.cuts, self._margin_gib = cuts_of(job.layout), margin_gib
         self._before = np.vstack([0 * rates.block_at[0], rates.block_at.cumsum(0)])
         self._send_s = send_price(job, job.pipelines[0], 0, 1).seconds
         short, period = short_run(plan.schedule, plan.pp, job.micro_batches)
@@ -66,7 +71,8 @@ class Sketch:
         self._runs = [compile_program(plan.schedule, plan.pp, plan.vp, count, plan.a2a_overlap) for count in counts]
         self._periods = (job.micro_batches - short) / period
         self._outline = outline(plan.schedule, plan.pp, plan.vp, short, plan.a2a_overlap)
-        self._rest_gib = needed_gib(step, cap_gib) - self._held_gib(self._stage_blocks(self.cuts[None]))[0]
+        self._own_gib = self._held_gib(self._stage_blocks(self.cuts[None]))[0]
+        self._rest_gib = needed_gib(step, cap_gib) - self._own_gib
         self.waves = sum(len(_waves(run)) for run in self._runs)
 
     def _stage_blocks(self, cuts: Cuts) -> Floats:
@@ -80,6 +86,11 @@ class Sketch:
             (kept[:, own > 0] @ moments[:, :-1].T).max(1) for own, moments in zip(line.holds, line.held, strict=True)
         ]
         return (blocks @ self.rates.state_bytes @ line.holds.T + np.array(held).T) / GIB
+
+    def gib(self, cuts: Cuts) -> Floats:
+        """[layout, rank]: what it needs."""
+        held_gib = self._held_gib(self._stage_blocks(cuts))
+        return held_gib + self._rest_gib + self._margin_gib * (held_gib > self._own_gib + 1e-6)
 
     def _run_s(self, program: Program, blocks: Floats) -> Floats:
         times_s, moe = self.rates.times_s, [block.moe for block in dict.fromkeys(self.job.blocks)]
@@ -106,7 +117,7 @@ class Sketch:
         seconds, *longer_s = (self._run_s(program, blocks) for program in self._runs)
         if longer_s:
             seconds = seconds + self._periods * (longer_s[0] - seconds)
-        overflow = np.maximum((self._held_gib(blocks) + self._rest_gib) / self.cap_gib - 1, 0).sum(1)
+        overflow = np.maximum(self.gib(cuts) / self.cap_gib - 1, 0).sum(1)
         stage_s = blocks @ self.rates.times_s[:, BW].max(-1)
         return seconds * (1 + OVERFLOW_WEIGHT * overflow + EVENNESS_WEIGHT * stage_s.std(1) / stage_s.mean(1))
 

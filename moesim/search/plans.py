@@ -120,7 +120,8 @@ class _Options:
 
 
 def _explored(space: Space, options: _Options, done: int, clusters: int) -> Explorer:
-    explorer, shown_s = Explorer(space, options.headroom, DEFAULT_EFFORT), inf
+    wanted = options.top if options.top > CONTENDERS else 1  # the usual list is not worth a longer wait
+    explorer, shown_s = Explorer(space, options.headroom, DEFAULT_EFFORT, wanted), inf
 
     def report(share: float) -> None:
         nonlocal shown_s
@@ -173,6 +174,7 @@ def _ranking(options: _Options, spaces: list[Space]) -> Search:
     rank_by, full_front, figure = options.rank_by, options.full_front, RANKED_FIGURES[options.rank_by]
     plans, contenders, front, left_out, too_large, simulated, unexplored_s = [], [], [], [], 0, 0, inf
     tight: list[RankedPlan] = []
+    limits_met, untuned_s = set[str](), inf
     for done, space in enumerate(legal):
         explorer = _explored(space, options, done, len(legal))
         contenders += (own := _contenders(explorer, options))
@@ -184,6 +186,7 @@ def _ranking(options: _Options, spaces: list[Space]) -> Search:
             front += [explorer.listed(each.plan) for each in _front(explorer.fitting, lambda each: each[:2])] + own
         too_large, simulated = too_large + explorer.too_large, simulated + len(explorer.fitting)
         unexplored_s = min(unexplored_s, explorer.unexplored_s)
+        limits_met, untuned_s = limits_met | explorer.limits_met, min(untuned_s, explorer.untuned_s)
         left_out += [explorer.left_out()] if explorer.unexplored_s < inf else []
 
     plans = _in_order(plans, rank_by)
@@ -215,6 +218,9 @@ def _ranking(options: _Options, spaces: list[Space]) -> Search:
         without_headroom=next((each for each in tight if each is _in_order([*contenders, *tight], rank_by)[0]), None),
         unpriced_shapes=sum(shapes for shapes, _ in left_out),
         unexplored_priced_s=None if priced_s == inf else priced_s,
+        plans_wanted=options.top * len(legal),
+        limits_met=sorted(limits_met),
+        untuned_s=None if untuned_s == inf else untuned_s,
         preferred_to=least if is_passed_over else None,
     )
 

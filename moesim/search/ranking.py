@@ -29,6 +29,8 @@ FIGURES = (
     *("step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "peak_reserved_gib", "fits", "gpu_hours"),
     *("days", "cost_usd", "goodput", "calendar_days", "host_memory_gib", "trainable_parameters"),
 )
+EFFORT, SIMULATIONS = "effort", "simulations"
+_TO_LIFT = {EFFORT: "pass --exhaustive", SIMULATIONS: "raise --max-simulations"}
 
 
 class Switch(NamedTuple):
@@ -160,6 +162,12 @@ class Search:
     """If it met its limit on effort: the combinations of tp, cp, ep, etp and micro_batch that it did not price."""
     unexplored_priced_s: float | None = None
     """And then, as `unexplored_s`, of the plans of the other combinations."""
+    plans_wanted: int = 0
+    """`top`, for each cluster."""
+    limits_met: list[str] = field(default_factory=list)
+    """`effort`, `simulations` or both, unless the search is complete."""
+    untuned_s: float | None = None
+    """Of the fastest plan before layouts and switches are tuned, as the bounds on those left out are."""
     preferred_to: RankedPlan | None = None
     """A plan that seems better than the first, but is too close to call and less calibrated."""
     without_headroom: RankedPlan | None = None
@@ -197,22 +205,28 @@ class Search:
 
     def how_far_from_best(self) -> str:
         """What a search that met its limit has proved; empty if it is complete."""
-        if self.unexplored_s is None or not self.plans:
+        if self.unexplored_s is None or not (fastest_s := self.untuned_s):
             return ""
-        fastest_s = min(each.step_time_s for each in self.plans)
 
         def gap(least_s: float) -> str:
             share = 1 - least_s / fastest_s
             return f"take at least {units.seconds(least_s)}, {share:.0%} less" if share > 0 else "are slower"
 
-        words = "The search met its limit."
+        short = f", with {len(self.plans)} of {self.plans_wanted} plans" if len(self.plans) < self.plans_wanted else ""
+        words = (
+            f"The search met its limit on {' and on '.join(self.limits_met)}{short}. Before layouts and switches are "
+            f"tuned, its fastest plan takes {units.seconds(fastest_s)}, and"
+        )
         if self.unpriced_shapes and self.unexplored_priced_s:
             return (
-                f"{words} Against the fastest listed, the plans that it priced and left out "
+                f"{words} the plans that it priced and left out "
                 f"{gap(self.unexplored_priced_s)}. It did not price {self.unpriced_shapes:,} unpromising combinations "
                 f"of tp, cp, ep, etp and micro_batch, and knows only that their plans {gap(self.unexplored_s)}."
             )
-        return f"{words} Against the fastest listed, the plans that it left out {gap(self.unexplored_s)}."
+        return f"{words} the plans that it left out {gap(self.unexplored_s)}."
+
+    def how_to_go_on(self) -> str:
+        return f"To go on, {' and '.join(_TO_LIFT[name] for name in self.limits_met)}, or set more of the plan."
 
     def why_first(self) -> str:
         """Empty unless plan 1 is first for being better calibrated."""

@@ -142,7 +142,7 @@ class Scout:
             fullness = bound_gib * memory.factors / explorer.cap_gib
             left = np.flatnonzero(is_open & ((looked_s > 0) | (fullness <= MEMORY_MARGIN)))
             is_spent = self.effort.is_past(share if len(explorer.ranked) >= top else OVERTIME * share)
-            if is_spent or len(explorer.fitting) >= budget or not len(left):
+            if (is_spent and explorer.has_enough) or len(explorer.fitting) >= budget or not len(left):
                 break
             plan = int(left[expected_s[left].argmin()])
             if expected_s[plan] > TIME_MARGIN * explorer.last_listed_s(top):

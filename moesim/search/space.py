@@ -4,8 +4,10 @@ There are up to millions, so they are never listed. A plan is a shape, a shardin
 legality is asked once for each part and for what that part depends on.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations, islice, product
 from math import inf
@@ -18,7 +20,7 @@ from moesim.base.errors import InputError, divisors
 from moesim.model.layout import AUTO, COUNT_ENDS, EVEN, format_layout, is_layout_string, parse_layout, splits_evenly
 from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
 from moesim.scenario.scenario import Scenario
-from moesim.search.wording import describe_held
+from moesim.search.wording import describe_changes, describe_held
 from moesim.software.frameworks import FRAMEWORKS, release_of
 from moesim.train.plan.defaults import complete_plan
 from moesim.train.plan.fields import Plan
@@ -102,6 +104,8 @@ class Space:
         self._is_fsdp2 = plan.software.fsdp2 and not any_framework
         self._verdicts: dict[object, Any] = {}
         self._errors: dict[str, tuple[int, IllegalPlan]] = {}
+        self._objections: dict[int, tuple[list[str], Plan]] = {}
+        """For each part: what the framework has against every plan that got so far, and one of those plans."""
 
         self.dispatchers = self._values("dispatcher", self._offered("dispatchers") if self.slots else ["alltoall"])
         self.overlaps = self._overlaps()
@@ -133,7 +137,14 @@ class Space:
         scenario, draft = self.scenario, self.scenario.plan.model_copy(update=_DEFAULTS | values)
         draft.model_fields_set.intersection_update(values)
         plan = complete_plan(draft, self.model, scenario.topology, self.gpus, self.slots)
-        if not self.any_framework and (reasons := scenario.unsupported(plan)):
+        if self.any_framework:  # no framework lifts the limits of a dispatcher
+            for reason in dispatcher_limits(plan, scenario.topology, self.gpus):
+                raise IllegalPlan(reason, "dispatcher", reason)
+            return plan
+        reasons = scenario.unsupported(plan)
+        shared, _ = self._objections.get(part := -len(set(without)), (reasons, plan))
+        self._objections[part] = [each for each in shared if each in reasons], plan
+        if reasons:
             raise IllegalPlan(reasons[0], "framework", reasons[0])
         return plan
 
@@ -167,6 +178,8 @@ class Space:
         if "mlp" in offered:
             found += [("mlp",), ("mla_up_proj", "mlp") if "mla_up_proj" in cheap else ("mlp",), (*cheap, "mlp")]
             found = [names for names in found if not {"mhc", "mlp"} <= set(names)]
+        if "shared_experts" in offered and model.shared_experts:
+            found += [(*cheap, *(["mlp"] if "mlp" in offered and "mhc" not in cheap else []), "shared_experts")]
         if "moe" in offered:
             found += [tuple(name for name in offered if name in ("layernorm", "mla_up_proj", "mlp", "moe"))]
         if "gdn" in offered:
@@ -272,12 +285,27 @@ class Space:
 
         latest = max(map(lateness, self.rejected), default=None)
         reasons = [reason for reason in self.rejected if lateness(reason) == latest][:REASONS_SHOWN]
-        lines = [f"  {self._errors[reason][1]}" for reason in reasons]
+        lines, remedy = [f"  {self._errors[reason][1]}" for reason in reasons], ""
         if any(self._errors[reason][1].fields == ("framework",) for reason in reasons):
-            lines.append("Change plan.framework, or pass --any-framework to search regardless.")
+            remedy = "Change plan.framework"
+        if latest and latest[0] in self._objections and (shared := self._objections[latest[0]])[0]:
+            lines, remedy = [f"  {reason}" for reason in shared[0]], self._remedy(*shared)
+        if remedy:
+            lines.append(f"{remedy}, or pass --any-framework to search regardless.")
         if self.held:
             lines.append(describe_held(self.held))
         return "\n".join([f"no plan with the scenario's choices can run on {self.gpus:,} GPUs:", *lines])
+
+    def _remedy(self, reasons: list[str], plan: Plan) -> str:
+        """The user's fields that the reasons name, if their usual values answer them all."""
+        names = [name for name in self.chosen if name in re.findall(r"\w+", " ".join(reasons))]
+        for opened in (*([name] for name in sorted(names)), sorted(names)):
+            with suppress(InputError):
+                draft = plan.replace(**dict.fromkeys(opened))
+                usual = complete_plan(draft, self.model, self.scenario.topology, self.gpus, self.slots)
+                if not set(reasons) & set(self.scenario.unsupported(usual)):
+                    return f"Set {describe_changes({f'plan.{name}': getattr(usual, name) for name in opened})}"
+        return "Change what the scenario sets or plan.framework"
 
     def _groups(self) -> Iterator[Group]:
         deepest = min(MAX_PP, self.model.layers + 2) if any(each.pipelines for each in self._frameworks) else 1

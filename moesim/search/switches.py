@@ -6,9 +6,9 @@ from typing import Any, get_args
 from moesim.base import units
 from moesim.routing.placement import count_slots
 from moesim.train.job import Job
-from moesim.train.plan.defaults import FLASH_WITH_SINKS, complete_plan
+from moesim.train.plan.defaults import complete_plan
 from moesim.train.plan.fields import Plan
-from moesim.train.plan.legality import IllegalPlan
+from moesim.train.plan.legality import IllegalPlan, modules_lacking
 from moesim.train.step import Step
 
 LEAST_SPEEDUP = 1.001
@@ -17,6 +17,14 @@ LEAST_SAVING_GIB = 0.1
 _FLAGS = ("compile", "permute_fusion", "fp8_param_gather")
 _KERNELS = ("attention_kernel", "expert_kernel", "loss_kernel")
 _NEVER_BETTER = {"attention_kernel": "eager"}  # it is what runs where no other kernel does
+_GRAPHS = (  # widest first; not full_iteration, whose buffers must be sized for the worst routing
+    ("attn", "mamba", "mlp", "moe_router", "moe_preprocess"),
+    ("attn", "mamba", "moe_router", "moe_preprocess"),
+    ("attn", "mamba", "moe_router"),
+    ("mamba", "moe_router", "moe_preprocess"),
+    ("attn", "mamba"),
+    ("moe_router",),
+)
 
 
 def switch_changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -29,12 +37,6 @@ def switch_changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
         yield f"fuse {operator}", {"unfused": [each for each in plan.unfused if each != operator]}
 
 
-def _takes_sinks(job: Job, kernel: str) -> bool:
-    """Where the model has attention sinks, and the framework leaves them to the kernel."""
-    needed = job.software.sinks_need_own_kernel and job.model.has_sinks
-    return not needed or kernel in ("eager", "flex", FLASH_WITH_SINKS.get(job.topology.generation))
-
-
 def switched_plan(job: Job, **change: Any) -> Plan | None:
     """The job's plan after the change, complete; None if the GPU or the framework rules the change out."""
     setup, slots = job.setup, count_slots(job.setup.placement, job.model)
@@ -42,9 +44,16 @@ def switched_plan(job: Job, **change: Any) -> Plan | None:
         plan = complete_plan(job.plan.replace(**change), job.model, job.topology, job.gpus, slots)
     except IllegalPlan:
         return None
-    if change.get("attention_kernel") and not _takes_sinks(job, plan.attention_kernel):
-        return None
     return plan if set(setup.unsupported(plan)) <= set(setup.unsupported(job.plan)) else None
+
+
+def widest_graphs(job: Job) -> list[str]:
+    """The CUDA graph scopes that launch with the job's plan; none if there are none."""
+    lacking = modules_lacking(job.model) | ({"mlp"} - job.model.modules)
+    if job.plan.packed:  # its attention has no fixed shape
+        lacking.add("attn")
+    options = ([name for name in scopes if name not in lacking] for scopes in _GRAPHS)
+    return next((scopes for scopes in options if scopes and switched_plan(job, cuda_graphs=scopes)), [])
 
 
 def switched_jobs(job: Job) -> Iterator[tuple[str, Job]]:

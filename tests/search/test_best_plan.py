@@ -142,3 +142,63 @@ def test_every_plan_offered_passes_the_libraries_limits(changes):
             assert not space.scenario.unsupported(
                 space.plan(space.fields(group, (staging, overlap, dispatcher, recompute)))
             )
+
+
+def test_a_list_is_filled_past_the_limit_on_effort_and_only_the_limit_met_is_named(monkeypatch):
+    given = scenario({"layout": "auto", "cp": 1, "etp": 1, "zero": 1, "pp": 1})
+    monkeypatch.setattr(plans, "DEFAULT_EFFORT", 60)
+    found = moesim.search_plans(given, top=14, keep_switches=True)
+    assert len(found.plans) == 14 and found.limits_met == ["effort"]
+    assert "--exhaustive" in found.how_to_go_on() and "--max-simulations" not in found.how_to_go_on()
+    found = moesim.search_plans(given, top=14, keep_switches=True, max_simulations=3)
+    assert found.limits_met == ["simulations"] and "--exhaustive" not in found.how_to_go_on()
+    assert f"with {len(found.plans)} of 14 plans" in found.how_far_from_best()
+
+
+def test_bounds_are_held_against_the_fastest_plan_before_its_switches(monkeypatch):
+    given = scenario({"layout": "auto", "cp": 1, "etp": 1, "zero": 1, "pp": 1, "release": "2024-06"})
+    monkeypatch.setattr(plans, "DEFAULT_EFFORT", 60)
+    plain, tuned = (moesim.search_plans(given, top=2, keep_switches=keep) for keep in (True, False))
+    assert tuned.best.step_time_s < tuned.untuned_s == min(each.step_time_s for each in plain.plans)
+    assert tuned.how_far_from_best() == plain.how_far_from_best() != ""
+
+
+def test_a_layout_is_found_that_fits_where_the_first_sketch_just_misses():
+    model = {"layers": 60, "hidden": 5120, "vocab": 160_000, "heads": 64, "kv_heads": 8, "head_dim": 128,
+             "qk_norm": True, "dense_layers": 2, "dense_width": 14_336, "experts": 256, "top_k": 8,
+             "expert_width": 1664, "shared_experts": 1, "score": "sigmoid", "mtp_layers": 1}  # fmt: skip
+    plan = PIPELINE | {"global_batch": 8192, "pp": 8, "vp": 6, "ep": 32, "precision": "fp8-blockwise",
+                       "recompute": "layernorm+mlp+moe_act", "dispatcher": "deepep", "a2a_overlap": True,
+                       "seq_len": 4096, "unfused": "mla_rope"}  # fmt: skip
+    given = moesim.load({"model": model, "topology": "h800", "gpus": 2048, "plan": plan})
+    best = moesim.search_plans(given, keep_switches=True).best
+    cap_gib = best.result.memory_limit_gib * (1 - plans.HEADROOM)
+    assert not best.changes and best.result.peak_reserved_gib <= cap_gib < moesim.simulate(given).peak_reserved_gib
+
+
+def test_shared_experts_are_recomputed_only_where_the_model_has_them():
+    for shared in (0, 2):
+        recomputes = Space(scenario(PIPELINE | {"recompute": None}, model__shared_experts=shared)).recomputes
+        assert any("shared_experts" in each for each in recomputes) == bool(shared)
+
+
+def test_cuda_graphs_are_tried_where_they_are_open_and_the_host_is_slow():
+    def graphs(**plan):
+        best = moesim.search_plans(scenario(PIPELINE | {"layout": "auto", "seq_len": 512} | plan)).best
+        assert not best.objections and moesim.simulate(best.scenario).step_time_s == best.step_time_s
+        return set(best.result.plan["cuda_graphs"])
+
+    assert graphs() >= {"attn", "moe_router", "moe_preprocess"}
+    assert "attn" not in graphs(packed=True)
+    assert not graphs(cuda_graphs="none") and not graphs(recompute="full") and not graphs(seq_len=32_768)
+
+
+def test_no_framework_has_hybridep_on_a100():
+    space = Space(scenario(PIPELINE | {"dispatcher": None}, topology="a100"), any_framework=True)
+    assert not space.groups[0].legal[:, :, space.dispatchers.index("hybridep")].any()
+
+
+def test_an_empty_space_names_the_reason_that_every_plan_shares():
+    given = scenario({"tp": 2, "pp": 2, "tp_overlap": True, "precision": "fp8-blockwise"}, model="qwen3-30b-a3b")
+    _, reason, remedy = Space(given).why_empty().splitlines()
+    assert "no tp_overlap in fp8-blockwise" in reason and remedy.startswith("Set plan.tp_overlap=false")

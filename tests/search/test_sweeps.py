@@ -95,7 +95,8 @@ def test_what_if_offers_the_switches_that_gain_and_that_the_framework_has(small)
 
 
 def test_what_if_offers_no_kernel_that_the_gpu_lacks_and_keeps_the_numerics(small):
-    offered = switches_offered(small(topology="a100", plan__framework="torchtitan", plan__attention_kernel="flex"))
+    given = small(topology="a100", plan__framework="torchtitan", plan__release="2025-10", plan__attention_kernel="flex")
+    offered = switches_offered(given)
     assert "compile=true" in offered
     assert not any(word in name for name in offered for word in ("flash3", "flash4", "master", "permute_fusion"))
 
