@@ -8,7 +8,7 @@ import pytest
 import moesim
 from moesim.model.layout import block_letters, check_layout, format_layout
 from moesim.model.load import load_model
-from moesim.search import plans, preference
+from moesim.search import plans, preference, scout
 from moesim.search.bounds import Bounds
 from moesim.search.layouts import Sketch
 from moesim.search.space import Space
@@ -202,3 +202,11 @@ def test_an_empty_space_names_the_reason_that_every_plan_shares():
     given = scenario({"tp": 2, "pp": 2, "tp_overlap": True, "precision": "fp8-blockwise"}, model="qwen3-30b-a3b")
     _, reason, remedy = Space(given).why_empty().splitlines()
     assert "no tp_overlap in fp8-blockwise" in reason and remedy.startswith("Set plan.tp_overlap=false")
+
+
+def test_the_smallest_plans_get_a_layout_before_it_is_said_that_none_fits(monkeypatch):
+    smallest = min(every_layout(scenario(PIPELINE), 4), key=lambda step: step.peak_reserved_gib)
+    memory_gib = 1.01 * smallest.peak_reserved_gib / (1 - plans.HEADROOM) + smallest.job.constants.runtime_reserve_gib
+    monkeypatch.setattr(scout, "NEAR_MISS", 1)  # so that no plan is tuned for its promise
+    best = moesim.search_plans(scenario(PIPELINE, topology__memory_gib=memory_gib), keep_switches=True).best
+    assert not best.changes and best.result.peak_reserved_gib <= 1.01 * smallest.peak_reserved_gib
