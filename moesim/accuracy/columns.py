@@ -72,6 +72,7 @@ _SETTING_STEMS = re.compile(
     "dtype|datatype|cudagraph|compile|optimizer|layer|hidden|vocab|attention|querygroups|layout|placement|framework|"
     "masterweight|losskernel|unfused|cpubind|paramgather|rankorder|pernode|perdomain|lowlatency|transpose|nvlink|oversubscription|powerlimit|"
     "bsz|localbs|maxlen|blocksize|tokensper(step|iter|update)|distopt|groupedgemm|permute|dualpipe|"
+    "lorarank|loratarget|baseweights|documentlen|packed|packing|"
     "intermediate|embd|^d(model|ff)$|nproc|并行|批|重计算"
 )
 _SETTING_WORDS = re.compile(

@@ -46,7 +46,10 @@ def advise(scenario: ScenarioSource | Result) -> list[Advice]:
     result = scenario if isinstance(scenario, Result) else simulate(scenario)
     found = []
     for changes, job in islice(_changed_jobs(result), MOST_SIMULATED):
-        if not (step := Step(job)).fits:
+        try:
+            if not (step := Step(job)).fits:
+                continue
+        except InputError:  # a placement or a trace was made for the plan as it is
             continue
         speedup = job.plan.global_batch * job.plan.seq_len / step.seconds / result.tokens_per_s
         if speedup >= LEAST_SPEEDUP or not result.fits:
