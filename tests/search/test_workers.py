@@ -11,8 +11,10 @@ from moesim.base.errors import InputError
 from moesim.search.workers import run_locally
 
 SCRIPT = """
-import os, time
+import os, signal, time
 from moesim.search.workers import run_locally
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 
 def job(seconds):
     time.sleep(seconds)
