@@ -42,9 +42,8 @@ def downtime_caveats(budget: Budget, leg: Leg) -> list[str]:
 
 
 def describe_hopeless(leg: Leg) -> str:
-    needed_s = leg.recovery_s + leg.first_stored_s(min(leg.interval_s, leg.work_s))
     return (
         f"the run would hardly advance: it fails every {units.seconds(1 / leg.failures_per_s)}, and needs "
-        f"{units.seconds(needed_s)} to recover and store a checkpoint. Use fewer nodes, or lower the budget's "
+        f"{units.seconds(leg.retry_s)} to recover and store a checkpoint. Use fewer nodes, or lower the budget's "
         "failures_per_1000_node_days, detection_s, restart_s or checkpoint_interval_s"
     )

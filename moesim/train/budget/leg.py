@@ -84,10 +84,14 @@ class Leg:
         return self.running_s + repairs * self.repair_s
 
     @property
+    def retry_s(self) -> float:
+        """From a failure to the next stored checkpoint."""
+        return self.recovery_s + self.first_stored_s(min(self.interval_s, self.work_s))
+
+    @property
     def is_hopeless(self) -> bool:
         """Failures come so fast that the job hardly ever gets from one checkpoint to the next."""
-        retry_s = self.recovery_s + self.first_stored_s(min(self.interval_s, self.work_s))
-        return exp(-self.failures_per_s * retry_s) < 1 / HOPELESS_SLOWDOWN
+        return exp(-self.failures_per_s * self.retry_s) < 1 / HOPELESS_SLOWDOWN
 
 
 def _erlang_loss(servers: int, load: float) -> float:
