@@ -11,6 +11,7 @@ from moesim.model.layout import AUTO
 from moesim.results.explain import better_fabrics
 from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, simulate
+from moesim.search.space import Fields
 from moesim.search.switches import switched_plan
 from moesim.train.job import Job
 from moesim.train.plan.defaults import chooses_degrees, holds_degrees
@@ -21,7 +22,6 @@ LEAST_SPEEDUP = 1.02
 MOST_SIMULATED = 6
 MOST_OFFERED = 3
 _CHANGE_THE_TRAINING = ("global_batch", "grad_precision", "optimizer_precision")
-Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)

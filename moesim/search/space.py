@@ -21,8 +21,8 @@ from moesim.model.layout import AUTO, COUNT_ENDS, EVEN, format_layout, is_layout
 from moesim.routing.placement import NAMED_PLACEMENTS, count_slots, resolve_placement
 from moesim.scenario.scenario import Scenario
 from moesim.search.wording import describe_changes, describe_held
-from moesim.software.frameworks import FRAMEWORKS, release_of
-from moesim.train.plan.defaults import complete_plan
+from moesim.software.frameworks import FRAMEWORKS
+from moesim.train.plan.defaults import complete_plan, holds_degrees
 from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import MAX_EXPERT_RANKS, IllegalPlan, modules_lacking
 from moesim.train.plan.libraries import dispatcher_limits
@@ -85,7 +85,7 @@ class Group:
 def held_degrees(scenario: Scenario) -> list[str]:
     """The open degrees that stay at 1, since a trainer that spreads no experts unless asked may well lack them."""
     plan = scenario.plan
-    if release_of(plan.framework, plan.release).defaults.get("ep") != 1 or scenario.gpus == 1:
+    if not holds_degrees(plan) or scenario.gpus == 1:
         return []
     applies = {"pp": FRAMEWORKS[plan.framework].runs.pipelines, "ep": scenario.model.experts}
     return [name for name in OPTIONAL_DEGREES if name not in plan.model_fields_set and applies.get(name, True)]
@@ -104,7 +104,7 @@ class Space:
         self._is_fsdp2 = plan.software.fsdp2 and not any_framework
         self._verdicts: dict[object, Any] = {}
         self._errors: dict[str, tuple[int, IllegalPlan]] = {}
-        self._objections: dict[int, tuple[list[str], Plan]] = {}
+        self._common_reasons: dict[int, tuple[list[str], Plan]] = {}
         """For each part: what the framework has against every plan that got so far, and one of those plans."""
 
         self.dispatchers = self._values("dispatcher", self._offered("dispatchers") if self.slots else ["alltoall"])
@@ -142,8 +142,8 @@ class Space:
                 raise IllegalPlan(reason, "dispatcher", reason)
             return plan
         reasons = scenario.unsupported(plan)
-        shared, _ = self._objections.get(part := -len(set(without)), (reasons, plan))
-        self._objections[part] = [each for each in shared if each in reasons], plan
+        shared, _ = self._common_reasons.get(part := -len(set(without)), (reasons, plan))
+        self._common_reasons[part] = [each for each in shared if each in reasons], plan
         if reasons:
             raise IllegalPlan(reasons[0], "framework", reasons[0])
         return plan
@@ -288,7 +288,7 @@ class Space:
         lines, remedy = [f"  {self._errors[reason][1]}" for reason in reasons], ""
         if any(self._errors[reason][1].fields == ("framework",) for reason in reasons):
             remedy = "Change plan.framework"
-        if latest and latest[0] in self._objections and (shared := self._objections[latest[0]])[0]:
+        if latest and latest[0] in self._common_reasons and (shared := self._common_reasons[latest[0]])[0]:
             lines, remedy = [f"  {reason}" for reason in shared[0]], self._remedy(*shared)
         if remedy:
             lines.append(f"{remedy}, or pass --any-framework to search regardless.")
