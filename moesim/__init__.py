@@ -34,6 +34,7 @@ _HOME = {
     "advise": "search.advice",
     "export_launch": "interop.export",
     "import_launch": "interop.importing",
+    "diagnose": "diagnosis.diagnose",
     "validate": "accuracy.validate",
     "calibrate": "accuracy.calibrate",
 }

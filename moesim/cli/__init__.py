@@ -8,7 +8,18 @@ import typer
 
 from moesim.base.errors import InputError
 from moesim.base.files import running_command
-from moesim.cli import budgeting, calibrating, launching, measuring, placing, searching, serving, simulating, tracing
+from moesim.cli import (
+    budgeting,
+    calibrating,
+    diagnosing,
+    launching,
+    measuring,
+    placing,
+    searching,
+    serving,
+    simulating,
+    tracing,
+)
 from moesim.cli.common import errors
 
 app = typer.Typer(
@@ -17,7 +28,18 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (simulating, budgeting, searching, tracing, placing, calibrating, measuring, launching, serving):
+for module in (
+    simulating,
+    budgeting,
+    searching,
+    tracing,
+    placing,
+    diagnosing,
+    calibrating,
+    measuring,
+    launching,
+    serving,
+):
     module.register(app)
 
 
