@@ -19,6 +19,7 @@ from moesim.base.files import read_text, shipped
 from moesim.base.schema import NonNegative, Positive, parse
 from moesim.base.spreadsheets import MAX_TABLE_BYTES, read_table
 from moesim.hardware.topology import Topology, TopologySource, load_topology
+from moesim.scenario.overrides import Overrides
 from moesim.scenario.scenario import Scenario
 
 MAX_ROWS = 100_000
@@ -77,7 +78,10 @@ def shipped_tables() -> list[Path]:
 
 
 def read_rows(
-    paths: Iterable[str | Path], topology: TopologySource | None = None, hints: LogHints | None = None
+    paths: Iterable[str | Path],
+    topology: TopologySource | None = None,
+    hints: LogHints | None = None,
+    overrides: Overrides = (),
 ) -> tuple[list[Row], list[str]]:
     """The rows of tables, logs and folders of tables, and notes on reading them.
 

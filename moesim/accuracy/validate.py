@@ -11,6 +11,7 @@ import numpy as np
 
 from moesim.accuracy.rows import LogHints, Row, read_rows, shipped_tables
 from moesim.hardware.topology import Topology, TopologySource
+from moesim.scenario.overrides import Overrides
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -111,9 +112,10 @@ def validate(
     topology: TopologySource | None = None,
     hints: LogHints | None = None,
     progress: Progress | None = None,
+    overrides: Overrides = (),
 ) -> Validation:
-    """With no tables, the shipped ones."""
-    rows, notes = read_rows(as_paths(tables) or shipped_tables(), topology, hints)
+    """With no tables, the shipped ones. `overrides` change the scenarios of training logs, as `--set` does."""
+    rows, notes = read_rows(as_paths(tables) or shipped_tables(), topology, hints, overrides)
     reports = []
     for row in rows:
         reports.append(report_row(row))
