@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from moesim.cost.kernels import Gpu
 from moesim.cost.limits import US, soft_max
 from moesim.hardware.fabric import LINKS, Wiring
 from moesim.hardware.routes import Routes, compile_routes
-from moesim.model.tasks import BF16_BYTES, FP32_BYTES
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, WEIGHT_BYTES
 from moesim.routing.traffic import Copies, Counts
 
 Floats = NDArray[np.float64]
@@ -50,7 +51,9 @@ class Call(NamedTuple):
     sms: int
 
 
-def token_bytes(width: int, fp8: bool) -> int:
+def token_bytes(width: int, fp8: bool, fp4: bool = False) -> int:
+    if fp4:
+        return ceil(width * WEIGHT_BYTES["nvfp4"])
     return width + -(-width // FP8_SCALE_BLOCK) * FP32_BYTES if fp8 else width * BF16_BYTES
 
 
@@ -78,6 +81,10 @@ def _one_per_domain(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -
     source, remote = np.nonzero(domain_of[:, None] != np.arange(len(first)))
     hops[:, source, relay[source, remote]] = copies.domains[:, source, remote]
     return hops
+
+
+def _one_per_rank(copies: Copies, domain_of: NDArray[np.int64], tokens: int) -> Counts:
+    return copies.ranks
 
 
 def _alltoall_s(network: Network, call: Call) -> Floats:
@@ -123,6 +130,10 @@ def _hybridep_s(network: Network, call: Call) -> Floats:
     sm_s += load.rank_copies * (c.hybridep_peer_fs * 1e-15 * call.width * peers * HYBRIDEP_SMS / call.sms)
     wire_s = soft_max(c.hybridep_overlap, call.nvlink_s, call.nic_s)
     return c.hybridep_latency_us * US + soft_max(c.deepep_overlap, wire_s, sm_s)
+
+
+def _nvlink_s(network: Network, call: Call) -> Floats:
+    return network.constants.nvlink_all_to_all_us * US + np.maximum(call.nvlink_s, call.nic_s)
 
 
 class Dispatcher(NamedTuple):
@@ -260,6 +271,18 @@ DISPATCHERS = {
         stages_tokens=True,
     ),
 }
+SERVING_DISPATCHERS = DISPATCHERS | {
+    "nvlink": Dispatcher(
+        _one_per_rank,
+        _nvlink_s,
+        buffers.nvlink_bytes,
+        launches=2,
+        sms=0,
+        needs_nvlink=True,
+        host_reads_counts=False,
+    )
+}
+"""With TensorRT-LLM's all-to-all, which writes into its peers' memory, and so stays inside one NVLink domain."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -81,3 +81,8 @@ def hybridep_bytes(group: Group) -> int:
     if group.domains > 1:  # its own tokens, and for each other domain those received, summed and returned
         slots += (1 + 3 * (group.domains - 1)) * group.tokens
     return slots * (group.row_bytes + group.domain_ranks * group.local_experts * FP32_BYTES)
+
+
+def nvlink_bytes(group: Group) -> int:
+    """A slot for every token of the group, to arrive in and to be read back from."""
+    return 2 * group.ranks * group.tokens * group.row_bytes

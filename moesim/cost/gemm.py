@@ -35,7 +35,7 @@ GROUPED_K_STEP = 64
 class ExpertRows(NamedTuple):
     """What a grouped GEMM needs to know of the rows of a rank's experts."""
 
-    experts: int
+    experts: Any
     rows: Any
     row_tiles: Any
     k_steps: Any

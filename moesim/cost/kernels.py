@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 from moesim.cost.attention import AttentionModel
+from moesim.cost.engine_attention import EngineAttentionModel
+from moesim.cost.engine_gemm import EngineGemmModel
+from moesim.cost.fused_experts import FusedExpertsModel
 from moesim.cost.gemm import NO_EXPERTS, ExpertRows, GemmModel
 from moesim.cost.limits import US, Seconds
 from moesim.cost.scan import ScanModel
@@ -11,11 +14,15 @@ from moesim.hardware.constants import Constants
 from moesim.hardware.topology import Topology
 from moesim.model.tasks import (
     Attention,
+    DecodeAttention,
+    EngineGemm,
+    FusedExperts,
     Gemm,
     GroupedGemm,
     IndexScores,
     Kernel,
     Memory,
+    PrefillAttention,
     Scan,
     SparseAttention,
     Straggler,
@@ -23,6 +30,7 @@ from moesim.model.tasks import (
 
 GEMM_LAUNCHES = 2  # a library call costs the host about twice a plain kernel
 ATTENTION_LAUNCHES = 4
+FUSED_EXPERTS_LAUNCHES = 6
 
 
 class KernelPrice(NamedTuple):
@@ -44,6 +52,9 @@ class Gpu:
         self.attention_s = AttentionModel(topology, constants).attention_s
         self.sparse = SparseAttentionModel(topology, constants)
         self.scan_s = ScanModel(topology, constants).scan_s
+        self.engine_gemm_s = EngineGemmModel(topology, constants).gemm_s
+        self.fused_experts_s = FusedExpertsModel(topology, constants).experts_s
+        self.engine_attention = EngineAttentionModel(topology, constants)
 
     def price(self, kernel: Kernel, load: ExpertRows = NO_EXPERTS) -> KernelPrice:
         c = self.constants
@@ -76,6 +87,17 @@ class Gpu:
                 host_us = c.launch_us + (kernel.launches - 1) * c.operator_us if kernel.launches else 0
                 host_us += separate * (c.fp8_expert_launch_us if kernel.casts else c.operator_us)
                 return KernelPrice(seconds, host_us, "elementwise")
+            case EngineGemm():
+                return KernelPrice(self.engine_gemm_s(kernel), GEMM_LAUNCHES * c.launch_us, "dense_gemm")
+            case FusedExperts():
+                host_us = FUSED_EXPERTS_LAUNCHES * c.launch_us
+                return KernelPrice(self.fused_experts_s(kernel, load), host_us, "expert_gemm")
+            case DecodeAttention():
+                host_us = ATTENTION_LAUNCHES * c.launch_us
+                return KernelPrice(self.engine_attention.decode_s(kernel), host_us, "attention")
+            case PrefillAttention():
+                host_us = ATTENTION_LAUNCHES * c.launch_us
+                return KernelPrice(self.engine_attention.prefill_s(kernel), host_us, "attention")
         raise TypeError(f"{type(kernel).__name__} has no price")
 
     def sm_loss(self, sms: float) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesim.cost.collectives import Network, Transfer
+from moesim.cost.custom_all_reduce import custom_all_reduce
 from moesim.cost.dispatch import Dispatcher, Load, token_bytes
 from moesim.cost.gemm import NO_EXPERTS, ExpertRows
 from moesim.cost.kernels import Gpu
@@ -83,7 +84,10 @@ class Pricer:
         host_s_per_us = c.host_slowdown * US
         if isinstance(task, Collective):
             size = task.bytes + task.row_bytes * self.experts.rows if task.row_bytes else task.bytes
-            transfer = self.network.collective(task.op, self.groups[task.group], size)
+            if task.custom and task.op == "all_reduce":
+                transfer = custom_all_reduce(self.network, self.groups[task.group], size)
+            else:
+                transfer = self.network.collective(task.op, self.groups[task.group], size)
             host_s, sms = c.collective_launches * c.launch_us * host_s_per_us, min(c.ring_sms, self.gpu.sms / 2)
             return Price(
                 _plain(transfer.seconds), host_s, _TRAFFIC_OF_GROUP.get(task.group, "dp"), _link_s(transfer), sms
@@ -94,7 +98,7 @@ class Pricer:
             return Price(task.bytes * max(task.ranks, CPU_SOCKETS) / (c.cpu_update_gb_per_s * 1e9), 0.0, "offload")
         if isinstance(task, TokenExchange):
             assert self.dispatch
-            (dispatcher, sms, loads), size = self.dispatch, token_bytes(task.width, task.fp8)
+            (dispatcher, sms, loads), size = self.dispatch, token_bytes(task.width, task.fp8, task.fp4)
             own = [load for load in loads if load.returns == task.returns]
             transfers = [dispatcher.transfer(self.network, load, size, task.width, sms) for load in own]
             seconds = np.max([each.seconds for each in transfers], 0)

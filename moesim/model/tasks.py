@@ -8,6 +8,16 @@ FP32_BYTES = 4
 # Stages are balanced in BF16 FLOPs of a nominal GPU, so that a layout does not move when the hardware changes.
 NOMINAL_FLOPS_PER_HBM_BYTE = 400
 NOMINAL_FP8_SPEED = 1.6
+WEIGHT_BYTES: dict[str, float] = {
+    "bf16": BF16_BYTES,
+    "fp8": 1,
+    "fp8-blockwise": 1 + FP32_BYTES / 128**2,
+    "nvfp4": 1 / 2 + 1 / 16,
+    "mxfp4": 1 / 2 + 1 / 32,
+    "int4": 1 / 2 + BF16_BYTES / 32,
+}
+"""Of one weight in an inference engine, with its share of the scales."""
+KV_BYTES = {"bf16": BF16_BYTES, "fp8": 1}
 
 
 class Gemm(NamedTuple):
@@ -173,6 +183,68 @@ class Straggler(NamedTuple):
         return self.slowest.nominal_flops(0) - self.mean.nominal_flops(0)
 
 
+class EngineGemm(NamedTuple):
+    """An inference engine's product of m tokens of width k with weights in `dtype`, and the tokens' quantisation."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "bf16"
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return 2 * self.m * self.n * self.k
+
+
+class FusedExperts(NamedTuple):
+    """One GPU's routed experts in an inference engine, from permute to weighted sum. Routing decides the rows."""
+
+    token_width: int
+    expert_width: int
+    """This GPU's part, under expert TP."""
+    gated: bool
+    dtype: str
+    tokens: float
+    """That arrive on this GPU, whether or not it holds one of their experts."""
+    top_k: int
+
+    @property
+    def expert_weights(self) -> int:
+        return (3 if self.gated else 2) * self.token_width * self.expert_width
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return 2 * expert_rows * self.expert_weights
+
+
+class DecodeAttention(NamedTuple):
+    """A few new tokens of each sequence join its paged KV cache, and attend to it."""
+
+    sequences: float
+    query_len: int
+    """One, and the drafts."""
+    key_len: float
+    """On average, within the window."""
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int
+    values_in_keys: bool = False
+    """As in absorbed MLA, whose cache holds one latent for both."""
+    kv_dtype: str = "bf16"
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return 2 * self.sequences * self.query_len * self.key_len * self.heads * (self.qk_dim + self.v_dim)
+
+
+class PrefillAttention(NamedTuple):
+    """An inference engine's call for new prompt tokens. Keys beyond the queries are a cached prefix."""
+
+    kernel: Attention
+    kv_dtype: str = "bf16"
+
+    def nominal_flops(self, expert_rows: int) -> float:
+        return self.kernel.nominal_flops(0)
+
+
 @dataclass(frozen=True)
 class HostCopy:
     """Between a GPU and its host's pinned memory."""
@@ -198,6 +270,8 @@ class Collective(NamedTuple):
     row_bytes: float = 0
     overlapped: bool = False
     """It overlaps with the operator's GEMM or attention of the same phase."""
+    custom: bool = False
+    """An inference engine's all-reduce, which has its own kernels inside an NVLink domain."""
 
 
 class TokenExchange(NamedTuple):
@@ -206,7 +280,9 @@ class TokenExchange(NamedTuple):
     width: int
     fp8: bool = False
     returns: bool = False
+    fp4: bool = False
 
 
-Kernel = Gemm | GroupedGemm | Attention | SparseAttention | IndexScores | Scan | Memory | Straggler
+EngineKernel = EngineGemm | FusedExperts | DecodeAttention | PrefillAttention
+Kernel = Gemm | GroupedGemm | Attention | SparseAttention | IndexScores | Scan | Memory | Straggler | EngineKernel
 Task = Kernel | Collective | TokenExchange | HostCopy | CpuUpdate
