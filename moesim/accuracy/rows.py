@@ -1,4 +1,4 @@
-"""Reads measured tables and nccl-tests logs into rows, each with its inputs apart from its measurements."""
+"""Reads measured tables, nccl-tests logs and training logs into rows, each with its inputs apart from its measurements."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,8 @@ from moesim.base.files import read_text, shipped
 from moesim.base.schema import NonNegative, Positive, parse
 from moesim.base.spreadsheets import MAX_TABLE_BYTES, read_table
 from moesim.hardware.topology import Topology, TopologySource, load_topology
-from moesim.scenario.overrides import Overrides
+from moesim.interop.logs import is_training_log, read_log, with_cluster
+from moesim.scenario.overrides import Overrides, changes_of
 from moesim.scenario.scenario import Scenario
 
 MAX_ROWS = 100_000
@@ -86,8 +87,9 @@ def read_rows(
     """The rows of tables, logs and folders of tables, and notes on reading them.
 
     `topology` takes the place of the hardware that rows name. In tables of several presets it takes only that of the
-    preset it derives from.
+    preset it derives from. `overrides` change the scenarios of training logs.
     """
+    hints, changes = hints or LogHints(), changes_of(overrides)
     rows: list[Row] = []
     notes: list[str] = []
     for given in map(Path, paths):
@@ -95,7 +97,12 @@ def read_rows(
         if not files:
             raise InputError(f"{given} holds no .csv table. Give the folder that `moesim measure` wrote, or a file.")
         for path in files:
-            rows += _read_file(path, hints or LogHints(), notes, skip_unknown=given.is_dir())
+            if not given.is_dir() and is_training_log(path):
+                rows.append(_run_row(path, with_cluster(changes, hints.gpus, topology), notes))
+            else:
+                rows += _read_file(path, hints, notes, skip_unknown=given.is_dir())
+    if changes and not any(row.kind is SCENARIO_RUN for row in rows):
+        raise InputError("--set changes the scenario of a training log, and none is given. Leave it out.")
     if len(rows) > MAX_ROWS or sum(row.kind.name == "runs" for row in rows) > MAX_RUNS:
         raise InputError(
             f"the tables are over the limit of {MAX_ROWS:,} rows or {MAX_RUNS:,} runs. Give fewer at once."
@@ -104,7 +111,7 @@ def read_rows(
         raise InputError("the tables hold no rows. Add at least one under the header.")
     if topology is None and not any(row.hardware for row in rows):
         raise InputError(f"{rows[0].path}: {_NO_HARDWARE}")
-    _find_hardware(rows, None if topology is None else load_topology(topology))
+    _find_hardware([row for row in rows if row.topology is None], None if topology is None else load_topology(topology))
     return rows, notes
 
 
@@ -118,6 +125,15 @@ def step_row(scenario: Scenario, step_time_s: float | str, topology: Topology) -
     return Row(
         scenario.name, scenario.path or scenario.folder, SCENARIO_RUN, topology.name, scenario, measured, {}, topology
     )
+
+
+def _run_row(path: Path, changes: Mapping[str, Any], notes: list[str]) -> Row:
+    run = read_log(path)
+    found = run.imported(changes)
+    notes += [f"{path.name}: {note}" for note in (*found.notes, *found.flag_notes())]
+    measured = {name: value for name in SCENARIO_RUN.measured if (value := getattr(run, name))}
+    scenario = found.scenario
+    return Row(scenario.name, path, SCENARIO_RUN, scenario.topology.name, scenario, measured, {}, scenario.topology)
 
 
 def _kind_of(header: list[str]) -> TableKind | None:
@@ -141,7 +157,7 @@ def _read_file(path: Path, hints: LogHints, notes: list[str], skip_unknown: bool
     if near := read_table(path, lambda header: any(len(known_columns(kind, header)) > 1 for kind in KINDS.values())):
         kind = max(KINDS.values(), key=lambda kind: len(known_columns(kind, near.columns)))
         advice = f"As a table of {kind.name} it lacks the column(s) {', '.join(missing_columns(kind, near.columns))}."
-    raise InputError(f"{path} is neither a measured table nor an nccl-tests log. {advice}")
+    raise InputError(f"{path} is neither a measured table nor an nccl-tests log, nor a training log. {advice}")
 
 
 def _log_rows(path: Path, hints: LogHints, notes: list[str]) -> list[Row]:

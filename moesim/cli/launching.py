@@ -49,7 +49,7 @@ def import_files(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="A Megatron launch script; configs of DeepSpeed, Accelerate, TRL, Axolotl or LLaMA-Factory; "
+            help="A Megatron launch script; a training log; configs of DeepSpeed, Accelerate, TRL, Axolotl or LLaMA-Factory; "
             "or `nvidia-smi topo -m` and topology.conf.",
         ),
     ],
@@ -69,14 +69,15 @@ def import_files(
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn a launch script or configs into a scenario, or a cluster's dumps into a topology. Nothing is executed."""
+    """Turn a launch script, log or configs into a scenario, or cluster dumps into a topology. Nothing is executed."""
     from moesim.accuracy.nccl_log import is_nccl_log
     from moesim.base.documents import to_comments, to_yaml, wrapped
     from moesim.interop.discover import draft_topology, is_cluster_dump
     from moesim.interop.importing import import_launch
+    from moesim.interop.logs import is_training_log
     from moesim.scenario.overrides import merged, parse_assignments
 
-    texts = {path: read_text(path) for path in files}
+    texts = {path: read_text(path) for path in files if not is_training_log(path)}
     for path in filter(lambda path: is_nccl_log(texts[path]), texts):
         raise InputError(f"{path} is an nccl-tests log. Give it to `moesim calibrate`.")
     reserve_output(output, overwrite)

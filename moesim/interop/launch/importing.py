@@ -68,6 +68,8 @@ class ImportedLaunch:
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     """Why the scenario may be another job altogether."""
+    measured: dict[str, Any] | None = None
+    """Of a log: its step time and memory."""
 
     @property
     def costly_flags(self) -> list[str]:
@@ -91,7 +93,7 @@ class ImportedLaunch:
             "costly_flags": self.costly_flags,
             "notes": list(self.notes),
             "warnings": list(self.warnings),
-        }
+        } | ({} if self.measured is None else {"measured": self.measured})
 
 
 def import_launch(
@@ -140,40 +142,70 @@ def parse_launch(
         raise InputError(f"{gpus:,} GPUs are outside the limits of 1 to {MAX_GPUS:,}. Give --gpus.")
 
     notes = list(script.notes)
-    model, written = _model(read_model(arguments, remark.parts_per_layer) | remark.model, changes, notes)
+    model, written = named_model(read_model(arguments, remark.parts_per_layer) | remark.model, changes, notes)
     recompute_is_set = "plan.recompute" in map(field_name, changes)
-    plan: dict[str, Any] = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
-    plan |= read_switches(arguments, launch.environment, model, plan, notes)
+    document: dict[str, Any] = {"model": written, "topology": None, "gpus": gpus}
+    document |= read_job(arguments, launch.environment, model, gpus, notes, recompute_is_set, remark.routing)
+    plan = document["plan"]
     plan["cpu_binding"] = binds_ranks(launch.launcher)
     plan |= {} if remark.release == "latest" else {"release": remark.release}
     if plan.get("packed"):
         plan |= {name: remark.documents[name] for name in DOCUMENT_FIELDS if name in remark.documents}
-    named_sms = plan.pop("dispatcher_sms", 0)
-    document = {"model": written, "topology": None, "gpus": gpus, "plan": plan}
-    if model.experts:
-        document["routing"] = _routing(arguments, remark) or "natural"
     if remark.budget:
         document["budget"] = remark.budget
     if remark.train_tokens:
         document["train_tokens"] = remark.train_tokens
-    scenario = load(apply_changes(document, {"topology": topology}), changes)
-    complete = complete_plan(scenario.plan, scenario.model, scenario.topology, scenario.gpus)
-    job = Job(scenario, complete)
-    rest: dict[str, Any] = launched_sms(named_sms, job, notes)
-    if offloads_activations(arguments):
-        rest |= read_activation_offload(arguments, job, notes)
-    if rest:
-        plan |= rest
-        scenario = load(apply_changes(document, {"topology": topology}), changes)
+    scenario = load_job(apply_changes(document, {"topology": topology}), arguments, changes, notes)
 
-    unmodelled = arguments.unused(ASSUMED | ASSUMED_WITH_EXPERTS | companion_flags(complete, model))
+    unmodelled = unmodelled_flags(arguments, scenario, model)
     warnings: tuple[str, ...] = () if arguments.names("bf16") or arguments.names("fp16") else (_NO_PRECISION,)
     if attention_is_unfused(arguments, launch.environment):
         warnings += (_UNFUSED_ATTENTION,)
     return ImportedLaunch(scenario, tuple(unmodelled), (*notes, *_launch_notes(launch, allocation, scenario)), warnings)
 
 
-def _model(fields: dict[str, Any], changes: Mapping[str, Any], notes: list[str]) -> tuple[Model, Any]:
+def read_job(
+    arguments: Arguments,
+    environment: Mapping[str, str],
+    model: Model,
+    gpus: int,
+    notes: list[str],
+    recompute_is_set: bool,
+    routing: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """A scenario's `plan` and `routing`, as far as they can be told without the cluster."""
+    plan: dict[str, Any] = read_plan(arguments, model, gpus, notes, recompute_is_set) | {"framework": "megatron"}
+    plan |= read_switches(arguments, environment, model, plan, notes)
+    if not model.experts:
+        return {"plan": plan}
+    if arguments.has("moe-router-force-load-balancing"):
+        routing = {"policy": "balanced"}
+    return {"plan": plan, "routing": {**(routing or {}), **read_capacity(arguments)} or "natural"}
+
+
+def load_job(
+    document: Mapping[str, Any], arguments: Arguments, changes: Mapping[str, Any], notes: list[str]
+) -> Scenario:
+    """With the fields that follow from the job on its cluster."""
+    plan = dict(document["plan"])
+    named_sms = plan.pop("dispatcher_sms", 0)
+    scenario = load({**document, "plan": plan}, changes)
+    job = Job(scenario, _completed(scenario))
+    rest: dict[str, Any] = launched_sms(named_sms, job, notes)
+    if offloads_activations(arguments):
+        rest |= read_activation_offload(arguments, job, notes)
+    return load({**document, "plan": plan | rest}, changes) if rest else scenario
+
+
+def unmodelled_flags(arguments: Arguments, scenario: Scenario, model: Model) -> list[str]:
+    return arguments.unused(ASSUMED | ASSUMED_WITH_EXPERTS | companion_flags(_completed(scenario), model))
+
+
+def _completed(scenario: Scenario) -> Plan:
+    return complete_plan(scenario.plan, scenario.model, scenario.topology, scenario.gpus)
+
+
+def named_model(fields: dict[str, Any], changes: Mapping[str, Any], notes: list[str]) -> tuple[Model, Any]:
     """The model, and the shortest way to write it."""
     if "model.vocab" in changes:
         fields["vocab"] = changes["model.vocab"]
@@ -182,13 +214,8 @@ def _model(fields: dict[str, Any], changes: Mapping[str, Any], notes: list[str])
     if "vocab" not in fields:
         if not preset:
             raise InputError("only the tokenizer's files tell the vocabulary's size. Give --set model.vocab=SIZE.")
-        notes.append(f"the script gives no vocabulary size, so it is that of {preset}, whose other sizes match")
+        notes.append(f"no vocabulary size is given, so it is that of {preset}, whose other sizes match")
     return (load_model(preset), preset) if preset else (model, model.given())
-
-
-def _routing(arguments: Arguments, remark: Remark) -> dict[str, Any]:
-    routing = {"policy": "balanced"} if arguments.has("moe-router-force-load-balancing") else remark.routing
-    return routing | read_capacity(arguments)
 
 
 def document_notes(plan: Plan) -> Iterable[str]:

@@ -13,7 +13,7 @@ from moesim.model.layout import parse_layout
 from moesim.scenario.scenario import Scenario
 from moesim.train.plan.fields import Plan
 
-_SCHEDULES = {
+SCHEDULES = {
     "gpipe": "GPipe",
     "1f1b": "1F1B",
     "interleaved": "Interleaved1F1B",
@@ -67,7 +67,7 @@ def torchtitan_overrides(scenario: Scenario) -> dict[str, Any]:
     }
     if plan.pp > 1:
         parallelism |= {
-            "pipeline_parallel_schedule": _SCHEDULES[plan.schedule],
+            "pipeline_parallel_schedule": SCHEDULES[plan.schedule],
             "num_pp_microbatches": plan.micro_batches(gpus),
             "pipeline_parallel_layers_per_stage": None,
             "pipeline_parallel_module_fqns_per_model_part": _modules(plan.layout, scenario.model),
