@@ -1,4 +1,4 @@
-"""Reads measured tables, nccl-tests logs and training logs into rows, each with its inputs apart from its measurements."""
+"""Reads measured tables and logs into rows, each with its inputs apart from its measurements."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping

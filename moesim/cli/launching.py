@@ -49,8 +49,8 @@ def import_files(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="A Megatron launch script; a training log; configs of DeepSpeed, Accelerate, TRL, Axolotl or LLaMA-Factory; "
-            "or `nvidia-smi topo -m` and topology.conf.",
+            help="A Megatron launch script; a training log; configs of DeepSpeed, Accelerate, TRL, Axolotl or "
+            "LLaMA-Factory; or `nvidia-smi topo -m` and topology.conf.",
         ),
     ],
     gpus: Annotated[int | None, typer.Option(help="GPUs in the job, if no file tells.")] = None,

@@ -102,6 +102,8 @@ class Log:
         """For a step's line, which shows that the attempt goes on."""
         if self._next:
             self.current.printed.facts = self._next.facts | self.current.printed.facts
+        if self.dump:
+            self.dump.is_whole = True
         self._next = self.dump = None
         return self.current.series[kind]
 

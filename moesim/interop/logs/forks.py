@@ -40,7 +40,7 @@ def _deepspeed(arguments: Settings, facts: Settings, notes: list[str]) -> Settin
     found: Settings = {}
     # DeepSpeed's own config file overrules the flag.
     zero = facts.get("deepspeed_zero", arguments.get("zero_stage")) if arguments.get("deepspeed") else None
-    if zero in range(len(SHARDING_STRATEGIES)):
+    if zero is not None and zero in range(len(SHARDING_STRATEGIES)):
         found |= {"use_distributed_optimizer": zero > 0, "use_megatron_fsdp": zero > 1}
         found["data_parallel_sharding_strategy"] = SHARDING_STRATEGIES[int(zero)]
     if kv_heads := count(arguments, "num_key_value_heads"):

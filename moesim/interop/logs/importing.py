@@ -33,7 +33,9 @@ def draft_of(printed: Printed, changes: Mapping[str, Any]) -> Draft:
         draft = torchtitan_draft(printed, changes)
     else:
         draft = megatron_draft(printed, facts.get("last_batch", 0), changes)
-    document = draft.document | {"topology": topology_of(facts, [] if "topology" in changes else draft.notes)}
+    document: dict[str, Any] = draft.document | {
+        "topology": topology_of(facts, [] if "topology" in changes else draft.notes)
+    }
     if "month" in facts and "plan.release" not in changes:
         document["plan"]["release"] = facts["month"]
         draft.notes.append("plan.release is the month of the run; set it earlier if the software was older")

@@ -7,7 +7,10 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from moesim.base.errors import InputError
 from moesim.base.files import require_file
@@ -42,7 +45,7 @@ def marked_lines(
 ) -> Iterator[tuple[str, list[bytes]]]:
     """Lines with the markers that they hold. Each keeps its newline, so that one cut short can be told."""
     found = defaultdict(list)
-    for marker in markers:
+    for marker in _possible(block, markers):
         at = block.find(marker)
         while at >= 0:
             found[block.rfind(b"\n", 0, at) + 1].append(marker)
@@ -54,6 +57,24 @@ def marked_lines(
             at = _line_end(block, start)
             if at > start:
                 yield _plain(block[start : min(at, start + MAX_LINE_BYTES)]), found.get(start, [])
+
+
+def _possible(block: bytes, markers: Iterable[bytes]) -> list[bytes]:
+    """One pass notes which pairs of bytes the block has. That spares the search for most markers."""
+    seen = np.zeros(2**16, np.uint8)
+    seen[_pairs(block).astype(np.intp)] = 1
+    is_seen = seen.tobytes().__getitem__
+    return [marker for marker in markers if any(all(map(is_seen, pairs)) for pairs in _alignments(marker))]
+
+
+@cache
+def _alignments(marker: bytes) -> list[list[int]]:
+    """Its pairs if it starts at an even place, and if at an odd one."""
+    return [_pairs(marker).tolist(), _pairs(marker[1:]).tolist()]
+
+
+def _pairs(text: bytes) -> np.ndarray:
+    return np.frombuffer(text, np.uint16, len(text) // 2)
 
 
 def _line_end(block: bytes, at: int) -> int:

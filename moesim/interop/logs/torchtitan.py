@@ -60,8 +60,8 @@ RULES = (
     rule("torchtitan.train ", r"torchtitan\.train (--.*)\n", _command),
     rule("Running with ", r"Running with (?:args|configs): \{(.*)\n", _config),
     rule(
-        " arguments ",  # Primus's
-        r" arguments (\w+(?:\.\w+)+)\.* (.*)\n",
+        "arguments ",  # Primus's
+        r"\barguments (\w+(?:\.\w+)+)\.* (.*)\n",
         lambda log, found: log.printed.tell({found[1]: parse_value(found[2])}),
     ),
     rule("Building ", r"-D device mesh with \[([^][]*)\], \[([^][]*)\]", _older_mesh),

@@ -19,8 +19,8 @@ def torchtitan_draft(printed: Printed, changes: Mapping[str, Any]) -> Draft:
         draft.missing.append(f"The log's model{name} is no preset, and its sizes cannot be read. {GIVE_MODEL}")
     if "fp4" in facts and "plan.precision" not in changes:
         draft.missing.append("moesim cannot cost the log's NVFP4. Give --set plan.precision=mxfp8 for the nearest.")
-    plan = {"framework": "torchtitan"} | _degrees(facts) | _batch(facts) | _switches(facts, draft.notes)
-    if plan.get("pp", 1) > 1:
+    plan: dict[str, Any] = {"framework": "torchtitan"} | _degrees(facts) | _batch(facts) | _switches(facts, draft.notes)
+    if gpus_of(facts) and facts["pp"] > 1:
         plan |= _pipeline(facts, draft.notes)
     draft.document = {
         "model": model or printed_sizes(facts.get("model_arguments", {})) or None,
@@ -56,10 +56,12 @@ def _batch(facts: Settings) -> dict[str, Any]:
 
 def _pipeline(facts: Settings, notes: list[str]) -> dict[str, Any]:
     named = str(facts.get("schedule") or facts.get("parallelism.pipeline_parallel_schedule"))
-    plan: dict[str, Any] = {"schedule": ours for ours, theirs in SCHEDULES.items() if theirs.lower() == named.lower()}
-    if not plan:
+    plan: dict[str, Any] = {"fsdp_reshard": facts.get("parallelism.fsdp_reshard_after_forward") == "always"}
+    if schedule := {theirs.lower(): ours for ours, theirs in SCHEDULES.items()}.get(named.lower()):
+        plan["schedule"] = schedule
+    else:
         notes.append("the pipeline schedule is none that moesim knows; set plan.schedule to the nearest")
-    usual = 1 if plan.get("schedule") in ("gpipe", "1f1b", None) else 2
+    usual = 1 if schedule in ("gpipe", "1f1b", None) else 2
     plan["vp"] = count(facts, "stages") // facts["pp"] or usual
     return plan
 
