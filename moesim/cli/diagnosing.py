@@ -27,7 +27,10 @@ def diagnose(
 ) -> None:
     """Set a real job beside its prediction, and say why it is slower."""
     from moesim.cli.diagnosis_reports import show_diagnosis
+    from moesim.diagnosis.result import require_page
 
+    if plot:
+        require_page(plot)
     reserve_output(plot, overwrite, files)
     diagnosis = moesim.diagnose(files, overrides or (), step, topology)
     if plot:

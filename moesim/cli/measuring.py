@@ -29,6 +29,7 @@ def measure(
     topology: Annotated[str | None, typer.Option(help="A preset or file to start from; by default the GPU's.")] = None,
     fuse: Annotated[bool | None, typer.Option(help="Fuse kernels with torch.compile; by default on GPUs.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds for one row, after which a rank counts as lost.")] = 300,
+    profile: Annotated[bool, typer.Option("--profile", help="Also profile the training step on each rank.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Time again the rows that the folder holds.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -42,7 +43,7 @@ def measure(
     suites, kind = only.replace(",", " ").split(), device and device.lower()
     announce = _announcer() if speaks else None
     try:
-        result = run.measure(output, quick, suites, kind, topology, fuse, timeout, announce, overwrite)
+        result = run.measure(output, quick, suites, kind, topology, fuse, timeout, announce, overwrite, profile)
     except MeasureError as error:
         errors.print(f"Error: {error}")
         raise typer.Exit(1) from None
@@ -80,6 +81,8 @@ def _show(result: "Measurement") -> None:
     console.print("Next:", style="bold")
     console.print(f"  moesim calibrate {folder} -o cluster.yaml", soft_wrap=True)
     console.print(f"  moesim validate {folder} --topology cluster.yaml --report report.html", soft_wrap=True)
+    for profiled in map(quote, result.profiles):
+        console.print(f"  moesim diagnose {profiled} {profiled}/scenario.yaml", soft_wrap=True)
 
 
 def register(app: typer.Typer) -> None:

@@ -69,6 +69,12 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def gather_on_first(self, value: Value) -> list[Value]:
+        """Empty on the other ranks."""
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(value, values or None)
+        return values
+
     def on_first(self, work: Callable[[], Value]) -> Value:
         """Only rank 0 touches files, so nodes need share none. All ranks get its result, or its error."""
         outcome: list[Any] = [None]

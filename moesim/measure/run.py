@@ -17,6 +17,7 @@ from moesim.measure.bench import Bench
 from moesim.measure.folder import TOPOLOGY, Folder
 from moesim.measure.fused import fusing
 from moesim.measure.hardware import describe, draft_topology
+from moesim.measure.profiling import SCENARIO, profile_folder, profile_step
 from moesim.measure.ranks import PeerOutOfMemoryError, choose_device, deadline, joined
 from moesim.measure.suites import SUITES
 from moesim.measure.suites.case import Case
@@ -39,6 +40,8 @@ class Measurement:
     resumed: int
     out_of_memory: list[str]
     notes: list[str]
+    profiles: list[str]
+    """With `profile`: a folder for each training step, with its scenario and the trace of each rank."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,16 +57,19 @@ def measure(
     timeout_s: float = 300,
     progress: Progress | None = None,
     overwrite: bool = False,
+    profile: bool = False,
 ) -> Measurement:
     """Call it alone, or in every process under torchrun. `fuse` is on for GPUs. `timeout_s` limits each row.
 
-    Rows that the folder holds are kept, or with `overwrite` timed again.
+    Rows that the folder holds are kept, or with `overwrite` timed again. `profile` also traces the training steps.
     """
     names = [field_name(name) for name in only] or list(SUITES)
     for name in set(names) - set(SUITES):
         raise InputError(f"there is no suite {name!r}. {suggest_name(name, SUITES)}")
     if not 0 < timeout_s <= MAX_TIMEOUT_S:
         raise InputError(f"timeout = {timeout_s:g}. Give seconds above 0, up to {MAX_TIMEOUT_S:,}.")
+    if profile and "step" not in names:
+        raise InputError("--profile traces the training step. Add step to --only, or leave the option out.")
     folder, chosen = Folder(Path(output)), choose_device(device)
     fuse = chosen.type == "cuda" if fuse is None else fuse
     with joined(chosen, timeout_s) as ranks, fusing(fuse):
@@ -88,6 +94,11 @@ def measure(
                 row |= _outcome(bench, case)
                 ranks.on_first(partial(folder.add, case.table, row, case.files))
                 notes[case.id] = row.get("note")
+        profiled = [case for case in cases.values() if profile and case.step and notes[case.id] != OUT_OF_MEMORY]
+        for case in profiled:
+            with deadline(f"the profile of {case.id}", timeout_s):
+                if overwrite or not ranks.on_first((profile_folder(folder.path, case) / SCENARIO).exists):
+                    profile_step(bench, case, folder.path)
     return Measurement(
         folder=str(output),
         environment=environment,
@@ -95,6 +106,7 @@ def measure(
         resumed=len(cases) - len(waiting),
         out_of_memory=[name for name in cases if notes[name] == OUT_OF_MEMORY],
         notes=[f"{name} needs at least two ranks, and was left out" for name, suite in suites.items() if not suite],
+        profiles=[str(profile_folder(folder.path, case)) for case in profiled],
     )
 
 

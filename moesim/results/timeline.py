@@ -13,7 +13,7 @@ from moesim.cost.limits import Seconds
 from moesim.cost.price import TRANSFERS
 from moesim.model.tasks import Straggler
 from moesim.sim.links import Flow
-from moesim.sim.streams import COMPUTE
+from moesim.sim.streams import COMPUTE, slowest
 from moesim.train.chunks import ALL_TO_ALL_STREAM, FSDP_STREAM
 from moesim.train.order import ACTIVATION_COPIES
 from moesim.train.run import DP_STREAM, SEND_STREAMS
@@ -59,9 +59,9 @@ def action_rows(step: Step) -> list[dict[str, Any]]:
     return rows
 
 
-def _chunk_spans(step: Step, rank: int, kind: int, sample: int, kernels: bool) -> Iterator[Span]:
-    """From the chunk's start, on the rank's most loaded GPU."""
-    group, ep_rank = step.run.pipeline.groups[rank], step.memory[rank].ep_rank
+def _chunk_spans(step: Step, rank: int, ep_rank: int, kind: int, sample: int, kernels: bool) -> Iterator[Span]:
+    """From the chunk's start."""
+    group = step.run.pipeline.groups[rank]
     chunk = step.chunks.time(step.program.kinds[kind], group, step.weights[rank], explain=True)
     free_s: dict[str, float] = defaultdict(float)
 
@@ -79,7 +79,9 @@ def _chunk_spans(step: Step, rank: int, kind: int, sample: int, kernels: bool) -
     for launch, *times in sorted(chunk.spans or (), key=lambda span: at(span.start_s)):
         ready_s, start_s, end_s = map(at, times)
         if launch.stream != COMPUTE:
-            yield from transfer(f"{launch.name}: wait", launch.stream, "waiting", ready_s, start_s)
+            joined_s = min(max(ready_s, at(slowest(times[0]))), start_s)
+            yield from transfer(f"{launch.name}: wait", launch.stream, "waiting", ready_s, joined_s)
+            yield from transfer(f"{launch.name}: wait for the host", launch.stream, "waiting", joined_s, start_s)
             yield from transfer(launch.name, launch.stream, launch.traffic, start_s, end_s)
             continue
         work, samples = launch.detail.work, launch.detail.samples
@@ -138,14 +140,23 @@ def _flows(step: Step, rank: int) -> Iterator[Span]:
 
 
 def task_rows(step: Step, rank: int, action: int) -> list[dict[str, Any]]:
-    """With the part of the rank's other traffic that runs during the action."""
+    """On the most loaded GPU, with the part of the rank's other traffic that runs during the action."""
     start_s, end_s = step.run.events.starts_s[rank][action], step.run.events.ends_s[rank][action]
-    spans = list(_chunk_spans(step, rank, *_sample(step, rank, action), kernels=False))
+    spans = list(_chunk_spans(step, rank, step.memory[rank].ep_rank, *_sample(step, rank, action), kernels=False))
     for flow in _flows(step, rank):
         from_s, to_s = max(flow.start_s, start_s), min(flow.start_s + flow.duration_s, end_s)
         if to_s > from_s:
             spans.append(flow._replace(start_s=from_s - start_s, duration_s=to_s - from_s))
     return [span._asdict() for span in spans]
+
+
+def gpu_spans(step: Step, rank: int, ep_rank: int) -> Iterator[Span]:
+    """Every kernel and transfer of the step on one GPU, by its pipeline rank and its expert-parallel position."""
+    for action, start_s in enumerate(step.run.events.starts_s[rank]):
+        for span in _chunk_spans(step, rank, ep_rank, *_sample(step, rank, action), kernels=True):
+            yield span._replace(start_s=start_s + span.start_s)
+    yield from _flows(step, rank)
+    yield from _ending(step, rank)
 
 
 def _opening(span: Span) -> str:
@@ -179,7 +190,7 @@ def write_timeline(step: Step, path: Path, caveats: list[str], inputs: list[Path
                 if budget > 0:
                     kind, sample = _sample(step, rank, at)
                     if (key := (run.chunks[kind], sample, step.memory[rank].ep_rank)) not in templates:
-                        inside = list(_chunk_spans(step, rank, kind, sample, kernels=True))
+                        inside = list(_chunk_spans(step, rank, step.memory[rank].ep_rank, kind, sample, kernels=True))
                         templates[key] = ([*map(_opening, inside), ""], np.array([span.start_s for span in inside]))
                     openings, offsets_s = templates[key]
                     file.write(closing.join(openings) % tuple(((start_s + offsets_s) * 1e9).astype(int).tolist()))

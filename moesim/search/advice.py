@@ -12,7 +12,7 @@ from moesim.results.explain import better_fabrics
 from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, simulate
 from moesim.search.space import Fields
-from moesim.search.switches import switched_plan
+from moesim.search.switches import switched_plan, wider_graphs
 from moesim.train.job import Job
 from moesim.train.plan.defaults import chooses_degrees, holds_degrees
 from moesim.train.step import Step
@@ -120,8 +120,11 @@ def _against(part: str, job: Job) -> list[Fields]:
         case "waiting":
             return [larger_micro_batch, smaller_ep]
         case "host":
-            graphs = ("attn", "moe_preprocess", "moe_router") if job.model.experts else ("on",)
-            return [{"cuda_graphs": graphs}, larger_micro_batch, {"expert_kernel": "grouped"}]
+            return [
+                {"cuda_graphs": wider_graphs(job) or plan.cuda_graphs},
+                larger_micro_batch,
+                {"expert_kernel": "grouped"},
+            ]
         case "optimizer":
             return [{"offload_share": plan.host_share / 2 or 1}, larger_batch]
     return []

@@ -56,6 +56,26 @@ def widest_graphs(job: Job) -> list[str]:
     return next((scopes for scopes in options if scopes and switched_plan(job, cuda_graphs=scopes)), [])
 
 
+def wider_graphs(job: Job) -> tuple[str, ...]:
+    """`widest_graphs`, if they capture all that the plan's do and more."""
+    widest = widest_graphs(job)
+    return tuple(sorted(widest)) if set(widest) > set(job.plan.cuda_graphs) else ()
+
+
+def overlap_changes(job: Job) -> Iterator[dict[str, Any]]:
+    """The options that would hide traffic or launches which this job has."""
+    plan = job.plan
+    applies = {
+        "a2a_overlap": plan.ep > 1,
+        "shared_expert_overlap": plan.ep > 1 and job.model.shared_experts,
+        "tp_overlap": plan.tp > 1,
+        "dp_overlap": job.gpus > plan.tp * plan.pp,
+    }
+    yield from ({name: True} for name, helps in applies.items() if helps and not getattr(plan, name))
+    if graphs := wider_graphs(job):
+        yield {"cuda_graphs": graphs}
+
+
 def switched_jobs(job: Job) -> Iterator[tuple[str, Job]]:
     for name, change in switch_changes(job.plan):
         if plan := switched_plan(job, **change):

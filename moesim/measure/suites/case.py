@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.measure.bench import Bench
+from moesim.measure.bench import Bench, Run
 from moesim.routing.demand import share_out
 
 Shape = TypeVar("Shape")
@@ -22,6 +22,8 @@ class Case(NamedTuple):
     """Allocates and times, and returns the measured cells."""
     files: Mapping[str, str] = {}
     """Those that the cells name."""
+    step: Callable[[Bench], Run] | None = None
+    """For a training step: allocates, and returns the step to profile."""
 
     @property
     def id(self) -> str:

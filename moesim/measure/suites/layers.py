@@ -1,11 +1,11 @@
 """Whole layers and whole steps. Calibration never sees them, and their shapes are not those of the kernels."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from moesim.base.schema import parse
 from moesim.base.units import GIB
-from moesim.measure.bench import Bench, Launch
+from moesim.measure.bench import Bench, Launch, Run
 from moesim.measure.layer import MoeLayer, Weights
 from moesim.measure.operators import saved_storages
 from moesim.measure.router import RouterOptions
@@ -124,11 +124,17 @@ def steps(bench: Bench) -> Iterator[Case]:
             "cuda_graphs": "none",
             "routing": "balanced",
         }
-        run = partial(_step, model_from_config(config, name), micro_batches, sequences, bench.sized(length))
-        yield Case("runs", cells, run, {name: json.dumps(config, indent=2) + "\n"})
+        build = partial(_training, model_from_config(config, name), micro_batches, sequences, bench.sized(length))
+        files = {name: json.dumps(config, indent=2) + "\n"}
+        yield Case("runs", cells, partial(_time_step, build), files, partial(_step_alone, build))
 
 
-def _step(model: Model, micro_batches: int, sequences: int, length: int, bench: Bench) -> dict[str, float]:
+class Training(NamedTuple):
+    step: Run
+    state_bytes: int
+
+
+def _training(model: Model, micro_batches: int, sequences: int, length: int, bench: Bench) -> Training:
     transformer = Transformer(
         model, Weights(bench.device), RouterOptions(expert_loss=0.01), bench.peers(bench.ranks.size)
     )
@@ -136,6 +142,15 @@ def _step(model: Model, micro_batches: int, sequences: int, length: int, bench: 
     counts = picks_per_expert(sequences * length, model.top_k, model.experts, 0)
     text = torch.randint(model.vocab, (micro_batches, sequences, length + 1), device=bench.device)
     step = partial(trainer.step, list(text), transformer.moe_layers[0].replay(ids_with(counts, model.top_k)))
+    return Training(step, sum(each.nbytes for each in trainer.state))
+
+
+def _step_alone(build: Callable[[Bench], Training], bench: Bench) -> Run:
+    return build(bench).step
+
+
+def _time_step(build: Callable[[Bench], Training], bench: Bench) -> dict[str, float]:
+    step, state_bytes = build(bench)
     timing = bench.time(step)
-    peak_gib = (sum(each.nbytes for each in trainer.state) + bench.peak_bytes(step)) / GIB
+    peak_gib = (state_bytes + bench.peak_bytes(step)) / GIB
     return {"step_time_s": round(timing.seconds, 6), "peak_allocated_gib": round(peak_gib, 6), "spread": timing.spread}

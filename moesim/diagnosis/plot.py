@@ -1,0 +1,35 @@
+"""Measured beside predicted, as a figure."""
+
+from collections.abc import Sequence
+from html import escape
+
+import plotly.graph_objects as go
+
+from moesim.diagnosis.parts import Part
+
+MEASURED_COLOUR, PREDICTED_COLOUR = "#D55E00", "#3B8BC4"
+ROW_PIXELS = 44
+
+
+def parts_figure(parts: Sequence[Part], title: str) -> go.Figure:
+    figure = go.Figure(
+        layout={
+            "title": {"text": escape(title), "font": {"size": 15}},
+            "height": 170 + ROW_PIXELS * len(parts),
+            "template": "plotly_white",
+            "barmode": "group",
+            "showlegend": True,
+            "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+            "xaxis": {"title": {"text": "seconds"}},
+            "yaxis": {"autorange": "reversed", "automargin": True},
+        }
+    )
+    sides = (
+        ("measured", MEASURED_COLOUR, [part.measured_s for part in parts]),
+        ("predicted", PREDICTED_COLOUR, [part.predicted_s for part in parts]),
+    )
+    for name, colour, seconds in sides:
+        if any(seconds):
+            titles, hover = [part.title for part in parts], "%{y}: %{x:.3g} s"
+            figure.add_bar(name=name, x=seconds, y=titles, orientation="h", marker_color=colour, hovertemplate=hover)
+    return figure
