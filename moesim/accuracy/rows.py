@@ -15,7 +15,7 @@ from moesim.accuracy.tables import KINDS
 from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.accuracy.tables.runs import SCENARIO_RUN
 from moesim.base.errors import InputError
-from moesim.base.files import read_text, shipped
+from moesim.base.files import is_confined, read_text, shipped
 from moesim.base.schema import NonNegative, Positive, parse
 from moesim.base.spreadsheets import MAX_TABLE_BYTES, read_table
 from moesim.hardware.topology import Topology, TopologySource, load_topology
@@ -97,7 +97,8 @@ def read_rows(
         if not files:
             raise InputError(f"{given} holds no .csv table. Give the folder that `moesim measure` wrote, or a file.")
         for path in files:
-            if not given.is_dir() and is_training_log(path):
+            # A training log has no limit on its size, so none is taken from strangers.
+            if not given.is_dir() and not is_confined() and is_training_log(path):
                 rows.append(_run_row(path, with_cluster(changes, hints.gpus, topology), notes))
             else:
                 rows += _read_file(path, hints, notes, skip_unknown=given.is_dir())
@@ -157,7 +158,8 @@ def _read_file(path: Path, hints: LogHints, notes: list[str], skip_unknown: bool
     if near := read_table(path, lambda header: any(len(known_columns(kind, header)) > 1 for kind in KINDS.values())):
         kind = max(KINDS.values(), key=lambda kind: len(known_columns(kind, near.columns)))
         advice = f"As a table of {kind.name} it lacks the column(s) {', '.join(missing_columns(kind, near.columns))}."
-    raise InputError(f"{path} is neither a measured table nor an nccl-tests log, nor a training log. {advice}")
+    others = " (give a training log to the command line)" if is_confined() else ", nor a training log"
+    raise InputError(f"{path} is neither a measured table nor an nccl-tests log{others}. {advice}")
 
 
 def _log_rows(path: Path, hints: LogHints, notes: list[str]) -> list[Row]:

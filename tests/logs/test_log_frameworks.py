@@ -1,7 +1,7 @@
 import pytest
 
 import moesim
-from moesim.base.files import shipped
+from moesim.base.files import confined_to, shipped
 from moesim.interop.launch.importing import parse_launch
 
 from . import log_texts as texts
@@ -147,3 +147,8 @@ def test_validate_takes_a_log(log_file, read):
 def test_overrides_need_a_log():
     with pytest.raises(moesim.InputError, match="--set changes"):
         moesim.validate(shipped("validation") / "runs.csv", overrides=["plan.tp=2"])
+
+
+def test_an_uploaded_log_is_sent_to_the_command_line(log_file, tmp_path):
+    with confined_to(tmp_path), pytest.raises(moesim.InputError, match="command line"):
+        moesim.validate(log_file(texts.megatron()), "h100")
