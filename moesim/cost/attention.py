@@ -20,7 +20,7 @@ class AttentionModel:
         self.exp_speed = topology.exp_per_sm_clock / USUAL_EXP_PER_SM_CLOCK
         self.power_speed = power_speed(topology, constants)
 
-    def attention_s(self, kernel: Attention) -> float:
+    def attention_s(self, kernel: Attention, score_speed: float = 1) -> float:
         """Products and softmax for each score in the tiles that the mask touches, and traffic for each query."""
         c = self.constants
         if kernel.kernel == "flash2":  # it takes heads of one width, so the narrower are padded
@@ -40,9 +40,9 @@ class AttentionModel:
         head_bytes = (kernel.qk_dim + kernel.v_dim) * BF16_BYTES
         query_s = passes * head_bytes / self.hbm_bytes_per_s + c.attention_tile_us * US / (ATTENTION_TILE * self.sms)
         step_s = queries * query_s + floor_us * US
-        total_s = (scores + idle_scores) * self._score_s(kernel) + kernel.ring * step_s
+        total_s = (scores + idle_scores) * self._score_s(kernel) / score_speed + kernel.ring * step_s
         keys_s = number * kernel.visible_keys * kernel.kv_heads * head_bytes / self.hbm_bytes_per_s
-        return max(total_s / c.attention_kernel_speed, scores * self._products_s(kernel), keys_s)
+        return max(total_s / c.attention_kernel_speed, scores * self._products_s(kernel) / score_speed, keys_s)
 
     def _products_s(self, kernel: Attention) -> float:
         """Of one score, at the data sheet's rate."""

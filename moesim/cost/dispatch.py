@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil
+from math import ceil, log2
 from typing import NamedTuple
 
 import numpy as np
@@ -133,7 +133,11 @@ def _hybridep_s(network: Network, call: Call) -> Floats:
 
 
 def _nvlink_s(network: Network, call: Call) -> Floats:
-    return network.constants.nvlink_all_to_all_us * US + np.maximum(call.nvlink_s, call.nic_s)
+    c = network.constants
+    latency_us = c.one_sided_us + c.one_sided_doubling_us * log2(call.load.ranks)
+    if call.load.returns:
+        latency_us *= c.one_sided_combine_latency
+    return latency_us * US + np.maximum(call.nvlink_s, call.nic_s)
 
 
 class Dispatcher(NamedTuple):
@@ -194,7 +198,7 @@ class Dispatcher(NamedTuple):
     def transfer(self, network: Network, load: Load, token_bytes: float, width: int = 0, sms: int = 0) -> Transfer:
         c = network.constants
         # Speeds are relative to NCCL's, so that a slow fabric slows every dispatcher.
-        nvlink, nic = (getattr(c, f"{self.speeds}_{kind}_speed") if self.speeds else 1 for kind in ("nvlink", "nic"))
+        nvlink, nic = (getattr(c, f"{self.speeds}_{kind}_speed", 1) for kind in ("nvlink", "nic"))
         nvlink_rate = network.nvlink_bytes_per_s * min(c.nvlink_efficiency * nvlink, 1)
         nic_rate = network.nic_bytes_per_s * min(c.nic_efficiency * nic, 1)
         link_s = load.link_copies * (token_bytes / np.array([[nvlink_rate], [nic_rate], [nic_rate]]))
@@ -278,6 +282,7 @@ SERVING_DISPATCHERS = DISPATCHERS | {
         buffers.nvlink_bytes,
         launches=2,
         sms=0,
+        speeds="one_sided",
         needs_nvlink=True,
         host_reads_counts=False,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moesim.cost.dispatch import DISPATCHERS, Load
+from moesim.cost.dispatch import SERVING_DISPATCHERS, Load
 from moesim.hardware.topology import Topology
 
 SIZE_MARGIN = 2  # times are close to linear in sizes, so a formula holds a little past its measurements
@@ -26,6 +26,7 @@ MEASURED = {
     "deepep": Measured(24, 8, (4, 48), (5, 160_000)),
     "deepep-low-latency": Measured(8, 32, None, (8, 2048)),
     "hybridep": Measured(36, 8, (4, 32), (22_000, 50_200)),
+    "nvlink": Measured(32, 1, None, (4, 65_536)),
 }
 
 
@@ -42,7 +43,7 @@ def extrapolations(name: str, loads: Sequence[Load], topology: Topology, sms: in
         f"over {topology.transport}": domains > 1 and topology.transport != "infiniband",
         "across domains of more than a node": domains > 1
         and topology.nodes_per_domain > 1
-        and DISPATCHERS[name].gpu_posts_rdma,
+        and SERVING_DISPATCHERS[name].gpu_posts_rdma,
         "without an NVSwitch": topology.nvlink_kind != "switch",
     }
     if measured.sms:

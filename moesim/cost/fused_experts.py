@@ -1,14 +1,14 @@
-"""The time of one GPU's routed experts in an inference engine. Formulas: docs/serving-costs.md."""
+"""The time of one GPU's routed experts in an inference engine. Formulas and an example: docs/serving-costs.md."""
 
-import numpy as np
+from typing import NamedTuple
 
-from moesim.cost.engine_gemm import peak_flops_per_s
+from moesim.cost.engine_gemm import Arithmetic, EngineGemmModel
 from moesim.cost.gemm import ExpertRows
 from moesim.cost.limits import US, Seconds
-from moesim.hardware.constants import Constants
-from moesim.hardware.topology import Topology
 from moesim.model.tasks import WEIGHT_BYTES, FusedExperts
 from moesim.routing.active import ActiveRows
+
+WIDTH_STEP = 128  # engines pad an expert's weights to whole tiles
 
 
 def fused_load(active: ActiveRows) -> ExpertRows:
@@ -16,11 +16,47 @@ def fused_load(active: ActiveRows) -> ExpertRows:
     return ExpertRows(active.experts, active.rows, 0, 0)
 
 
+class Backend(NamedTuple):
+    """What sets one family of kernels apart."""
+
+    floor_us: float
+    speed: float
+    padding_rows: float
+
+
 class FusedExpertsModel:
-    def __init__(self, topology: Topology, constants: Constants) -> None:
-        self.topology, self.constants = topology, constants
+    def __init__(self, gemms: EngineGemmModel) -> None:
+        self.gemms, self.constants, self.hbm_bytes_per_s = gemms, gemms.constants, gemms.hbm_bytes_per_s
+
+    def _backend(self, kernel: FusedExperts, arithmetic: Arithmetic) -> Backend:
+        c = self.constants
+        floor_us = c.experts_floor_us * c.experts_floor_scale
+        if arithmetic.weight_only and kernel.dtype == "mxfp4":
+            return Backend(c.triton_mxfp4_floor_us, c.triton_mxfp4_speed, c.triton_mxfp4_padding_rows)
+        if arithmetic.weight_only:
+            return Backend(floor_us, c.marlin_speed, c.marlin_padding_rows)
+        blockwise = kernel.dtype == "fp8-blockwise"
+        if kernel.dispatched:
+            speed = c.dispatched_blockwise_speed if blockwise else c.experts_speed
+            return Backend(c.dispatched_floor_us, speed, c.dispatched_padding_rows)
+        if blockwise:
+            return Backend(floor_us + c.experts_blockwise_floor_us, c.experts_blockwise_speed, c.experts_padding_rows)
+        return Backend(floor_us, c.experts_speed, c.experts_padding_rows)
 
     def experts_s(self, kernel: FusedExperts, load: ExpertRows) -> Seconds:
-        expert_s = kernel.expert_weights * WEIGHT_BYTES[kernel.dtype] / (self.topology.hbm_tb_per_s * 0.8e12)
-        row_s = kernel.nominal_flops(1) / (0.5 * peak_flops_per_s(self.topology, kernel.dtype))
-        return 20 * US + np.maximum(load.experts * expert_s, load.rows * row_s)
+        """The weights of the experts that got a token stream in while their rows are multiplied."""
+        c, arithmetic = self.constants, self.gemms.arithmetic(kernel.dtype)
+        backend = self._backend(kernel, arithmetic)
+        token_width, expert_width = (-(-width // WIDTH_STEP) * WIDTH_STEP for width in kernel[:2])
+        weights = kernel._replace(token_width=token_width, expert_width=expert_width).expert_weights
+        byte_us = 1 / (self.hbm_bytes_per_s * US)
+        expert_us = weights * WEIGHT_BYTES[kernel.dtype] * byte_us / c.experts_memory_efficiency
+        product_us = 2 * weights / (arithmetic.rate(backend.speed) * US)
+        row_us = (token_width * c.experts_row_bytes + expert_width * c.experts_activation_bytes) * byte_us
+        fixed_us, overlap = backend.floor_us, c.dispatched_overlap
+        if not kernel.dispatched:
+            value_bytes = c.experts_token_bytes + c.experts_pick_bytes * kernel.top_k
+            fixed_us, overlap = fixed_us + kernel.tokens * token_width * value_bytes * byte_us, c.experts_overlap
+        multiply_us = (load.rows + load.experts * backend.padding_rows) * product_us
+        busy_us = ((load.experts * expert_us) ** overlap + multiply_us**overlap) ** (1 / overlap)
+        return (fixed_us + busy_us + load.rows * row_us) * US

@@ -65,7 +65,7 @@ class GemmModel:
         self.power_speed = power_speed(topology, constants) * constants.power_headroom
         self._gemm_s: dict[Gemm, float] = {}
 
-    def _rates(self, dtype: str, weight_gradient: bool) -> tuple[float, float, float]:
+    def rates(self, dtype: str, weight_gradient: bool) -> tuple[float, float, float]:
         """Peak FLOP/s, the share of it that power allows, and the bytes of an input."""
         c = self.constants
         if dtype == "bf16":
@@ -84,7 +84,7 @@ class GemmModel:
 
     def _best_tiles_s(self, gemms: Sequence[Gemm]) -> list[float]:
         c = self.constants
-        table = np.array([(g.m, g.n, g.k, g.output_bytes, *self._rates(g.dtype, g.layout == "tn")) for g in gemms])
+        table = np.array([(g.m, g.n, g.k, g.output_bytes, *self.rates(g.dtype, g.layout == "tn")) for g in gemms])
         m, n, k, output_bytes, peak, sustained, input_bytes = table.T[..., None]
         fp8 = input_bytes == 1
         tiles = np.ceil(m / _TILE_M) * np.ceil(n / (_TILE_N * _CLUSTER)) * (_CLUSTER * _SPLIT_K)
@@ -107,7 +107,7 @@ class GemmModel:
 
     def grouped_gemm_s(self, gemm: GroupedGemm, load: ExpertRows) -> Seconds:
         c = self.constants
-        peak, sustained, input_bytes = self._rates(gemm.dtype, gemm.direction == "wgrad")
+        peak, sustained, input_bytes = self.rates(gemm.dtype, gemm.direction == "wgrad")
         (tile_m, tile_n), weights = GROUPED_TILE, gemm.in_features * gemm.out_features
         if gemm.direction == "wgrad":
             tiles = load.experts * -(-gemm.out_features // tile_m) * -(-gemm.in_features // tile_n)

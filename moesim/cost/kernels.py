@@ -52,8 +52,9 @@ class Gpu:
         self.attention_s = AttentionModel(topology, constants).attention_s
         self.sparse = SparseAttentionModel(topology, constants)
         self.scan_s = ScanModel(topology, constants).scan_s
-        self.engine_gemm_s = EngineGemmModel(topology, constants).gemm_s
-        self.fused_experts_s = FusedExpertsModel(topology, constants).experts_s
+        engine_gemms = EngineGemmModel(topology, gemms)
+        self.engine_gemm_s = engine_gemms.gemm_s
+        self.fused_experts_s = FusedExpertsModel(engine_gemms).experts_s
         self.engine_attention = EngineAttentionModel(topology, constants)
 
     def price(self, kernel: Kernel, load: ExpertRows = NO_EXPERTS) -> KernelPrice:

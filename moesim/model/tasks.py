@@ -206,6 +206,9 @@ class FusedExperts(NamedTuple):
     tokens: float
     """That arrive on this GPU, whether or not it holds one of their experts."""
     top_k: int
+    dispatched: bool = False
+    """The tokens came by an all-to-all, as in wide EP, so grouped GEMMs take just this GPU's rows. Otherwise one fused
+    kernel goes through every pick of every token."""
 
     @property
     def expert_weights(self) -> int:

@@ -71,7 +71,7 @@ class DispatchRow(Record):
     timed: Annotated[Literal["call", "kernel"], AnyCase] = "call"
 
 
-def _dispatch(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:
+def dispatch_predictor(row: DispatchRow, topology: Topology, folder: Path) -> Predictor:
     if row.experts % row.ep:
         raise InputError(f"ep = {row.ep} does not divide experts = {row.experts}.")
     wiring, ranks = wiring_of(topology, row.ep, row.gpus_per_domain), range(row.ep)
@@ -107,5 +107,5 @@ KINDS = (
         section=lambda row: "from 1 MiB" if row.bytes_per_rank >= LARGE_BYTES else SMALL,
         noise=0.04,
     ),
-    TableKind("dispatch", DispatchRow, ("time_us",), _dispatch, group=lambda row: row.ep, noise=0.04),
+    TableKind("dispatch", DispatchRow, ("time_us",), dispatch_predictor, group=lambda row: row.ep, noise=0.04),
 )
