@@ -19,7 +19,7 @@ _OUTPUTS = ("output_len", "output_length", "output_tokens", "completion_tokens")
 _OUTPUTS += ("generatedtokens", "generated_tokens", "response_tokens", "num_decode_tokens")
 _UNITS_S = {"arrival_s": 1.0, "arrival_ms": 1e-3, "arrived_at": 1.0, "timestamp_s": 1.0, "timestamp_ms": 1e-3}
 _LIKE_A_TIME = re.compile(r"time|arriv|^date|^start|^created|^ts?$|_at$")
-EXPECTED = "A request trace is CSV or JSONL with input_len, output_len and, if it has times, arrival_s."
+EXPECTED = "A request trace is CSV, or one JSON object a line, with input_len, output_len and optionally arrival_s."
 
 
 @dataclass(frozen=True)

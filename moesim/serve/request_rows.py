@@ -21,8 +21,9 @@ from moesim.serve.fields import MAX_TOKENS
 from moesim.serve.request_formats import EXPECTED, columns_of, has_lengths
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?P<zone>Z|[-+][\d:]+)?")
-_LENGTH_REMEDY = f"Give a whole number of tokens, up to the limit of {MAX_TOKENS:,}, without separators."
-_TIME_REMEDY = "Write every time as a number, or every time as in 2024-05-10 18:15:46.68, all or none with a zone."
+_FLOAT = re.compile(r"\d+\.(?!000$)\d+([eE][-+]?\d+)?")  # 12.0 is twelve, but 12.000 may be thousands
+_LENGTH_FAULT = f"is not a length. Give whole tokens, up to the limit of {MAX_TOKENS:,}, without separators."
+_TIME_FAULT = "is not a time. Write all as numbers, or all as in 2024-05-10 18:15:46.68, all or none with a zone."
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class Batch:
 
 
 class _BadCell(Exception):
-    def __init__(self, row: int, cells: Any, remedy: str) -> None:
-        super().__init__(f"{str(cells[row])[:40]!r} cannot be read. {remedy}")
+    def __init__(self, row: int, cells: Any, fault: str) -> None:
+        super().__init__(f"{str(cells[row])[:40]!r} {fault}")
         self.row = row
 
 
-def _cast(cells: Any, kind: Any, remedy: str) -> Any:
+def _cast(cells: Any, kind: Any, fault: str) -> Any:
     with suppress(pa.ArrowInvalid):
         return cells.cast(kind)
     good, bad = 0, len(cells)  # Arrow does not tell which cell it was
@@ -51,23 +52,27 @@ def _cast(cells: Any, kind: Any, remedy: str) -> Any:
             good = middle
         except pa.ArrowInvalid:
             bad = middle
-    raise _BadCell(good, cells, remedy)
+    raise _BadCell(good, cells, fault)
 
 
 def _lengths(cells: Any) -> NDArray[np.int64]:
-    lens = np.from_dlpack(_cast(cells, pa.int64(), _LENGTH_REMEDY))  # to_numpy would import pandas
+    lens = np.from_dlpack(_cast(cells, pa.int64(), _LENGTH_FAULT))  # to_numpy would import pandas
     if (is_bad := (lens < 0) | (lens > MAX_TOKENS)).any():
-        raise _BadCell(int(is_bad.argmax()), cells, _LENGTH_REMEDY)
+        raise _BadCell(int(is_bad.argmax()), cells, _LENGTH_FAULT)
     return lens
+
+
+def _in_digits(cell: str) -> str:
+    return f"{float(cell):.0f}" if _FLOAT.fullmatch(cell) and float(cell).is_integer() else cell
 
 
 def _times(cells: Any) -> NDArray[Any]:
     if date := _DATE.fullmatch(str(cells[0])):
-        dates = _cast(cells, pa.timestamp("ns", "UTC" if date["zone"] else None), _TIME_REMEDY)
+        dates = _cast(cells, pa.timestamp("ns", "UTC" if date["zone"] else None), _TIME_FAULT)
         return np.from_dlpack(dates.view(pa.int64())).view("datetime64[ns]")
-    times = np.from_dlpack(_cast(cells, pa.float64(), _TIME_REMEDY))
+    times = np.from_dlpack(_cast(cells, pa.float64(), _TIME_FAULT))
     if not (is_finite := np.isfinite(times)).all():
-        raise _BadCell(int(is_finite.argmin()), cells, _TIME_REMEDY)
+        raise _BadCell(int(is_finite.argmin()), cells, _TIME_FAULT)
     return times
 
 
@@ -107,8 +112,8 @@ class CsvRows:
         if not table.rows:
             return None
         cells = {name: [row[name] for row in table.rows] for name in self.used}
-        for name in (self.columns.input, self.columns.output):  # 12.0 is twelve, but 12.000 may be thousands
-            cells[name] = [cell.removesuffix(".00").removesuffix(".0") for cell in cells[name]]
+        for name in (self.columns.input, self.columns.output):
+            cells[name] = [cell if cell.isdigit() else _in_digits(cell) for cell in cells[name]]
         try:
             return self._batch({name: pa.array(column, pa.string()) for name, column in cells.items()})
         except _BadCell as error:

@@ -34,6 +34,7 @@ FORMS = {
     "2024-05-10 00:00:00.500000+00:00,40,7\n2024-05-10 02:00:03+02:00,1100,1\n",
     "burstgpt": "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
     "5,a,2,GPT-4,600,20,620,API log\n5.5,,1,GPT-4,40,7,47,API log\n8,b,1,ChatGPT,1100,1,1101,Conversation log\n",
+    "floats": PLAIN.replace("600", "6.000e+02").replace("40", "40.0"),
     "vidur": PLAIN.replace("arrival_s,input_len,output_len", "arrived_at,num_prefill_tokens,num_decode_tokens"),
     "milliseconds": "output_len,arrival_ms,input_len\n20,0,600\n7,500,40\n1,3000,1100",
     "mooncake": hashed(512, 1000),
@@ -110,6 +111,7 @@ def test_the_size_of_a_block_follows_from_the_hashes(read):
         ("input_len,prompt_tokens,output_len\n1,2,3\n", "Keep one"),
         ("input_len,output_len,hash_ids\n1,2,[3]\n", "JSONL only"),
         (PLAIN.replace("1100", "1.100"), "line 4: '1.100'"),
+        (PLAIN.replace("1100", "1.000"), "line 4: '1.000' is not a length"),
         (PLAIN.replace("40", "-40"), "line 3: '-40'"),
         (PLAIN.replace("40", ""), "line 3: ''"),
         (PLAIN.replace("40", str(2**24 + 1)), "line 3.*limit of 16,777,216"),
