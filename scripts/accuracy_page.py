@@ -1,5 +1,7 @@
 """Writes docs/accuracy.md and its plot."""
 
+import json
+import re
 from collections import defaultdict
 from fnmatch import fnmatch
 from pathlib import Path
@@ -18,6 +20,9 @@ from moesim.hardware.constants import declared, fitted, priors
 from moesim.results.confidence import published
 
 ROOT = Path(__file__).parents[1]
+TEMPLATE, PAGE = ROOT / "scripts/accuracy_page.md", ROOT / "docs/accuracy.md"
+ONE_RUN_FILE = ROOT / "validation/one-run-calibration.json"
+ONE_RUN_SECTION = re.compile(r"^### After calibrating on one run$.*?(?=^#)", re.DOTALL | re.MULTILINE)
 SECTIONS = ("field", "hybrid", "fine-tuning", "cluster", "one-node")
 WORST_RUNS = 14
 # Table 4 of arXiv:2505.09343, with the actions of ours that each figure covers.
@@ -71,6 +76,31 @@ def _intervals(runs: list[dict]) -> str:
         typical = f"{np.median(low[own]) - 1:+.0%} to {np.median(high[own]) - 1:+.0%}"
         rows.append([section, f"{np.mean(((low <= real) & (real <= high))[own]):.0%}", typical])
     return markdown(["Runs", "Inside", "Median interval"], rows)
+
+
+def _one_run_figures() -> dict[str, str]:
+    runs, rows = json.loads(ONE_RUN_FILE.read_text()), []
+    groups = {"used to choose the method": (False,), "set aside": (True,), "**all**": (False, True)}
+    for name, wanted in groups.items():
+        own = [run for run in runs if run["set_aside"] in wanted]
+        errors = [np.abs([run[column] for run in own]) for column in ("uncalibrated", "scaled", "calibrated")]
+        inside = np.mean([run["low"] <= 1 / (1 + run["calibrated"]) - 1 <= run["high"] for run in own])
+        low, high = (np.median([run[end] for run in own]) for end in ("low", "high"))
+        cells = [f"{each.mean():.1%} ({np.median(each):.1%})" for each in errors]
+        counts = [f"{name}: {len({run['document'] for run in own})}", str(len(own))]
+        rows.append([*counts, *cells, f"{inside:.0%}", f"{low:+.0%} to {high:+.0%}"])
+    ratios = defaultdict(list)
+    for run in runs:
+        ratios[run["document"]].append(1 + run["uncalibrated"])
+    # The mean error is least at a factor that makes one of the runs exact.
+    least = sum(np.abs(np.divide.outer(own, own) - 1).sum(0).min() for own in ratios.values())
+    headers = ["Documents", "Runs", "Uncalibrated", "Scaled", "Calibrated", "Inside the interval", "Median interval"]
+    return {"one_run": markdown(headers, rows), "best_factor": f"{least / len(runs):.1%}"}
+
+
+def write_one_run_section() -> None:
+    section = ONE_RUN_SECTION.findall(TEMPLATE.read_text())[0].format(**_one_run_figures())
+    PAGE.write_text(ONE_RUN_SECTION.sub(lambda _: section, PAGE.read_text()))
 
 
 def _plot(runs: list[dict]) -> None:
@@ -130,27 +160,23 @@ def write_page(cross_validated: list[dict], validation: Validation) -> None:
     diagnoses = read_document(ROOT / "validation/diagnoses.yaml")
     step, phases = _deepseek(validation)
     _plot(timed)
-    page = (
-        Path(__file__)
-        .with_name("accuracy_page.md")
-        .read_text()
-        .format(
-            scores=_scores(cross_validated, validation),
-            runs=_run_scores(runs, validation),
-            failures=memory["out_of_memory"],
-            caught=memory["out_of_memory"] - len(memory["missed_failures"]),
-            ran=memory["ran"],
-            false_alarms=len(memory["false_alarms"]),
-            in_order=f"{sum(pairs)} of {len(pairs)} ({np.mean(pairs):.0%})",
-            **{name: f"{width:.2f} | {interval['above'][name]:.2f}" for name, width in interval["below"].items()},
-            intervals=_intervals(timed),
-            least_documents=min(map(len, read_document(ROOT / "validation/constant-documents.yaml").values())),
-            run_constants=len(shipped_free("runs")),
-            worst=_worst(timed, diagnoses["runs"]),
-            other_tables="\n".join(f"- `{table}.csv`: {text}" for table, text in diagnoses["tables"].items()),
-            step=step,
-            phases=phases,
-            constants=_constants(),
-        )
+    page = TEMPLATE.read_text().format(
+        scores=_scores(cross_validated, validation),
+        runs=_run_scores(runs, validation),
+        failures=memory["out_of_memory"],
+        caught=memory["out_of_memory"] - len(memory["missed_failures"]),
+        ran=memory["ran"],
+        false_alarms=len(memory["false_alarms"]),
+        in_order=f"{sum(pairs)} of {len(pairs)} ({np.mean(pairs):.0%})",
+        **{name: f"{width:.2f} | {interval['above'][name]:.2f}" for name, width in interval["below"].items()},
+        intervals=_intervals(timed),
+        **_one_run_figures(),
+        least_documents=min(map(len, read_document(ROOT / "validation/constant-documents.yaml").values())),
+        run_constants=len(shipped_free("runs")),
+        worst=_worst(timed, diagnoses["runs"]),
+        other_tables="\n".join(f"- `{table}.csv`: {text}" for table, text in diagnoses["tables"].items()),
+        step=step,
+        phases=phases,
+        constants=_constants(),
     )
-    (ROOT / "docs/accuracy.md").write_text(page)
+    PAGE.write_text(page)

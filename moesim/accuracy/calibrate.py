@@ -10,32 +10,31 @@ import numpy as np
 
 from moesim.accuracy.fit import Free, Problem, fitted_columns, scopes_of, with_constants
 from moesim.accuracy.rows import LogHints, Row, read_rows, step_row
+from moesim.accuracy.steps import timed_step, unexplained_of, with_stored_steps
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.tables.network import SMALL, wiring_of
+from moesim.accuracy.tables.runs import SCENARIO_RUN
 from moesim.accuracy.validate import Progress, Score, Tables, as_paths, report_row, score
 from moesim.base.documents import to_yaml
 from moesim.base.errors import InputError
 from moesim.base.files import check_output, noting_reads, write_text
 from moesim.hardware.constants import declared, resolve_constants
 from moesim.hardware.topology import Topology, TopologySource, load_topology
+from moesim.hardware.unexplained import MAX_MEASURED_RUNS, Unexplained
+from moesim.interop.logs import is_training_log
 from moesim.results.simulate import ScenarioSource, as_scenario
+from moesim.scenario.overrides import Overrides, apply_changes, changes_of
 from moesim.software.frameworks import FRAMEWORKS
 
 # How far, in logarithms, a user's hardware may plausibly be from the shipped constants.
 BENCHMARK_SPREAD = 0.4
 RUN_SPREAD = 0.25
 CPU_SPREAD = 3.0
-# A slow step may also come from the hosts, the GPUs or the fabric, unless a benchmark has fixed them.
-HARDWARE_BEHIND_RUNS = {
-    "host_link_efficiency": 0.7,  # hosts differ far more than GPUs do
-    "cpu_update_gb_per_s": 0.7,
-    "gemm_bf16_sustained": 0.12,
-    "gemm_fp8_sustained": 0.12,
-    "attention_kernel_speed": 0.12,
-    "nic_efficiency": 0.25,
-}
-# A lone step that is far from its prediction is the user's cluster, and no outlier. Among many runs it may be one.
+# A run's memory tells this. Its step time tells no constant from the others, and goes to `unexplained`.
+FITTED_TO_RUNS = "allocator_slack"
+# A lone run that is far from its prediction is the user's cluster, and no outlier. Among many runs it may be one.
 NOISE_PER_RUN = 0.005
+CAUSE_MEASURED_BY = {"gemm": "kernels", "gemm_by_gpu": "kernels", "launch": "host"}
 # Traffic that crosses NICs cannot tell these from the fabric, which is far more often the slow part.
 INSIDE_A_DOMAIN = ("nvlink_efficiency", "nccl_copy_gb_per_s", "switch_reduce_efficiency", "nccl_ll_gb_per_s")
 SMALLEST_CHANGE = 0.002
@@ -43,7 +42,6 @@ POOR_FIT = 0.2
 FAILED_FIT = 2  # the mean factor between a file's measurements and their predictions after the fit
 FAILED_CPU_FIT = 20  # the kernel model is a GPU's, and only roughly suits a CPU
 PLAUSIBLE_RATIO = (0.4, 6)  # of a measured step to its prediction
-FEW_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Calibration:
 
     def to_yaml(self) -> str:
         """A topology file that stands alone, or on a preset."""
-        fields = self.topology.model_dump(mode="json", exclude={"name", "preset", "version"})
+        fields = self.topology.model_dump(mode="json", exclude={"name", "preset", "version"}, exclude_none=True)
         if preset := self.topology.preset:
             changed = self.topology.changes_from(load_topology(preset))
             fields = {"base": preset} | {name: value for name, value in changed.items() if name in fields}
@@ -75,6 +73,7 @@ class Calibration:
             "constants": {key: {"before": old, "after": new} for key, (old, new) in self.changes.items()},
             "before": [asdict(each) for each in self.before],
             "after": [asdict(each) for each in self.after],
+            "unexplained": self.topology.model_dump(mode="json")["unexplained"],
             "notes": self.notes,
         }
 
@@ -86,21 +85,27 @@ def calibrate(
     hints: LogHints | None = None,
     progress: Progress | None = None,
     steps: Iterable[tuple[ScenarioSource, float | str]] = (),
+    overrides: Overrides = (),
 ) -> Calibration:
-    """`steps` are scenarios with their measured step times in seconds.
+    """`steps` are scenarios with their measured step times in seconds. `overrides` change those and the logs'.
 
     Start from `topology`, or else from that of the first scenario, or else from the hardware that most rows name.
     """
-    timed = [(as_scenario(scenario), seconds) for scenario, seconds in steps]
+    timed, typed = [(as_scenario(scenario), seconds) for scenario, seconds in steps], changes_of(overrides)
+    if typed:
+        timed = [(scenario.override(typed), seconds) for scenario, seconds in timed]
     if not (paths := as_paths(tables)) and not timed:
-        raise InputError("there is nothing to fit. Give a table, an nccl-tests log, or --step SCENARIO=SECONDS.")
+        raise InputError("there is nothing to fit. Give a log, a table, or --step SCENARIO=SECONDS.")
     if not topology and len({scenario.topology for scenario, _ in timed}) > 1:
         raise InputError("the scenarios name different topologies, and a file describes one. Give --topology.")
     with noting_reads() as inputs:
-        start = load_topology(topology) if topology else timed[0][0].topology if timed else None
-        every_row, notes = read_rows(paths, start, hints) if paths else ([], [])
+        start = timed[0][0].topology if timed else None
+        if topology:
+            start = load_topology(apply_changes({"topology": topology}, typed)["topology"])
+        for_logs = typed if not timed or any(path.is_file() and is_training_log(path) for path in paths) else {}
+        every_row, notes = read_rows(paths, start, hints, for_logs) if paths else ([], [])
     every_row += [step_row(scenario, seconds, start or scenario.topology) for scenario, seconds in timed]
-    inputs += [path for scenario, _ in timed for path in scenario.input_files()]
+    inputs += [path for scenario, _ in timed for path in scenario.input_files()] + paths
     if output:
         check_output(Path(output), inputs)
     usable = [row for row in every_row if fitted_columns(row)]
@@ -124,7 +129,7 @@ def calibrate(
     changes: dict[str, tuple[float, float]] = {}
     benchmarked: set[str] = set()
     for done, table in enumerate(KINDS, 1):
-        own = [row for row in rows if row.kind.name == table and fitted_columns(row)]
+        own = [row for row in rows if row.kind.name == table and set(fitted_columns(row)) - {"step_time_s"}]
         if free := [each for each in _free(table, own, base) if each.key not in benchmarked]:
             most_noise = NOISE_PER_RUN * len(own) if table == "runs" else np.inf
             problem = Problem(own, free, {key: new for key, (_, new) in changes.items()}, most_noise=most_noise)
@@ -135,6 +140,7 @@ def calibrate(
         if progress:
             progress(done, len(KINDS))
     calibrated = with_constants(base, {key: new for key, (_, new) in changes.items()})
+    calibrated = calibrated.model_copy(update={"unexplained": _unexplained(rows, calibrated, notes)})
     reports = [report_row(row, calibrated, details=False) for row in rows]
     _check_fit(rows, reports, FAILED_CPU_FIT if base.generation == "cpu" else FAILED_FIT)
     after = score(reports)
@@ -150,7 +156,31 @@ def calibrate(
 
 
 def _timed_runs(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row.kind.name == "runs" and fitted_columns(row)]
+    return [row for row in rows if "step_time_s" in fitted_columns(row)]
+
+
+def _unexplained(rows: Sequence[Row], calibrated: Topology, notes: list[str]) -> Unexplained | None:
+    """What the fitted constants leave of these steps, and of those that an earlier calibration held."""
+    earlier, plain = calibrated.unexplained, calibrated.model_copy(update={"unexplained": None})
+    runs = _timed_runs(rows)
+    if (count := len(runs) + len(earlier.runs if earlier else ())) > MAX_MEASURED_RUNS:
+        raise InputError(f"{count:,} step times are over the limit of {MAX_MEASURED_RUNS}. Give one for each plan.")
+    timed = [timed_step(row, plain) for row in runs]
+    benchmarked = {cause for row in rows if fitted_columns(row) and (cause := _cause_measured_by(row, plain))}
+    if earlier:
+        timed = with_stored_steps(timed, earlier, plain, notes)
+        benchmarked |= set(earlier.benchmarked)
+    return unexplained_of(timed, benchmarked) if timed else None
+
+
+def _cause_measured_by(row: Row, base: Topology) -> str | None:
+    if row.kind.name == "collectives" and row.section != SMALL:
+        return "fabric" if _leaves_its_domain(row, base) else "nvlink"
+    return CAUSE_MEASURED_BY.get(row.kind.name)
+
+
+def _leaves_its_domain(row: Row, base: Topology) -> bool:
+    return bool(wiring_of(base, row.inputs.gpus, row.inputs.gpus_per_domain).domain(row.inputs.gpus - 1))
 
 
 def _check_step_times(rows: Sequence[Row]) -> None:
@@ -185,11 +215,6 @@ def _check_fit(rows: Sequence[Row], reports: Sequence[dict[str, Any]], limit: fl
 
 def _cautions(rows: Sequence[Row], base: Topology) -> list[str]:
     notes = []
-    if 0 < len(_timed_runs(rows)) < FEW_RUNS:
-        notes.append(
-            "so few steps cannot tell a slow host from slow kernels or links, so trust the fit near these plans only. "
-            "Time another micro_batch or ep, and add it with --step"
-        )
     spread = [row.inputs for row in rows if row.kind.name == "collectives" and row.inputs]
     sizes = {each.gpus_per_domain for each in spread if each.gpus > each.gpus_per_domain > 0}
     if sizes and max(sizes) < base.gpus_per_node:
@@ -203,6 +228,8 @@ def _cautions(rows: Sequence[Row], base: Topology) -> list[str]:
 def _why_not(rows: Sequence[Row]) -> str:
     if failed := next((row for row in rows if row.error), None):
         return f"{failed.id}: {failed.error}"
+    if all(row.kind is SCENARIO_RUN for row in rows):
+        return f"{rows[0].path} holds no steady step time. Give a log with more steps."
     if not any(row.measured for row in rows):
         return f"Fill in a measured column: {' or '.join(rows[0].kind.measured)}."
     return "Layers and measured steps test a calibration. Give kernels, collectives or your own training runs too."
@@ -214,12 +241,9 @@ def _free(table: str, rows: Sequence[Row], base: Topology) -> list[Free]:
     spreads = {
         name: min(each.spread or spread, spread) if table == "runs" else max(each.spread, spread)
         for name, each in declared().items()
-        if table in each.fit
+        if table in each.fit and (table != "runs" or name == FITTED_TO_RUNS)
     }
-    spreads |= HARDWARE_BEHIND_RUNS if table == "runs" else {}
-    if table == "collectives" and all(
-        wiring_of(base, row.inputs.gpus, row.inputs.gpus_per_domain).domain(row.inputs.gpus - 1) for row in rows
-    ):
+    if table == "collectives" and all(_leaves_its_domain(row, base) for row in rows):
         spreads = {name: each for name, each in spreads.items() if name not in INSIDE_A_DOMAIN}
     free = {}
     for scopes in dict.fromkeys(map(scopes_of, rows)):

@@ -10,6 +10,7 @@ from moesim.base.files import reserve_output, write_text
 from moesim.cli.common import (
     JsonOption,
     OverwriteOption,
+    SetOption,
     console,
     errors,
     print_json,
@@ -21,18 +22,20 @@ from moesim.cli.common import (
 if TYPE_CHECKING:
     from moesim.accuracy.calibrate import Calibration
     from moesim.accuracy.validate import Validation
+    from moesim.hardware.unexplained import Unexplained
 
 ROWS_SHOWN = 12
-TABLES_HELP = "CSV tables, nccl-tests logs, or a folder that `measure` wrote."
+TABLES_HELP = "Training logs, CSV tables, nccl-tests logs, or a folder that `measure` wrote."
 TopologyOption = Annotated[str | None, typer.Option(help="A preset or topology file, in place of the rows' own.")]
 OpOption = Annotated[str | None, typer.Option(help="The operation, for an nccl-tests log that does not name it.")]
-GpusOption = Annotated[int | None, typer.Option(help="The ranks, for a log that does not list them.")]
+GpusOption = Annotated[int | None, typer.Option(help="The ranks, for a log that does not tell them.")]
 PerNodeOption = Annotated[int | None, typer.Option(help="The ranks on each node, for such a log.")]
 
 
 def validate(
     tables: Annotated[list[Path] | None, typer.Argument(metavar="[TABLE...]", help=TABLES_HELP)] = None,
     topology: TopologyOption = None,
+    overrides: SetOption = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML report with plots.")] = None,
     op: OpOption = None,
     gpus: GpusOption = None,
@@ -44,8 +47,9 @@ def validate(
     from moesim.accuracy.rows import LogHints
 
     reserve_output(report, overwrite, _table_files(tables))
+    hints = LogHints(op, gpus, gpus_per_node)
     with progress_bar("Predicting") as progress:
-        validation = moesim.validate(tables or (), topology, LogHints(op, gpus, gpus_per_node), progress)
+        validation = moesim.validate(tables or (), topology, hints, progress, overrides or ())
     if report:
         from moesim.accuracy.report import html_report
 
@@ -61,6 +65,7 @@ def calibrate(
         list[str] | None, typer.Option("--step", metavar="SCENARIO=SECONDS", help="A measured step time. Repeatable.")
     ] = None,
     topology: TopologyOption = None,
+    overrides: SetOption = None,
     op: OpOption = None,
     gpus: GpusOption = None,
     gpus_per_node: PerNodeOption = None,
@@ -76,7 +81,7 @@ def calibrate(
         raise moesim.InputError("--step needs a scenario and its step time, as in --step run.yaml=12.5.")
     hints = LogHints(op, gpus, gpus_per_node)
     with progress_bar("Fitting") as progress:
-        calibration = moesim.calibrate(tables or (), output, topology, hints, progress, timed)
+        calibration = moesim.calibrate(tables or (), output, topology, hints, progress, timed, overrides or ())
     if as_json:
         return print_json({"output": str(output), **calibration.to_dict()})
     _show_calibration(calibration)
@@ -137,15 +142,39 @@ def _show_calibration(calibration: "Calibration") -> None:
     constants = table("constant", "before", "after")
     for key, (before, after) in largest[:ROWS_SHOWN]:
         constants.add_row(key, f"{before:.3g}", f"{after:.3g}")
-    console.print(constants if largest else "No constant needed to change.")
+    unexplained = calibration.topology.unexplained
+    if largest or not unexplained:
+        console.print(constants if largest else "No constant needed to change.")
     if len(largest) > ROWS_SHOWN:
         console.print(f"The {ROWS_SHOWN} largest of {len(largest)} changes.", style="dim")
     scores = table("\nmean error on the given rows", "\nrows", "\nbefore", "\nafter")
     for old, new in zip(calibration.before, calibration.after, strict=True):
         scores.add_row(old.name, str(old.rows), f"{old.mean_error:.1%}", f"{new.mean_error:.1%}")
     console.print(scores)
+    if unexplained:
+        _show_unexplained(unexplained)
     for note in calibration.notes[:ROWS_SHOWN]:
         console.print(f"Note: {note}", style="dim")
+
+
+def _show_unexplained(unexplained: "Unexplained") -> None:
+    from moesim.base.units import seconds
+
+    steps = table("step", "measured", "simulated", "unexplained")
+    for run in unexplained.runs[:ROWS_SHOWN]:
+        times_s = (run.step_time_s, run.predicted_s, run.step_time_s - run.predicted_s)
+        steps.add_row(run.name, *map(seconds, times_s))
+    console.print(steps)
+    if not unexplained.candidates:
+        console.print("No single cause explains these times, so predictions far from these plans stay uncertain.")
+        return
+    console.print("Each of these alone would give what was measured. Predictions allow for all:")
+    causes = table("", "", left=2)
+    for each in unexplained.candidates:
+        causes.add_row(each.cause, each.words)
+    console.print(causes)
+    if len(unexplained.candidates) > 1:
+        console.print("To narrow them, add the step of a very different plan, or the checks that `diagnose` lists.")
 
 
 def register(app: typer.Typer) -> None:

@@ -99,6 +99,10 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
     if cases := result.step_time_by_network_s:
         times = (f"{units.seconds(seconds)} {NETWORK_CASES[name]}" for name, seconds in cases.items())
         rows.insert(1, ("", ", ".join(times)))
+    if cases := result.step_time_by_cause_s:
+        times = (f"{cause} {units.seconds(seconds)}" for cause, seconds in cases.items())
+        if max(cases.values()) > (1 + SMALLEST_SHARE_SHOWN) * min(cases.values()):
+            rows.insert(1, ("", f"by the cause of the measured step: {', '.join(times)}"))
     traffic, skew = result.all_to_all, result.imbalance
     if link := traffic.bottleneck_link:
         inside = result.scenario.topology.scale_up_name
@@ -129,10 +133,10 @@ def _facts(result: "Result") -> list[tuple[str, str | Text]]:
 
 
 def _show_breakdown(result: "Result") -> None:
-    from moesim.results.result import PARTS
+    from moesim.results.result import SHOWN_PARTS
 
     least_s = SMALLEST_SHARE_SHOWN * result.step_time_s
-    shown = {PARTS[part]: seconds for part, seconds in result.breakdown_s.items() if seconds >= least_s}
+    shown = {SHOWN_PARTS[part]: s for part, s in result.breakdown_s.items() if s >= least_s or part == "unexplained"}
     if (rest_s := result.step_time_s - sum(shown.values())) > 1e-9:
         shown["the rest"] = rest_s
     parts = table("", "", "", "")
@@ -203,7 +207,7 @@ def show_layer(result: "LayerResult") -> None:
 
 def show_comparison(comparison: "Comparison") -> None:
     from moesim.results.budget_wording import calendar_cost_of, calendar_of
-    from moesim.results.result import PARTS
+    from moesim.results.result import SHOWN_PARTS
 
     results, first = comparison.results, comparison.results[0]
     marks, caveats = footnotes(result.caveats for result in results)
@@ -232,8 +236,8 @@ def show_comparison(comparison: "Comparison") -> None:
             del cells[label]
     for label, cell in cells.items():
         rows.add_row(label, *map(cell, results), style="bold" if label == "step time" else "")
-    for part, words in PARTS.items():
-        if any(r.breakdown_s[part] >= SMALLEST_SHARE_SHOWN * r.step_time_s for r in results):
-            rows.add_row(words, *(units.seconds(r.breakdown_s[part]) for r in results))
+    for part, words in SHOWN_PARTS.items():
+        if any(abs(r.breakdown_s.get(part, 0)) >= SMALLEST_SHARE_SHOWN * r.step_time_s for r in results):
+            rows.add_row(words, *(units.seconds(r.breakdown_s.get(part, 0)) for r in results))
     console.print(rows)
     show_footnotes(caveats)

@@ -16,6 +16,7 @@ from moesim.base.schema import AnyCase, Count, CountOrZero, NonNegative, Numeric
 from moesim.hardware.constants import Constants, check_constant, resolve_constants
 from moesim.hardware.migration import migrated
 from moesim.hardware.slurm import expand_hosts, leaf_of_each_host, read_switches
+from moesim.hardware.unexplained import Unexplained
 from moesim.software.frameworks import BARE_KERNELS, Software
 
 MAX_GPUS = 262_144
@@ -42,6 +43,7 @@ class Topology(Record):
     generation: Annotated[Generation, AnyCase] = Field(description="Selects the kernel and link constants.")
     bf16_tflops: Positive = Field(description="Data-sheet dense BF16 rate of one GPU.")
     fp8_tflops: NonNegative = Field(0, description="Data-sheet dense FP8 rate; 0 if the GPU has none.")
+    fp4_tflops: NonNegative = Field(0, description="Data-sheet dense FP4 rate, for serving; 0 if the GPU has none.")
     sms: Count = Field(le=4096, description="Streaming multiprocessors or compute units.")
     memory_gib: Positive = Field(description="Memory that the device reports.")
     hbm_tb_per_s: Positive = Field(description="Data-sheet memory bandwidth.")
@@ -107,6 +109,9 @@ class Topology(Record):
     )
     constants: tuple[tuple[str, float], ...] = Field(
         (), description="Values that replace shipped constants, by name. `moesim calibrate` writes them."
+    )
+    unexplained: Unexplained | None = Field(
+        None, description="Measured steps, and the causes that would explain them. `moesim calibrate` writes it."
     )
 
     @field_validator("constants", mode="before")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from moesim.results.confidence import unmeasured_of
+from moesim.results.unexplained import unexplained_caveat
 from moesim.routing.pool import trace_of
 from moesim.train.job import Job
 from moesim.train.lora import STORED_BYTES
@@ -30,6 +31,8 @@ def caveats_of(step: Step) -> list[str]:
     if job.model.assumptions:
         caveats.append(f"assumed architecture: {'; '.join(job.model.assumptions)}")
     caveats += job.model.notes
+    if job.topology.unexplained:
+        caveats.append(unexplained_caveat(job.topology.unexplained))
     _, uncalibrated = unmeasured_of(job)
     if uncalibrated:
         caveats.append(f"uncalibrated: {'; '.join(uncalibrated)}")

@@ -9,7 +9,9 @@ from moesim.base.documents import read_document
 from moesim.cost.extrapolation import extrapolations
 from moesim.hardware.constants import FOLDER
 from moesim.hardware.topology import Topology, load_topology
+from moesim.results.unexplained import calibrated_interval
 from moesim.software.frameworks import FRAMEWORKS
+from moesim.train.estimate import LEFT_AFTER_CALIBRATION
 from moesim.train.job import Job
 from moesim.train.plan.defaults import holds_degrees
 from moesim.train.plan.fields import SWITCHES
@@ -18,13 +20,11 @@ from moesim.train.step import Step
 
 CONFIDENCE_FILE = FOLDER / "confidence.yaml"
 SIDES = ("below", "above")
-# Judgements, not fits: what each unmeasured thing adds, in quadrature, to the interval's half-width in logarithms;
-# and what is left of a doubt once the user has measured the constant behind it.
+# Judgements, not fits: what each unmeasured thing adds, in quadrature, to the interval's half-width in logarithms.
 UNMEASURED_GENERATION = 0.3
 UNMEASURED_HARDWARE = 0.12
 UNMEASURED_MECHANISM = 0.15
 UNMEASURED_FEATURE = 0.06
-LEFT_AFTER_CALIBRATION = 0.4
 _CALIBRATED_BY = {
     "software": "fused_kernel_speed",
     "fine_tuning": "fused_kernel_speed",
@@ -111,7 +111,7 @@ def _open_share(job: Job) -> float:
 
 def exposures_of(step: Step, breakdown_s: Mapping[str, float]) -> dict[str, float]:
     """How far the step is exposed to each source of error, from 0 to 1."""
-    job, share = step.job, {part: max(seconds, 0) / step.seconds for part, seconds in breakdown_s.items()}
+    job, share = step.job, {part: max(seconds, 0) / step.simulated_s for part, seconds in breakdown_s.items()}
     spans_nodes = job.gpus > job.wiring.gpus_per_domain
     exposed = share["dp"] + share["pp"] + (share["all_to_all"] if job.plan.ep > 1 and job.ep_domains > 1 else 0)
     plan = job.plan
@@ -119,7 +119,7 @@ def exposures_of(step: Step, breakdown_s: Mapping[str, float]) -> dict[str, floa
     exposures = {
         "kernels": 1.0,
         "software": _open_share(job),
-        "host": min(step.host_busy_s / step.seconds, 1) ** 2 * (0.5 if job.plan.cpu_binding else 1),
+        "host": min(step.host_busy_s / step.simulated_s, 1) ** 2 * (0.5 if job.plan.cpu_binding else 1),
         "network": sqrt(exposed) if spans_nodes else 0.0,
         "routing": sqrt(share["waiting"]) if job.model.experts and job.routing.policy != "balanced" else 0.0,
         "fine_tuning": float(is_fine_tuning),
@@ -139,4 +139,5 @@ def interval_of(step: Step, breakdown_s: Mapping[str, float]) -> tuple[float, fl
     """The 90% interval. Real jobs go wrong more often than right, so it reaches further up than down."""
     exposures, (unmeasured, _) = exposures_of(step, breakdown_s), unmeasured_of(step.job)
     below, above = (hypot(width_of(published()[side], exposures), *unmeasured) for side in SIDES)
-    return step.seconds / exp(below), step.seconds * exp(above)
+    interval_s = step.simulated_s / exp(below), step.simulated_s * exp(above)
+    return calibrated_interval(step.estimate, interval_s) if step.estimate else interval_s

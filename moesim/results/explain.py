@@ -6,6 +6,7 @@ from moesim.base.units import setting
 from moesim.hardware.topology import Topology
 from moesim.model.layout import AUTO, format_layout
 from moesim.results.result import PARTS, TRAFFIC, AllToAll, Bottleneck, Imbalance
+from moesim.results.unexplained import describe_unexplained
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.job import Job
 from moesim.train.lora import STORED_BYTES
@@ -128,14 +129,18 @@ def limit_of(
             f"Memory limits this plan: it needs {step.peak_reserved_gib:,.1f} GiB of {step.memory_limit_gib:.1f}, most "
             f"of all for {max(parts, key=parts.__getitem__)}. `moesim search` looks for a plan that fits."
         )
-    share = {part: seconds / step.seconds for part, seconds in breakdown_s.items()}
+    share = {part: breakdown_s[part] / step.seconds for part in PARTS}
     compute = sum(share.pop(part) for part in _COMPUTE)
     if share["elementwise"] < compute / 2:  # the usual amount, and part of computing
         compute += share.pop("elementwise")
     worst = max(share, key=share.__getitem__)
     waits_for_links = worst in (*TRAFFIC, "bubble") and compute < 3 * share[worst]
     uneven_share = imbalance.cost_s / step.seconds
-    if link and link.busy_share > BUSY_LINK_SHARE and waits_for_links and uneven_share < share[worst]:
+    if unexplained := step.job.topology.unexplained:
+        sentences.append("A step time cannot tell what limits the speed.")
+        sentences.append(describe_unexplained(step, unexplained))
+        sentences.append(f"The largest simulated loss is {PARTS[worst]} ({share[worst]:.0%}), which is not measured.")
+    elif link and link.busy_share > BUSY_LINK_SHARE and waits_for_links and uneven_share < share[worst]:
         sentences.append(f"{_LINK_NAMES[link.kind]} this plan: {describe_link(link)}.")
     elif uneven_share > share[worst]:
         sentences.append(

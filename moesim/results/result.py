@@ -33,6 +33,8 @@ PARTS = {
     "host": "host overhead",
     "optimizer": "optimizer",
 }
+# Results on a topology with measured steps have one more.
+SHOWN_PARTS = PARTS | {"unexplained": "unexplained"}
 NETWORK_CASES = {
     "packed": "on packed nodes",
     "scattered": "on scattered nodes",
@@ -122,6 +124,8 @@ class Result:
     """Holds the real time in nine cases of ten."""
     step_time_by_network_s: dict[str, float]
     """Where it depends on luck: with nodes `packed` and `scattered`, and with `bad_ecmp_hashes`."""
+    step_time_by_cause_s: dict[str, float]
+    """After a calibration on steps: under each cause that would explain them."""
     tokens_per_s: float
     tokens_per_s_per_gpu: float
     tflops_per_gpu: float
@@ -159,7 +163,7 @@ class Result:
     trainable_parameters: int
 
     breakdown_s: dict[str, float]
-    """Of the average GPU; sums to the step."""
+    """Of the average GPU; sums to the step. A calibration on steps adds `unexplained`, which may be negative."""
     schedule_s: dict[str, float]
     """The same time by pipeline action; sums to the step."""
     all_to_all_s: float

@@ -61,6 +61,7 @@ def summarise(step: Step) -> Result:
         step_time_s=seconds,
         step_time_interval_s=interval_of(step, time.breakdown_s),
         step_time_by_network_s=by_network_s,
+        step_time_by_cause_s=step.estimate.by_cause_s if step.estimate else {},
         tokens_per_s=tokens_per_s,
         tokens_per_s_per_gpu=tokens_per_s / job.gpus,
         tflops_per_gpu=tflops,

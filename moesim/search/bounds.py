@@ -160,6 +160,9 @@ class Bounds:
         # Only then is a rank group the same at every depth of the pipeline.
         self._groups_come_first = scenario.plan.rank_order.endswith("dp-pp")
         self._healthy = replace(scenario, topology=_at_its_best(scenario.topology, space.gpus))
+        unexplained = scenario.topology.unexplained
+        self.least_ratio = unexplained.least_ratio if unexplained else 1.0
+        """Of a plan's step to its simulated time, which is what prices add up to."""
         self._known: dict[object, Any] = {}
 
     def _once(self, key: object, compute: Callable[..., T], *arguments: Any) -> T:
@@ -212,7 +215,7 @@ class Bounds:
 
     def least_traffic_s(self, group: Group) -> float:
         """Of gathering weights and scattering gradients in every micro-batch."""
-        return self.micro_batches(group) * self._weights(group).traffic_s * ROUNDING
+        return self.micro_batches(group) * self._weights(group).traffic_s * self.least_ratio * ROUNDING
 
     def _layers(self, group: Group, routed: bool) -> Layers:
         alike = (group.shape, *group.sharding.values(), self._groups_come_first or group.pp, self._packing(group))
@@ -331,7 +334,7 @@ class Bounds:
         job, plan = self.sample, self.sample.plan
         tflops = max(job.topology.bf16_tflops, 0 if plan.precision == "bf16" else job.topology.fp8_tflops)
         flops = trained_flops_per_token(job) * plan.global_batch * plan.seq_len
-        return flops / (job.gpus * tflops * 1e12) if job.routing.capacity_factor is None else 0.0
+        return self.least_ratio * flops / (job.gpus * tflops * 1e12) if job.routing.capacity_factor is None else 0.0
 
     def of(self, group: Group, routed: bool = True) -> tuple[Floats, Floats]:
         """Seconds and GiB, shaped as `group.legal`. Unless `routed`, experts are free and no routing is sampled."""
@@ -342,7 +345,7 @@ class Bounds:
         layers, lead = self._layers(group, routed), end_s.shape[:2]
         chains_s = ranks.chains.reshape(lead[0], -1, ranks.chains.shape[-1]) @ layers.times_s
         chains_s = (chains_s.reshape(*lead, 2 * group.pp, -1) + reduce_s).max(2).reshape(*lead, 3, -1).max(2)
-        seconds = np.maximum(chains_s, self.least_traffic_s(group)) + end_s
+        seconds = np.maximum(chains_s * self.least_ratio, self.least_traffic_s(group)) + end_s * self.least_ratio
         has_loss, has_layer = ranks.blocks[..., -1:], ranks.blocks[..., 1:-1].any(-1, keepdims=True)
         in_layer = has_layer * layers.scratch_bytes[1:-1].min(0) - has_loss * layers.kept_bytes[-1]
         scratch = np.maximum(has_loss * layers.scratch_bytes[-1], in_layer)

@@ -195,7 +195,7 @@ class Explorer:
         if not (job := self._job(group, at)):
             return inf
         self.effort.count_chunk_bound(job)
-        return chunk_bound_s(self.bounds, group, at, job, every_sample)
+        return self.bounds.least_ratio * chunk_bound_s(self.bounds, group, at, job, every_sample)
 
     def simulate(self, group: Group, at: Index, top: int, may_rank: bool = True) -> float:
         """The step time of a plan that fits."""

@@ -70,6 +70,7 @@ class Job:
     ) -> None:
         """`plan` comes from `complete_plan`. `demand` stands in for the routing's own, and so is never shared."""
         self.setup, self.plan, self.fold, self._demand = setup, plan, fold, demand
+        self._bad_hashes = bad_hashes
         self.model, self.topology, self.gpus = setup.model, setup.topology, setup.gpus
         self.routing = setup.routing
         self.shared = shared if shared and not demand else Shared()
@@ -327,6 +328,9 @@ class Job:
             return np.zeros((0, 1), np.int64)
         sample_of = self.traffic().sample_of
         return sample_of[np.arange(len(layers)) % len(sample_of) if self.layers_share_samples else list(layers)]
+
+    def with_setup(self, setup: Setup) -> "Job":
+        return Job(setup, self.plan, self.shared, self.fold, self._bad_hashes, self._demand)
 
     def balanced(self) -> "Job":
         """The same job with perfectly even routing and no capacity limit."""

@@ -10,6 +10,8 @@ from moesim.base.units import GIB
 from moesim.routing.placement import count_slots
 from moesim.train.allocator import Unallocated, unallocated_bytes
 from moesim.train.chunks import Chunks, ChunkTime
+from moesim.train.estimate import Estimate
+from moesim.train.faults import FAULTS, without_unexplained
 from moesim.train.job import Job, Setup
 from moesim.train.memory import StageMemory, buffer_bytes, stage_memory
 from moesim.train.optimizer import optimizer_s
@@ -168,8 +170,28 @@ class Step:
         return self.job.constants.step_overhead_ms * 1e-3
 
     @property
-    def seconds(self) -> float:
+    def simulated_s(self) -> float:
         return max(self.run.reduced_s) + self.optimizer_s + self.last_gather_s + self.overhead_s
+
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        """None unless the topology holds measured steps."""
+        unexplained = self.job.topology.unexplained
+        return Estimate(self, unexplained) if unexplained else None
+
+    @property
+    def seconds(self) -> float:
+        return self.estimate.seconds if self.estimate else self.simulated_s
+
+    @property
+    def unexplained_s(self) -> float:
+        return self.seconds - self.simulated_s
+
+    def with_fault(self, name: str, size: float) -> "Step":
+        """The same plan, or this step if the fault cannot touch it."""
+        if FAULTS[name].ruled_out(self):
+            return self
+        return Step(self.job.with_setup(FAULTS[name].apply(without_unexplained(self.job.setup), size)))
 
 
 def prepare(setup: Setup, shared: Shared | None = None, fold: bool = True) -> Step:

@@ -105,12 +105,12 @@ def test_calibration_finds_a_quarter_speed_fabric_and_slows_deepep_too(cli, smal
     assert found == pytest.approx(real, rel=0.15)
 
 
-def test_one_step_time_is_matched_while_constants_stay_near(small, tmp_path):
+def test_one_step_time_is_matched_and_moves_no_constant(small, tmp_path):
     scenario = small()
     slower_s = 1.2 * moesim.simulate(scenario).step_time_s
     calibration = moesim.calibrate(output=tmp_path / "mine.yaml", steps=[(scenario, slower_s)])
     assert moesim.simulate(small(topology=str(tmp_path / "mine.yaml"))).step_time_s == pytest.approx(slower_s, rel=0.02)
-    assert all(1 / 1.5 < after / before < 1.5 for before, after in calibration.changes.values())
+    assert not calibration.changes
 
 
 @pytest.mark.parametrize("slowdown", [0.85, 1.4, 2])

@@ -28,6 +28,7 @@ HOSTS = {"topology.allocation": "n[1-4]", "topology.leaf_hosts": ["n[1-2]", "n[3
 TWO_MLPS = {"model.pattern": "attention+extra+moe", "model.parts": {"extra": {"kind": "mlp", "width": 128}}}
 LORA = {"plan.lora_rank": 8}
 OFFLOAD = {"plan.offload": "optimizer"}
+MEASURED_RUN = {"name": "a", "step_time_s": 2, "predicted_s": 1, "traits": {"job": "", "settings": "", "shares": {}}}
 REFUSED = "refused"
 
 # Field: (a new value, and what the scenario needs for it to matter).
@@ -90,6 +91,7 @@ CASES = {
     "topology.pcie_host_gb_per_s": (20, {"topology.nvlink_kind": "pcie"}),
     "topology.leaf_hosts": (["n[1-4]"], THIN | HOSTS),
     "topology.constants": ({"nic_efficiency": 0.5}, {}), "topology.slow.part": ("gpu", SLOW),
+    "topology.unexplained": ({"runs": [MEASURED_RUN]}, {}),
     "topology.slow.rank": (5, SLOW), "topology.slow.speed": (0.25, SLOW),
 
     "routing.policy": ("zipf", {}), "routing.trace": (TRACE, {"model": "granite-3.1-1b-a400m"}),
@@ -122,6 +124,7 @@ def test_every_field_has_a_case():
     sections = {"plan": [Plan], "model": [Model, Derivation], "topology": [Topology], "routing": [Routing]}
     sections |= {"topology.slow": [Slowdown], "budget": [Budget]}
     fields = {f"{key}.{name}" for key, records in sections.items() for each in records for name in each.model_fields}
+    fields -= {"topology.fp4_tflops"}  # only a serving scenario uses it
     assert CASES.keys() == fields | (ScenarioFile.model_fields.keys() - sections.keys())
 
 

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from moesim.base import units
 from moesim.dashboard.charts.style import COLOURS, figure
-from moesim.results.result import PARTS, Result
+from moesim.results.result import SHOWN_PARTS, Result
 
 SMALLEST_SHARE_SHOWN = 0.001
 _MEANINGS = {
@@ -16,7 +16,7 @@ _MEANINGS = {
     "offload": ("offload",),
     "idle": ("waiting", "bubble"),
 }
-MEANING = {part: next((name for name, own in _MEANINGS.items() if part in own), "overhead") for part in PARTS}
+MEANING = {part: next((name for name, own in _MEANINGS.items() if part in own), "overhead") for part in SHOWN_PARTS}
 
 
 def _key(drawn: go.Figure) -> None:
@@ -29,9 +29,9 @@ def _key(drawn: go.Figure) -> None:
 
 def breakdown(result: Result, height: int) -> go.Figure:
     drawn, total_s = figure("Time of the average GPU (s)", "", height), result.step_time_s
-    shown = {part: s for part, s in result.breakdown_s.items() if s >= SMALLEST_SHARE_SHOWN * total_s}
+    shown = {part: s for part, s in result.breakdown_s.items() if abs(s) >= SMALLEST_SHARE_SHOWN * total_s}
     for meaning in dict.fromkeys(MEANING[part] for part in shown):
-        own = {PARTS[part]: s for part, s in shown.items() if MEANING[part] == meaning}
+        own = {SHOWN_PARTS[part]: s for part, s in shown.items() if MEANING[part] == meaning}
         drawn.add_bar(
             x=list(own.values()),
             y=list(own),
@@ -45,7 +45,8 @@ def breakdown(result: Result, height: int) -> go.Figure:
         )
     drawn.update_layout(barmode="overlay", bargap=0.25)
     _key(drawn)
-    return drawn.update_yaxes(autorange="reversed").update_xaxes(range=[0, 1.5 * max(shown.values())], showgrid=True)
+    ends_s = [1.5 * min(0, *shown.values()), 1.5 * max(shown.values())]
+    return drawn.update_yaxes(autorange="reversed").update_xaxes(range=ends_s, showgrid=True)
 
 
 def memory(result: Result, height: int) -> go.Figure:

@@ -185,4 +185,7 @@ def _calibration(visit: Visit, found: Calibration) -> None:
                 ("Constant", "Before", "After"),
                 [(key, f"{old:.4g}", f"{new:.4g}") for key, (old, new) in found.changes.items()],
             )
+        if (unexplained := found.topology.unexplained) and unexplained.candidates:
+            heading("Possible causes", "Each alone would give the measured steps. Predictions allow for all of them.")
+            bullets([each.words for each in unexplained.candidates])
         bullets(found.notes[:MAX_NOTES])
