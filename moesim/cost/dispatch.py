@@ -197,7 +197,7 @@ class Dispatcher(NamedTuple):
 
     def transfer(self, network: Network, load: Load, token_bytes: float, width: int = 0, sms: int = 0) -> Transfer:
         c = network.constants
-        # Speeds are relative to NCCL's, so that a slow fabric slows every dispatcher.
+        # Speeds are relative to NCCL's, so that a slow fabric slows every dispatcher. One that has none has NCCL's.
         nvlink, nic = (getattr(c, f"{self.speeds}_{kind}_speed", 1) for kind in ("nvlink", "nic"))
         nvlink_rate = network.nvlink_bytes_per_s * min(c.nvlink_efficiency * nvlink, 1)
         nic_rate = network.nic_bytes_per_s * min(c.nic_efficiency * nic, 1)

@@ -1,6 +1,6 @@
 """The time of an inference engine's attention. Formulas and worked examples: docs/serving-costs.md."""
 
-from moesim.cost.attention import AttentionModel
+from moesim.cost.attention import ATTENTION_TILE, AttentionModel
 from moesim.cost.limits import US, soft_max
 from moesim.hardware.constants import Constants
 from moesim.hardware.topology import Topology
@@ -46,10 +46,11 @@ class EngineAttentionModel(AttentionModel):
     def prefill_s(self, call: PrefillAttention) -> float:
         """Training's forward kernel, with the KV append. With an FP8 cache it multiplies in FP8, after a cast."""
         c, kernel = self.constants, call.kernel
-        call_s = c.prefill_call_us * US
+        number, query_len, _ = kernel.sequences
+        waves = number * query_len * kernel.heads / (ATTENTION_TILE * self.sms)
+        call_s = (c.prefill_call_us + c.prefill_wave_us * waves) * US
         if call.kv_dtype == "bf16" or not self.has_fp8:
             return call_s + self.attention_s(kernel)
-        number, query_len, _ = kernel.sequences
         values = number * query_len * (kernel.heads * kernel.qk_dim + kernel.kv_heads * (kernel.qk_dim + kernel.v_dim))
         cast_s = c.quantise_floor_us * US + values * c.prefill_cast_bytes / self.hbm_bytes_per_s
         return call_s + cast_s + self.attention_s(kernel, c.prefill_fp8_speed)

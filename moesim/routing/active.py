@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 ALMOST_ALWAYS = 1 - 1e-9
-TINY = 1e-30
+NEVER = -40  # the logarithm of a chance; exp is slow where it underflows
 
 
 class ActiveRows(NamedTuple):
@@ -34,17 +34,18 @@ def active_rows(slot_rates: Floats, tokens: float, extra_variance: float = 0.0) 
     Each token picks a slot independently of the other tokens. `extra_variance` is the relative variance of a gamma
     factor on each slot's rate. Ranks get their means, and a fixed share of luck.
     """
-    normal, skew = _luck(*slot_rates.shape[:2])
-    ones = np.ones(slot_rates.shape[2])
+    samples, ranks, slots = slot_rates.shape
+    (normal, skew), ones = _luck(samples, ranks), np.ones(slots)
     log_idle = np.log(1 - slot_rates * ALMOST_ALWAYS) * tokens
     if extra_variance:
-        log_idle = np.log(1 - extra_variance * log_idle) * (-1 / extra_variance)
-    idle = np.exp(np.maximum(log_idle, -30))
-    idle_slots = idle @ ones
-    rate, squares = slot_rates @ ones, np.vecdot(slot_rates, slot_rates)
-    rows_variance = np.maximum(tokens * rate + (extra_variance * tokens - 1) * tokens * squares, TINY)
-    experts_variance = np.maximum(idle_slots - np.vecdot(idle, idle), TINY)
-    rows = tokens * rate
-    rows = np.maximum(rows + np.sqrt(rows_variance) * normal + np.minimum(rows_variance, 1) ** 0.25 * skew, 0)
-    experts = len(ones) - idle_slots + np.sqrt(experts_variance) * normal
-    return ActiveRows(np.minimum(np.maximum(experts, 0), np.minimum(rows, len(ones))), rows)
+        log_idle = np.log1p(log_idle * -extra_variance) * (-1 / extra_variance)
+    idle = np.exp(np.maximum(log_idle, NEVER))
+    idle_slots, mean_rows = idle @ ones, slot_rates @ ones * tokens
+    squares = np.vecdot(slot_rates, slot_rates)
+    rows_variance = np.maximum(mean_rows + (extra_variance * tokens - 1) * tokens * squares, 0)
+    experts_variance = np.maximum(idle_slots - np.vecdot(idle, idle), 0)
+    # Small counts have a long upper tail, and a count near its limit a long lower one.
+    tail = np.sqrt(np.sqrt(np.minimum(experts_variance, 1))) * skew
+    rows = np.maximum(mean_rows + np.sqrt(rows_variance) * normal + tail, 0)
+    experts = slots - idle_slots + np.sqrt(experts_variance) * normal + tail * (idle_slots * (2 / slots) - 1)
+    return ActiveRows(np.minimum(np.maximum(experts, 0), np.minimum(rows, slots)), rows)

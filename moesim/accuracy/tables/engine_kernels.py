@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 from moesim.accuracy.tables.engine_rows import (
     ENGINE_DTYPES,
-    OTHER_KERNEL,
     USUAL,
     KvDtype,
     WeightDtype,
@@ -23,7 +22,9 @@ from moesim.hardware.topology import Topology
 from moesim.model.tasks import Attention, DecodeAttention, EngineGemm, PrefillAttention, Sequences
 
 ROTARY_DIM = 64  # the part of MLA's latent that is no value
-UNSPLIT_MLA_ENGINE = "trtllm 1.0.0"  # as measured on Ampere, where one SM walks a whole sequence
+QUIRK = "quirks"
+# As measured on Ampere, its MLA leaves a whole sequence to one SM, and its other rows imply more than HBM's rate.
+QUIRKY_ENGINE = "trtllm 1.0.0"
 
 
 class GemmRow(Record):
@@ -54,8 +55,8 @@ class DecodeRow(Record):
     @property
     def section(self) -> str:
         # FlashAttention-3 reads an FP8 latent several times slower than a BF16 one, so deployments take FlashMLA.
-        slow = (self.kernel == "flash_attention" and self.kv_dtype == "fp8") or self.engine == UNSPLIT_MLA_ENGINE
-        return OTHER_KERNEL if slow and self.kind == "mla" else USUAL
+        slow = (self.kind, self.kernel, self.kv_dtype) == ("mla", "flash_attention", "fp8")
+        return QUIRK if slow or self.engine == QUIRKY_ENGINE else USUAL
 
 
 def _decode(row: DecodeRow, topology: Topology, folder: Path) -> Predictor:

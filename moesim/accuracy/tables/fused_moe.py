@@ -12,7 +12,6 @@ from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, Count, Record
 from moesim.cost.gemm import ExpertRows
-from moesim.cost.kernels import Gpu
 from moesim.hardware.topology import Topology
 from moesim.model.architecture import MAX_EXPERTS
 from moesim.model.tasks import FusedExperts
@@ -21,7 +20,7 @@ DRAWS = 16
 MOST_TOKENS = 2**20
 REROUTED, GEMMS_ONLY = "rerouted", "GEMMs alone"
 BARE_GEMMS = "deepgemm_masked_two_gemms_only"
-DISPATCHED_KERNELS = ("deepepmoe", "wideep_compute_cutlass", BARE_GEMMS)
+DISPATCHED_KERNELS = ("deepgemm", "deepepmoe", "wideep_compute_cutlass", BARE_GEMMS)
 GROUPED_ROUTER = (7168, 256)  # DeepSeek-V3's hidden size and experts
 MANY_ROWS = 128  # for each expert: from here CUTLASS is faster than TensorRT-LLM's low-latency kernels
 
@@ -50,7 +49,7 @@ class FusedMoeRow(Record):
         routes = low_latency or self.kernel.startswith(("sglang", "vllm"))
         if routes and self.routing == "balanced" and (self.hidden, self.experts) == GROUPED_ROUTER:
             return REROUTED
-        if triton and (self.ep > 1 or "mxfp4" in self.dtype):
+        if (triton and (self.ep > 1 or "mxfp4" in self.dtype)) or (self.kernel == "deepgemm" and self.etp > 1):
             return OTHER_KERNEL
         if self.kernel == "moe_torch_flow_cutlass" and self.dtype == "nvfp4" and not many_rows:
             return OTHER_KERNEL
@@ -92,11 +91,7 @@ def _fused_moe(row: FusedMoeRow, topology: Topology, folder: Path) -> Predictor:
     kernel = FusedExperts(
         *sizes, True, ENGINE_DTYPES[row.dtype], row.tokens, row.top_k, row.kernel in DISPATCHED_KERNELS
     )
-
-    def seconds(gpu: Gpu) -> float:
-        return gpu.fused_experts_s(kernel, load)
-
-    return in_engine(row.engine, seconds)
+    return in_engine(row.engine, lambda gpu: gpu.fused_experts_s(kernel, load))
 
 
 KINDS = (

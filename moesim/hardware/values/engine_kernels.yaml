@@ -3,10 +3,12 @@
 
 engine_gemm_floor_us: {unit: us, range: [0.3, 50], prior: 4, fit: {engine_gemm: [ampere, hopper, blackwell]},
   about: The smallest GEMM in a CUDA graph}
-engine_gemm_depth_us: {unit: us, range: [0.01, 10], prior: 0.3, fit: {engine_gemm: [all]},
-  about: Added for each 1024 of k that a tile walks}
-engine_gemm_memory_efficiency: {unit: share of HBM rate, range: [0.2, 1], prior: 0.85,
-  by_scope: {cdna3: 0.7, cdna4: 0.7}, fit: {engine_gemm: [ampere, hopper, blackwell]},
+engine_gemm_depth_us: {unit: us, range: [0.1, 20], prior: 2, fit: {engine_gemm: [all]},
+  about: Added to walk a k of 1024}
+weight_only_floor_us: {unit: us, range: [0.1, 50], prior: 3, fit: {engine_gemm: [all]},
+  about: Added where weights are unpacked to BF16}
+engine_gemm_memory_efficiency: {unit: share of HBM rate, range: [0.2, 1], prior: 0.93,
+  by_scope: {ampere: 0.8, cdna3: 0.7, cdna4: 0.7}, fit: {engine_gemm: [ampere, blackwell]},
   about: The rate at which a GEMM streams its weights}
 engine_gemm_speed: {unit: share of a large GEMM's rate, range: [0.2, 2], prior: 1,
   fit: {engine_gemm: [ampere, hopper, blackwell]}, about: The rate of its products}
@@ -30,21 +32,23 @@ replay_l2_mb: {unit: MB, range: [1, 500], prior: 30, fit: {engine_gemm: [hopper,
 experts_floor_us: {unit: us, range: [1, 200], prior: 20, by_scope: {blackwell: 13},
   fit: {fused_moe: [ampere, hopper, blackwell]}, about: The smallest call of fused experts from sort to sum}
 experts_floor_scale: {unit: ratio, range: [0.3, 4], prior: 1, fit: {fused_moe: [vllm, trtllm]},
-  about: An engine's floor against SGLang's}
+  about: An engine's against SGLang's before Blackwell}
 experts_blockwise_floor_us: {unit: us, range: [0.5, 100], prior: 9, fit: {fused_moe: [all]},
   about: Added by the two casts to blockwise FP8}
 experts_memory_efficiency: {unit: share of HBM rate, range: [0.2, 1], prior: 0.92, by_scope: {cdna3: 0.7, cdna4: 0.7},
   about: The rate at which experts' weights stream}
-experts_speed: {unit: share of a large GEMM's rate, range: [0.1, 2], prior: 1, by_scope: {ampere: 0.6},
-  fit: {fused_moe: [ampere, hopper, blackwell]}, about: The rate of their products}
+experts_speed: {unit: share of a large GEMM's rate, range: [0.1, 2], prior: 1.15, by_scope: {ampere: 0.6, cdna3: 0.8},
+  fit: {fused_moe: [ampere]}, about: The rate of their products without the traffic that a GEMM's rate includes}
 experts_blockwise_speed: {unit: share of a large GEMM's rate, range: [0.1, 2], prior: 0.65,
   fit: {fused_moe: [hopper, blackwell]}, about: The same with blockwise FP8 scales}
 experts_padding_rows: {unit: rows, range: [1, 256], prior: 30, by_scope: {blackwell: 64},
   fit: {fused_moe: [ampere, hopper, blackwell]}, about: Idle rows in the tiles of one expert}
 experts_overlap: {unit: exponent, range: [1, 20], prior: 1.6, fit: {fused_moe: [all]},
   about: How well the products hide the weights' traffic}
-experts_row_bytes: {unit: bytes a value, range: [0.5, 50], prior: 6, fit: {fused_moe: [sglang, vllm, trtllm]},
+experts_row_bytes: {unit: bytes a value, range: [0.5, 50], prior: 8, fit: {fused_moe: [hopper, blackwell]},
   about: Traffic of a row on its way in and out}
+experts_row_scale: {unit: ratio, range: [0.3, 6], prior: 1, fit: {fused_moe: [vllm, trtllm]},
+  about: An engine's against SGLang's before Blackwell}
 experts_activation_bytes: {unit: bytes a value, range: [0.5, 100], prior: 12, fit: {fused_moe: [all]},
   about: Traffic of a row between the two GEMMs}
 experts_token_bytes: {unit: bytes a value, range: [0.5, 100], prior: 5, fit: {fused_moe: [all]},
@@ -61,10 +65,14 @@ triton_mxfp4_speed: {unit: share of a large GEMM's rate, range: [0.1, 2], prior:
   about: The rate of their products}
 triton_mxfp4_padding_rows: {unit: rows, range: [1, 256], prior: 20, fit: {fused_moe: [all]},
   about: Their idle rows for one expert}
-dispatched_floor_us: {unit: us, range: [1, 200], prior: 28, fit: {fused_moe: [hopper, blackwell]},
-  about: The smallest call of the grouped GEMMs behind an all-to-all}
-dispatched_blockwise_speed: {unit: share of a large GEMM's rate, range: [0.1, 2], prior: 0.8,
-  fit: {fused_moe: [hopper, blackwell]}, about: The rate of DeepGEMM's products there}
+deepgemm_floor_us: {unit: us, range: [1, 200], prior: 28, fit: {fused_moe: [hopper, blackwell]},
+  about: The smallest call of DeepGEMM's grouped GEMMs behind an all-to-all}
+cutlass_floor_us: {unit: us, range: [1, 200], prior: 30, fit: {fused_moe: [blackwell]},
+  about: The same of CUTLASS's for other dtypes}
+deepgemm_speed: {unit: share of a large GEMM's rate, range: [0.1, 2], prior: 0.8, fit: {fused_moe: [hopper, blackwell]},
+  about: The rate of DeepGEMM's products}
+dispatched_row_bytes: {unit: bytes a value, range: [0.5, 100], prior: 10, fit: {fused_moe: [hopper, blackwell]},
+  about: Traffic of a row around the grouped GEMMs}
 dispatched_padding_rows: {unit: rows, range: [1, 256], prior: 40, fit: {fused_moe: [all]},
   about: Their idle rows for one expert}
 dispatched_overlap: {unit: exponent, range: [1, 20], prior: 4, fit: {fused_moe: [all]},
@@ -104,8 +112,10 @@ prefill_call_us: {unit: us, range: [0.5, 200], prior: 8, fit: {engine_prefill: [
   about: The KV append and other small kernels around prefill attention}
 prefill_fp8_speed: {unit: ratio, range: [0.5, 2], prior: 1.25, fit: {engine_prefill: [hopper, blackwell]},
   about: Its scores in FP8 against BF16}
-prefill_cast_bytes: {unit: bytes a value, range: [0.1, 50], prior: 3, fit: {engine_prefill: [sglang, vllm, trtllm]},
+prefill_cast_bytes: {unit: bytes a value, range: [0.1, 50], prior: 3, fit: {engine_prefill: [sglang, trtllm]},
   about: Traffic of the cast of its inputs to FP8}
+prefill_wave_us: {unit: us, range: [0.01, 20], prior: 0.05, by_scope: {hopper: 1}, fit: {engine_prefill: [hopper]},
+  about: What an SM takes longer than in training to begin a tile of queries}
 
 one_shot_us: {unit: us, range: [0.5, 100], prior: 4, fit: {serving_collectives: [ampere, hopper, blackwell]},
   about: The smallest call of an engine's own all-reduce}
