@@ -15,7 +15,7 @@ from baseline import baseline_s, cpu_s
 import moesim
 from moesim.base.files import shipped
 from moesim.model.load import model_presets
-from moesim.placement.balance import balance, eplb_style, imbalance
+from moesim.routing.balancer import balance, eplb_style, imbalance
 
 EPLB_GROUPS = 8
 DRIFT_BUDGET = 0.15

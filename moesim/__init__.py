@@ -1,4 +1,4 @@
-"""moesim predicts the step time, all-to-all cost and memory of Mixture-of-Experts training.
+"""moesim predicts the step time, all-to-all cost and memory of Mixture-of-Experts training and serving.
 
 Names load on first use, so that a command pays only for the libraries that it needs.
 """
@@ -14,13 +14,15 @@ _HOME = {
     "load_topology": "hardware.topology",
     "Plan": "train.plan.fields",
     "Scenario": "scenario.scenario",
-    "load": "scenario.scenario",
+    "ServingScenario": "scenario.serving",
+    "load": "scenario.either",
     "model_sizes": "scenario.sizes",
-    "simulate": "results.simulate",
-    "compare": "results.simulate",
+    "simulate": "results.either",
+    "compare": "results.either",
     "budget": "results.budget",
     "layer": "results.layer",
     "Result": "results.result",
+    "ServingResult": "results.serving.result",
     "read_trace": "routing.formats",
     "write_trace": "routing.formats",
     "trace_info": "routing.info",

@@ -4,6 +4,7 @@ version: 1
 generation: blackwell     # selects the kernel and link constants
 bf16_tflops: 2250         # data sheet, dense
 fp8_tflops: 4500          # data sheet, dense
+fp4_tflops: 9000          # data sheet, dense
 sms: 148
 memory_gib: 178.3         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 7.7

@@ -1,6 +1,7 @@
 # NVIDIA HGX B300: as B200, with more memory, faster softmax and 800 Gb/s a GPU.
 version: 1
 base: b200
+fp4_tflops: 13500         # data sheet, dense
 
 memory_gib: 268.0         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 7.75

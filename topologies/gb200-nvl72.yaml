@@ -4,6 +4,7 @@ version: 1
 generation: blackwell     # selects the kernel and link constants
 bf16_tflops: 2500         # data sheet, dense
 fp8_tflops: 5000          # data sheet, dense
+fp4_tflops: 10000         # data sheet, dense
 sms: 152
 memory_gib: 185.0         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 8.0

@@ -4,6 +4,7 @@ version: 1
 generation: cdna4         # selects the kernel and link constants
 bf16_tflops: 2517         # data sheet, dense
 fp8_tflops: 5033          # data sheet, dense
+fp4_tflops: 10066         # data sheet, dense
 sms: 256
 memory_gib: 287.5         # usable, a little under the data sheet's figure
 hbm_tb_per_s: 8.0

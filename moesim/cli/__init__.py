@@ -11,12 +11,12 @@ from moesim.base.files import running_command
 from moesim.cli import (
     budgeting,
     calibrating,
+    dashboard,
     diagnosing,
     launching,
     measuring,
     placing,
     searching,
-    serving,
     simulating,
     tracing,
 )
@@ -38,7 +38,7 @@ for module in (
     calibrating,
     measuring,
     launching,
-    serving,
+    dashboard,
 ):
     module.register(app)
 

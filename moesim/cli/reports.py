@@ -13,9 +13,9 @@ from moesim.search.wording import degrees_and_schedule, describe_fine_tuning, de
 
 if TYPE_CHECKING:
     from moesim.model.sizes import ModelSizes
+    from moesim.results.comparison import Comparison
     from moesim.results.layer import LayerResult
     from moesim.results.result import Result
-    from moesim.results.simulate import Comparison
 
 BAR_WIDTH = 30
 SMALLEST_SHARE_SHOWN = 0.02

@@ -8,21 +8,19 @@ import typer
 
 import moesim
 from moesim.base.files import atomic_output, reserve_output, shipped
-from moesim.cli import reports
+from moesim.cli import reports, serving_reports
 from moesim.cli.common import JsonOption, OverwriteOption, ScenarioArgument, SetOption, console, errors, print_json
 
 
 def simulate(
     scenario: ScenarioArgument,
     overrides: SetOption = None,
-    timeline: Annotated[
-        Path | None, typer.Option(help="Write a kernel-level trace that ui.perfetto.dev opens.")
-    ] = None,
+    timeline: Annotated[Path | None, typer.Option(help="Write a trace that ui.perfetto.dev opens.")] = None,
     assumptions: reports.AssumptionsOption = False,
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Simulate one training step: time, all-to-all and memory."""
+    """Simulate one training step, or a service under its workload."""
     loaded = moesim.load(scenario, overrides or ())
     reserve_output(timeline, overwrite, loaded.input_files())
     result = moesim.simulate(loaded)
@@ -31,6 +29,8 @@ def simulate(
         errors.print(f"Wrote {timeline}. Open it at ui.perfetto.dev.")
     if as_json:
         print_json(result.to_dict())
+    elif hasattr(result, "serve"):
+        serving_reports.show_result(result, assumptions)
     else:
         reports.show_result(result, assumptions)
 
@@ -85,7 +85,9 @@ def compare(
         except moesim.InputError as error:
             raise moesim.InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
     comparison = moesim.compare(results)
-    return print_json(comparison.to_dict()) if as_json else reports.show_comparison(comparison)
+    if as_json:
+        return print_json(comparison.to_dict())
+    return (serving_reports if comparison.serves else reports).show_comparison(comparison)
 
 
 def examples(

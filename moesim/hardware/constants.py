@@ -19,7 +19,8 @@ FOLDER = Path(__file__).with_name("values")
 FITTED_FILE = FOLDER / "fitted.yaml"
 GENERATIONS = ("ampere", "ada", "hopper", "blackwell", "cdna3", "cdna4", "cpu")
 TRANSPORTS = ("infiniband", "roce", "efa", "slingshot")
-SCOPES = (*GENERATIONS, "b200", "gb300-nvl72", "x86", "grace", *TRANSPORTS, *FRAMEWORKS)
+ENGINE_SCOPES = ("sglang", "vllm", "trtllm")
+SCOPES = (*GENERATIONS, "b200", "gb300-nvl72", "x86", "grace", *TRANSPORTS, *FRAMEWORKS, *ENGINE_SCOPES)
 
 
 class Constant(NamedTuple):
@@ -40,7 +41,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 @cache
 def declared() -> dict[str, Constant]:
-    files = [FOLDER / f"{topic}.yaml" for topic in ("kernels", "network", "software")]
+    files = [FOLDER / f"{topic}.yaml" for topic in ("kernels", "network", "software", "engine_kernels", "serving")]
     return {name: Constant(**entry) for path in files for name, entry in _read(path).items()}
 
 

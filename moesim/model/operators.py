@@ -48,6 +48,8 @@ class Shard(NamedTuple):
     """Every rank gets all tokens of its group, and picks out its own."""
     sums_in_fp32: bool = False
     """Where experts' outputs are reduced over ranks."""
+    decodes: bool = False
+    """The queries are a few new tokens of sequences whose keys are in a KV cache."""
     kernels: Kernels = Kernels()
 
     @property

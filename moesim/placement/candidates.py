@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from moesim.placement.balance import Loads, Slots, balance, eplb_style, imbalance, keeps_groups, most_loaded
 from moesim.placement.evidence import Evidence
 from moesim.placement.locality import anneal
 from moesim.placement.moves import Origin, relieve, spend
 from moesim.placement.scoring import LayerTimes, Workload
+from moesim.routing.balancer import Loads, Slots, balance, eplb_style, imbalance, keeps_groups, most_loaded
 
 EXPOSED_SHARES = (1, 0.25)
 """Of the all-to-all. A schedule may hide much of it, so a placement is composed for each, and whole steps decide."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesim.placement.balance import Loads, relative
+from moesim.routing.balancer import Loads, relative
 from moesim.routing.capacity import count_routed
 from moesim.routing.demand import Demand
 from moesim.routing.trace import Ids, Trace

@@ -8,9 +8,9 @@ from itertools import groupby, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from moesim.placement.balance import SHARPNESS, Loads, Slots, replica_counts, sharpen, slot_loads, swap
 from moesim.placement.evidence import Tokens
 from moesim.placement.moves import Origin
+from moesim.routing.balancer import SHARPNESS, Loads, Slots, replica_counts, sharpen, slot_loads, swap
 
 Bits = NDArray[np.uint64]
 

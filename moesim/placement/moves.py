@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from moesim.placement.balance import Loads, Slots, replica_counts, sharpen, swap, take
+from moesim.routing.balancer import Loads, Slots, replica_counts, sharpen, swap, take
 
 LEAST_GAIN = 1e-3
 """Of the sum of sharpened loads, which is 0.003% of the most loaded rank's load."""

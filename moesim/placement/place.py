@@ -13,7 +13,6 @@ from pydantic import Field
 from moesim.base.errors import InputError
 from moesim.base.schema import AnyCase, CountOrZero, Record, parse
 from moesim.cost.dispatch import domains_of
-from moesim.placement.balance import Slots, check_slots, relative
 from moesim.placement.candidates import Problem
 from moesim.placement.evidence import Evidence, evidence_of, split
 from moesim.placement.moves import Origin
@@ -22,6 +21,7 @@ from moesim.placement.scoring import Workload, moving_cost, perfect_balance
 from moesim.placement.verdict import LEAST_GAIN, is_worse, name_of, notes_of, verdict_of
 from moesim.results.caveats import caveats_of
 from moesim.results.simulate import ScenarioSource, as_scenario
+from moesim.routing.balancer import Slots, check_slots, relative
 from moesim.routing.formats import trace_files
 from moesim.routing.placement import NAMED_PLACEMENTS, contiguous, count_slots, resolve_placement
 from moesim.routing.policies.router import Router

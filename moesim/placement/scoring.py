@@ -7,9 +7,9 @@ import numpy as np
 
 from moesim.model.operators import ALL_TO_ALLS
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES
-from moesim.placement.balance import Loads, Slots
 from moesim.placement.moves import Origin
 from moesim.results.layer import layer_of
+from moesim.routing.balancer import Loads, Slots
 from moesim.routing.demand import Demand, balanced_demand
 from moesim.routing.placement import Placement, contiguous
 from moesim.routing.spec import Routing

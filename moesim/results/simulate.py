@@ -1,9 +1,9 @@
-"""`simulate` and `compare`."""
+"""`simulate` for a training scenario."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from moesim.base.units import GIB
 from moesim.hardware.topology import NAMED_ALLOCATIONS
@@ -21,15 +21,8 @@ from moesim.train.counts import trainable_parameters, trained_flops_per_token
 from moesim.train.job import Job
 from moesim.train.step import Step, prepare
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 ScenarioSource = Scenario | str | Path | Mapping[str, Any]
 NOTABLY_SLOWER = 1.01
-HEADLINES = (
-    *("name", "gpus", "step_time_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib", "peak_reserved_gib", "fits"),
-    *("all_to_all_s", "gpu_hours", "days", "cost_usd", "goodput", "calendar_days", "calendar_cost_usd", "caveats"),
-)
 
 
 def as_scenario(source: ScenarioSource) -> Scenario:
@@ -123,50 +116,3 @@ def _by_network_s(step: Step) -> dict[str, float]:
     if has_ecmp:
         found["bad_ecmp_hashes"] = Step(Job(job.setup, job.plan, job.shared, bad_hashes=True)).seconds
     return found
-
-
-@dataclass(frozen=True)
-class Comparison:
-    results: list[Result]
-
-    def differences(self) -> dict[str, list[Any]]:
-        """The settings in which the scenarios differ, each with a value for every result."""
-        settings = [_settings(result) for result in self.results]
-        names = dict.fromkeys(name for each in settings for name in each)
-        columns = {name: [each.get(name) for each in settings] for name in names}
-        return {name: values for name, values in columns.items() if any(value != values[0] for value in values)}
-
-    def table(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        headlines = {name: [getattr(result, name) for result in self.results] for name in HEADLINES}
-        return pd.DataFrame(headlines | self.differences())
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"results": [result.to_dict() for result in self.results], "differences": self.differences()}
-
-
-def _settings(result: Result) -> dict[str, Any]:
-    scenario = result.scenario
-    routing = scenario.routing.trace.name if scenario.routing.trace else scenario.routing.policy
-    written = {key: value for key in ("model", "topology") if isinstance(value := scenario.document[key], Mapping)}
-    return {
-        "model": scenario.model.name,
-        "topology": scenario.topology.name,
-        "gpus": scenario.gpus,
-        **{f"{key}.{name}": value for key, each in written.items() for name, value in each.items() if name != "base"},
-        **{f"plan.{name}": value for name, value in result.plan.items()},
-        "routing": routing,
-        **{
-            f"routing.{name}": value
-            for name, value in scenario.routing.given().items()
-            if name not in ("policy", "trace")
-        },
-        "placement": Path(scenario.placement).name if isinstance(scenario.placement, str) else "optimised",
-        **{f"budget.{name}": value for name, value in scenario.budget.given().items()},
-    }
-
-
-def compare(scenarios: Iterable[ScenarioSource | Result]) -> Comparison:
-    """Results side by side."""
-    return Comparison([each if isinstance(each, Result) else simulate(each) for each in scenarios])

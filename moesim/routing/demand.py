@@ -22,6 +22,10 @@ COARSE_EXPERTS = 80
 # at step 100 (examples/young_router.py): about 1, and 0.45 with 8 experts and the stronger balancing loss usual there.
 YOUNG_SKEW = 1.0
 YOUNG_COARSE_EXPERTS = 16
+# The same for a served model. Engines' recordings show 0.71 to 0.86 with 256 experts, 0.4 to 0.7 with 32 or 64, and 0.1
+# with 8.
+SERVED_SKEW = 0.75
+SERVED_COARSE_EXPERTS = 32
 
 
 class Batch(NamedTuple):
@@ -88,12 +92,22 @@ def natural_demand(
 
 def young_demand(model: Model, routing: Routing, batch: Batch) -> Demand:
     """The same experts are hot in every sequence, so each layer has one routing sample, with hot experts of its own."""
-    layers, rates = len(model.moe_layer_ids), young_rates(model, routing)
+    return _lasting_demand(model, routing, batch, young_rates(model, routing))
+
+
+def served_demand(model: Model, routing: Routing, batch: Batch) -> Demand:
+    """A trained router is even only over its training data. One service's requests have lasting favourites."""
+    spread = routing.skew * SERVED_SKEW * tanh(model.experts / SERVED_COARSE_EXPERTS)
+    return _lasting_demand(model, routing, batch, _lognormal_profile(model, spread))
+
+
+def _lasting_demand(model: Model, routing: Routing, batch: Batch, rates: NDArray[np.float32]) -> Demand:
+    layers = len(model.moe_layer_ids)
     by_layer = np.random.default_rng(routing.seed).permuted(np.tile(rates, (layers, 1)), axis=1)
     counts = np.repeat(by_layer[:, None] * np.float32(batch.tokens), batch.sources, axis=1)
     note = (
-        f"routing is the young policy (seed {routing.seed}): the same experts are hot in every sequence, and the "
-        f"busiest gets {rates.max() / rates.mean():.1f} times the mean load"
+        f"routing is the {routing.policy} policy (seed {routing.seed}): the same experts are hot in every sequence, and "
+        f"the busiest gets {rates.max() / rates.mean():.1f} times the mean load"
     )
     return Demand(np.arange(layers)[:, None], counts, notes=(note,))
 
@@ -101,6 +115,10 @@ def young_demand(model: Model, routing: Routing, batch: Batch) -> Demand:
 def young_rates(model: Model, routing: Routing) -> NDArray[np.float32]:
     """In rising order."""
     spread = routing.option("lasting_skew") * YOUNG_SKEW * tanh(model.experts / YOUNG_COARSE_EXPERTS)
+    return _lognormal_profile(model, spread)
+
+
+def _lognormal_profile(model: Model, spread: float) -> NDArray[np.float32]:
     logits = normal_quantiles(model.experts) * np.float32(spread)
     return routing_rates(np.exp(logits - logits.max()) + np.float32(1e-12), model)
 

@@ -14,7 +14,17 @@ from moesim.routing.spec import routing_fields
 
 Overrides = Mapping[str, Any] | Iterable[str]
 """`{"plan.ep": 32}` or `["plan.ep=32"]`."""
-_PATH_FIELDS = {"model", "topology", "routing", "placement", "base", "trace", "topology_conf", "document_lens"}
+_PATH_FIELDS = {
+    "model",
+    "topology",
+    "routing",
+    "placement",
+    "prefill_placement",
+    "base",
+    "trace",
+    "topology_conf",
+    "document_lens",
+}
 
 
 def parts_of(dotted: str) -> list[str]:

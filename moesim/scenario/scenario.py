@@ -1,15 +1,13 @@
-"""A scenario: one model, one cluster, one plan, one routing."""
+"""A training scenario: one model, one cluster, one plan, one routing."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
-from yaml.representer import RepresenterError
 
-from moesim.base.documents import read_document, to_yaml
 from moesim.base.errors import InputError, suggest_name
 from moesim.base.files import locate, noting_reads
 from moesim.base.schema import Count, Positive, Record, parse, tidy_keys
@@ -17,9 +15,11 @@ from moesim.hardware.constants import declared
 from moesim.hardware.topology import MAX_GPUS, Topology, load_topology
 from moesim.model.architecture import Model
 from moesim.model.load import Derivation, load_model
-from moesim.routing.placement import NAMED_PLACEMENTS, Placement
+from moesim.routing.placement import NAMED_PLACEMENTS
 from moesim.routing.spec import Routing, load_routing, routed_model
-from moesim.scenario.overrides import Overrides, apply_changes, changes_of, layered, parts_of
+from moesim.scenario.overrides import Overrides, parts_of
+from moesim.scenario.written import Source, Written, is_serving, placement_source, read_scenario
+from moesim.serve.fields import Deployment, Workload
 from moesim.train.budget.fields import Budget
 from moesim.train.job import Setup
 from moesim.train.plan.documents import read_lengths
@@ -45,74 +45,41 @@ SECTION_FIELDS = {
     "model": ["base", *Model.model_fields, *Derivation.model_fields],
     "routing": [*Routing.model_fields],
     "budget": [*Budget.model_fields],
+    "serve": [*Deployment.model_fields],
+    "workload": [*Workload.model_fields],
 }
+NOT_TRAINING = (
+    "this is a serving scenario, and only a training one will do here. Give one with a `plan`, or use simulate, "
+    "compare, search, sweep, what-if, place or export."
+)
 
 
 @dataclass(frozen=True)
-class Scenario(Setup):
-    name: str
+class Scenario(Written, Setup):
     train_tokens: float
     budget: Budget
-    document: dict[str, Any] = field(repr=False, compare=False)
-    """What the user wrote, with overrides applied. Its paths are relative to `folder`."""
-    folder: Path = field(repr=False, compare=False)
-    path: Path | None = field(default=None, repr=False, compare=False)
-    named_files: tuple[Path, ...] = field(default=(), repr=False, compare=False)
-    """Those that the model, the topology and the documents' lengths were read from."""
-    overrides: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """Those in `document`, by dotted field."""
 
-    def override(self, changes: Mapping[str, Any]) -> "Scenario":
-        """A copy with dotted fields changed, as `--set` does: `{"plan.ep": 32}`. None removes a field.
-
-        An earlier override of `topology.nic_gbps` outlasts a later one of `topology`, as it would in one mapping.
-        """
-        changes = changes_of(changes)
-        applied = layered(self.overrides, changes)
-        changed = from_document(apply_changes(self.document, applied), self.folder, self.path)
-        made_in_memory = isinstance(self.placement, Placement) and "placement" not in changes
-        placement = self.placement if made_in_memory else changed.placement
-        replaced = tuple(f"{name}." for name in changes)
-        untouched = {name: value for name, value in self.overrides.items() if not name.startswith(replaced)}
-        return replace(changed, placement=placement, overrides=untouched | applied)
+    def _reread(self, document: Mapping[str, Any]) -> "Scenario":
+        return from_document(document, self.folder, self.path)
 
     def with_plan(self, plan: Plan) -> "Scenario":
         others = {name: value for name, value in self.overrides.items() if name.partition(".")[0] != "plan"}
         return replace(self, plan=plan, document={**self.document, "plan": plan.given()}, overrides=others)
 
-    def to_yaml(self) -> str:
-        try:
-            return to_yaml({"version": 1, **self.document})
-        except RepresenterError:
-            raise InputError("the scenario holds an object made in memory. Save it to a file, and name that.") from None
 
-    def input_files(self) -> list[Path]:
-        """The files that an output must not replace."""
-        files = [path for path in (self.path, *self.named_files) if path]
-        if isinstance(self.placement, str) and self.placement not in NAMED_PLACEMENTS:
-            files.append(Path(self.placement))
-        if isinstance(self.routing.trace, Path):
-            from moesim.routing.formats import trace_files
-
-            files += trace_files(self.routing.trace)
-        return files
-
-
-def load(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Scenario:
-    """Read a scenario from a YAML or JSON file, or from a mapping. `overrides` are as for `--set`, in any order."""
-    changes = changes_of(overrides)
-    if isinstance(source, Mapping):
-        scenario = from_document(apply_changes(source, changes), Path.cwd())
-    else:
-        path = Path(source).absolute()
-        scenario = from_document(apply_changes(read_document(Path(source)), changes), path.parent, path)
-    return replace(scenario, overrides=changes)
+def load(source: Source, overrides: Overrides = ()) -> Scenario:
+    """A training scenario, for what takes no other kind."""
+    if isinstance(source, Written) and is_serving(source.document):
+        raise InputError(NOT_TRAINING)
+    return read_scenario(source, overrides, from_document)
 
 
 def from_document(document: Mapping[str, Any], folder: Path, path: Path | None = None) -> Scenario:
     keys = tidy_keys(document).keys()
     if keys & {"model_type", "architectures", "hidden_size"}:
         raise InputError("this is a model's config, not a scenario. Name it as `model:` in one, or use `moesim model`.")
+    if is_serving(document):
+        raise InputError(NOT_TRAINING)
     if misplaced := sorted(keys & Plan.model_fields.keys()):
         raise InputError(f"{misplaced[0]} belongs to the plan. Write plan.{misplaced[0]}, or indent it under `plan:`.")
     with noting_reads() as named_files:
@@ -133,7 +100,7 @@ def from_document(document: Mapping[str, Any], folder: Path, path: Path | None =
         gpus=written.gpus,
         plan=written.plan,
         routing=routing,
-        placement=_placement_source(written.placement, folder),
+        placement=placement_source(written.placement, folder, NAMED_PLACEMENTS),
         train_tokens=_train_tokens(written),
         budget=written.budget,
         document=tidy_keys(document),
@@ -173,21 +140,15 @@ def _with_lengths_read(document: Mapping[str, Any], folder: Path) -> dict[str, A
     return sections
 
 
-def require_field(name: str) -> None:
-    """Raise unless some scenario has this dotted field. Its value is not looked at."""
+def require_field(name: str, file: type[Record] = ScenarioFile) -> None:
+    """Raise unless some scenario of that kind has this dotted field. Its value is not looked at."""
     section, *inside = parts_of(name)
-    if section not in ScenarioFile.model_fields:
-        known = [*ScenarioFile.model_fields, *(f"plan.{field}" for field in Plan.model_fields)]
+    if section not in file.model_fields:
+        own = [each for each in ("plan", "serve", "workload") if each in file.model_fields]
+        known = [*file.model_fields, *(f"{each}.{field}" for each in own for field in SECTION_FIELDS[each])]
         raise InputError(f"unknown key {section!r}. {suggest_name(section, known)}")
     if inside and inside[0] not in (known := SECTION_FIELDS.get(section, [])):
         advice = suggest_name(inside[0], known) if known else f"Give {section} alone."
         raise InputError(f"{section}: unknown key {inside[0]!r}. {advice}")
     if inside[:1] == ["constants"] and inside[1:] and inside[1].rpartition(".")[2] not in declared():
         raise InputError(f"unknown constant {inside[1]!r}. {suggest_name(inside[1], declared())}")
-
-
-def _placement_source(source: Any, folder: Path) -> str:
-    if not isinstance(source, str | Path):
-        raise InputError(f"placement should be {', '.join(NAMED_PLACEMENTS)} or a file's path.")
-    name = str(source).strip().lower().replace("_", "-")
-    return name if name in NAMED_PLACEMENTS else str(locate(str(source).strip(), folder).absolute())

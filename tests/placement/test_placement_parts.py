@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesim.placement.balance import balance, eplb_style, imbalance, relative
 from moesim.placement.evidence import Tokens
 from moesim.placement.locality import anneal
 from moesim.placement.moves import Origin, relieve, spend
+from moesim.routing.balancer import balance, eplb_style, imbalance, relative
 
 SEEDS = st.integers(0, 2**16)
 

@@ -17,6 +17,6 @@ _SERVING = (engine_kernels, fused_moe, engine_collectives)
 
 KINDS = {
     kind.name: kind
-    for module in (kernels, engines, network, *_SERVING, overheads, parallel, profile, runs)
+    for module in (kernels, engines, network, *_SERVING, overheads, parallel, profile, runs, serving)
     for kind in module.KINDS
 }

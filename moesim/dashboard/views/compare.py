@@ -11,8 +11,8 @@ from moesim.dashboard.charts import step
 from moesim.dashboard.text import caveats, chart, messages, table
 from moesim.dashboard.visit import Visit
 from moesim.results.budget_wording import calendar_cost_of, calendar_of
+from moesim.results.either import compare
 from moesim.results.result import Result
-from moesim.results.simulate import compare
 from moesim.search.wording import describe_setting, footnotes
 
 

@@ -20,7 +20,7 @@ from moesim.model.operators import (
     residual_add,
     unfused,
 )
-from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Attention, Collective, Gemm, Memory
+from moesim.model.tasks import BF16_BYTES, FP32_BYTES, Attention, Collective, DecodeAttention, Gemm, Memory, Sequences
 
 KERNELS_WITH_SINKS = ("cudnn", "flash3", "flash4", "eager")
 
@@ -101,7 +101,7 @@ class GroupedAttention(Part):
 
     def caches(self) -> tuple[Cache, ...]:
         """Keys are rotated and values are not, so both are kept even where they share a projection."""
-        return (Cache(self.key_heads * (self.qk_dim + self.v_dim) * BF16_BYTES, self.window),)
+        return (Cache(self.key_heads * (self.qk_dim + self.v_dim) * BF16_BYTES, self.window, heads=self.key_heads),)
 
     def operators(self, shard: Shard) -> list[Operator]:
         first = norm(shard, "attention norm", shard.residual_tokens, self.hidden)
@@ -176,6 +176,8 @@ class GroupedAttention(Part):
         return core, Operator("attention result", (), (), saved_bytes=kept + statistics)
 
     def _fused(self, shard: Shard, ring: int, split: int) -> Operator:
+        if shard.decodes:
+            return Operator("attention", tuple(self._decode_kernel(shard, each) for each in shard.batch), ())
         heads, kv_heads = self._local_heads(shard)
         sizes = (heads // split, kv_heads // split, self.qk_dim, self.v_dim)
         name, chunked = shard.kernels.attention, self.window_kind == "chunked"
@@ -183,6 +185,11 @@ class GroupedAttention(Part):
             name = "flash2" if self.qk_dim == self.v_dim else "efficient"
         kernels = tuple(Attention(each, *sizes, False, self.window, chunked, ring, name) for each in shard.batch)
         return Operator("attention", kernels, tuple(kernel._replace(backward=True) for kernel in kernels))
+
+    def _decode_kernel(self, shard: Shard, sequences: Sequences) -> DecodeAttention:
+        number, query_len, key_len = sequences
+        keys = min(self.window or key_len, key_len)
+        return DecodeAttention(number, query_len, keys, *self._local_heads(shard), self.qk_dim, self.v_dim)
 
     def _written_out(self, shard: Shard) -> Operator:
         """Every score goes through memory, whatever masks it. A batched product is priced as one tall GEMM."""

@@ -9,8 +9,9 @@ from moesim.base.schema import Count, CountOrZero
 from moesim.model import eager
 from moesim.model.layers.attention import GroupedAttention, fused_rope, unfused_rope
 from moesim.model.layers.part import Cache
+from moesim.model.layers.selection import batched_linear
 from moesim.model.operators import Operator, Shard, adds, linear, norm, unfused
-from moesim.model.tasks import BF16_BYTES
+from moesim.model.tasks import BF16_BYTES, DecodeAttention, Gemm, Sequences
 
 
 class LatentAttention(GroupedAttention):
@@ -33,6 +34,37 @@ class LatentAttention(GroupedAttention):
 
     def caches(self) -> tuple[Cache, ...]:
         return (Cache((self.kv_lora_rank + self.rope_dim) * BF16_BYTES, self.window),)
+
+    def _absorbs(self, shard: Shard) -> bool:
+        """The keys' up projection is absorbed into the queries, and the values' follows attention."""
+        return shard.decodes
+
+    def operators(self, shard: Shard) -> list[Operator]:
+        heads, operators = self.heads // shard.tp, super().operators(shard)
+        if not self._absorbs(shard):
+            return operators
+        names = [operator.name for operator in operators]
+        keys = batched_linear(shard, "k up projection", heads, self.qk_dim - self.rope_dim, self.kv_lora_rank)
+        values = batched_linear(shard, "v up projection", heads, self.kv_lora_rank, self.v_dim)
+        # Attention keeps its input. Its own output is the one that `attention output` may count on attention to keep.
+        values.saved_bytes = 0
+        if self.gate_dim or not operators[names.index("attention output")].saved_bytes:
+            values.saved_bytes = shard.tokens * heads * self.v_dim * BF16_BYTES
+        operators[names.index("kv up projection")] = keys.within("mla_up_proj")
+        operators.insert(names.index("attention result") + 1, values)
+        return operators
+
+    def _decode_kernel(self, shard: Shard, sequences: Sequences) -> DecodeAttention:
+        rank, kernel = self.kv_lora_rank, super()._decode_kernel(shard, sequences)
+        return kernel._replace(kv_heads=1, qk_dim=rank + self.rope_dim, v_dim=rank, values_in_keys=True)
+
+    def _fused(self, shard: Shard, ring: int, split: int) -> Operator:
+        operator = super()._fused(shard, ring, split)
+        cached = sum(each.number * (each.key_len - each.query_len) for each in shard.batch)
+        if cached and not shard.decodes:  # the cache holds latents, so a prefix is projected up again
+            width = self._local_heads(shard)[0] * (self.qk_dim - self.rope_dim + self.v_dim)
+            operator.forward += (Gemm(cached, width, self.kv_lora_rank),)
+        return operator
 
     def _projections(self, shard: Shard) -> list[Operator]:
         key_value = self.qk_dim - self.rope_dim + self.v_dim
@@ -61,6 +93,9 @@ class LatentAttention(GroupedAttention):
     def _assemble(self, shard: Shard) -> list[Operator]:
         """Keys are joined from their two parts and values split off. Fused, the queries are rotated in place."""
         heads = shard.tokens * self._local_heads(shard)[0]
+        if self._absorbs(shard):  # each query is joined from its absorbed and its rotated part
+            elements = (heads + shard.tokens) * (self.kv_lora_rank + self.rope_dim)
+            return [fused_rope(2 * elements * BF16_BYTES, launches=6)]
         if "mla_rope" in shard.kernels.unfused:
             rotations = unfused_rope(shard, heads * self.rope_dim, shard.tokens * self.rope_dim)
             return [*rotations, unfused("join heads", eager.MLA_ASSEMBLY, heads * (2 * self.qk_dim + self.v_dim))]

@@ -27,6 +27,8 @@ class Cache(NamedTuple):
     """The most tokens that are kept; 0 for all."""
     state_bytes: float = 0
     """Whatever the length."""
+    heads: int = 1
+    """TP splits the tokens' bytes by these, and past that many ranks copies them. It always splits the state."""
 
 
 class Part(Record):

@@ -12,7 +12,6 @@ from moesim.model.layers.latent_attention import LatentAttention
 from moesim.model.layers.part import Cache, Heads
 from moesim.model.layers.selection import (
     attend,
-    batched_linear,
     gathered_keys,
     index_slots,
     key_count,
@@ -63,24 +62,8 @@ class SparseLatentAttention(LatentAttention):
         index = (Cache(self.index_dim * BF16_BYTES / self.index_pool),) if self.index_heads else ()
         return (*super().caches(), *index)
 
-    def operators(self, shard: Shard) -> list[Operator]:
-        """The keys' up projection is absorbed into the queries, and the values' follows attention."""
-        heads, operators = self.heads // shard.tp, super().operators(shard)
-        names = [operator.name for operator in operators]
-        keys = batched_linear(shard, "k up projection", heads, self.qk_dim - self.rope_dim, self.kv_lora_rank)
-        values = batched_linear(shard, "v up projection", heads, self.kv_lora_rank, self.v_dim)
-        # Attention keeps its input. Its own output is the one that `attention output` may count on attention to keep.
-        values.saved_bytes = 0
-        if self.gate_dim or not operators[names.index("attention output")].saved_bytes:
-            values.saved_bytes = shard.tokens * heads * self.v_dim * BF16_BYTES
-        operators[names.index("kv up projection")] = keys.within("mla_up_proj")
-        operators.insert(names.index("attention result") + 1, values)
-        return operators
-
-    def _assemble(self, shard: Shard) -> list[Operator]:
-        """Each query is joined from its absorbed and its rotated part."""
-        elements = shard.tokens * (self.heads // shard.tp + 1) * (self.kv_lora_rank + self.rope_dim)
-        return [fused_rope(2 * elements * BF16_BYTES, launches=6)]
+    def _absorbs(self, shard: Shard) -> bool:
+        return True
 
     def _sinks(self, shard: Shard) -> list[Operator]:
         return [Operator("sinks", (), (), parameters=self.heads // shard.tp)] if self.sinks else []

@@ -1,0 +1,82 @@
+"""Tables of whole serving runs."""
+
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from moesim.accuracy.tables.kind import Predictor, TableKind
+from moesim.base.schema import Count, Record
+from moesim.hardware.topology import Topology
+from moesim.results.serving.simulate import figures_of, summarise
+from moesim.scenario.serving import ServingScenario, serving_from_document
+from moesim.serve.fields import Deployment, Workload
+from moesim.serve.outcome import Outcome, outcome_of
+from moesim.serve.service import Service
+
+MEASURED = ("tokens_per_s_per_gpu", "ttft_ms", "tpot_ms", "e2e_ms")
+SHORT_ANSWER = 100  # so that a decode row without `output_len` runs at about the context that it states
+_DESCRIPTIONS = ("suite", "engine_version", "moe_kernel", "stream_interval")
+_SECTIONS = {"serve": Deployment, "workload": Workload}
+
+_cells: dict[str, Any] = {name: (str, "") for section in _SECTIONS.values() for name in section.model_fields}
+_cells |= {
+    "model": (str, ...),
+    "gpus": (Count, ...),
+    "engine": (str, ...),
+    "routing": (str, ""),
+    "placement": (str, ""),
+}
+ServingRow = create_model("ServingRow", __base__=Record, **_cells, prefill_tokens_per_gpu=(Count | None, None))
+
+
+def scenario_of(row: Any, topology: Topology, folder: Path) -> ServingScenario:
+    cells = row.given()
+    sections = {
+        key: {name: cells[name] for name in each.model_fields if name in cells} for key, each in _SECTIONS.items()
+    }
+    if row.prefill_tokens_per_gpu:
+        sections["serve"].setdefault("max_step_tokens", row.prefill_tokens_per_gpu * int(row.tp or 1))
+    if row.phase.lower() == "decode" and not row.trace:
+        sections["workload"].setdefault("output_len", SHORT_ANSWER)
+    rest = {name: cells[name] for name in ("model", "gpus", "routing", "placement") if name in cells}
+    return serving_from_document({"topology": topology, **rest, **sections}, folder)
+
+
+@lru_cache(maxsize=1)  # a row's details follow its values
+def _run_on(scenario: ServingScenario, hardware: Topology) -> tuple[Service, Outcome]:
+    service = Service(replace(scenario, topology=hardware))
+    return service, outcome_of(service)
+
+
+def _predictor(scenario: ServingScenario, topology: Topology, folder: Path) -> Predictor:
+    def details(hardware: Topology) -> dict[str, Any]:
+        result = summarise(scenario, *_run_on(scenario, hardware))
+        shown = ("intervals", "fits", "overloaded", "uncalibrated", "caveats", "serve", "assumptions")
+        return {name: getattr(result, name) for name in shown} | {"model": scenario.model.name}
+
+    return Predictor(lambda hardware: figures_of(*_run_on(scenario, hardware)), details, scenario.serve.engine)
+
+
+def _section(row: Any) -> str:
+    phase = row.phase.lower()
+    return "two pools" if row.prefill_gpus else f"{phase} alone" if phase in ("prefill", "decode") else "one pool"
+
+
+KINDS = (
+    TableKind(
+        "serving_runs",
+        ServingRow,
+        MEASURED,
+        lambda row, topology, folder: _predictor(scenario_of(row, topology, folder), topology, folder),
+        group=lambda row: row.model,
+        section=_section,
+        fitted=lambda row: MEASURED[:3],
+        noise=0.05,
+        labels=("document", "doubt", *_DESCRIPTIONS),
+    ),
+)
+# A benchmark's figures for a scenario, given without a table.
+SCENARIO_BENCHMARK = KINDS[0]._replace(predictor=_predictor, section=lambda scenario: "", group=lambda scenario: None)

@@ -1,0 +1,142 @@
+"""A service's result in words: what limits it, what was assumed, and what qualifies it."""
+
+from collections.abc import Sequence
+
+from moesim.base.units import setting
+from moesim.results.serving.result import PoolResult
+from moesim.serve.outcome import Outcome
+from moesim.serve.pools import Degrees
+from moesim.serve.service import Service
+from moesim.serve.sizing import Smallest
+from moesim.serve.workload import USUAL_LEN
+
+FULL = 0.95
+PARTS = {
+    "attention": "attention",
+    "dense_gemm": "dense GEMMs",
+    "expert_gemm": "the experts",
+    "elementwise": "small kernels",
+    "waiting": "waiting for the most loaded rank's experts",
+    "all_to_all": "the all-to-all",
+    "tp": "TP's all-reduces",
+    "pp": "pipeline sends",
+    "drafts": "the drafts",
+    "host": "host overhead",
+}
+
+
+def describe_degrees(degrees: Degrees, replicas: int = 1) -> str:
+    """As in `2 x DP16 EP16`. Expert TP is what EP leaves."""
+    named = {name: value for name, value in degrees._asdict().items() if value > 1 and name != "etp"}
+    words = " ".join(f"{name.upper()}{value}" for name, value in named.items()) or "one GPU"
+    return f"{replicas} x {words}" if replicas > 1 else words
+
+
+def describe_deployment(service: Service) -> str:
+    serve, pools = service.serve, service.pools
+    layouts = [describe_degrees(pool.degrees, pool.replicas) for pool in pools]
+    words = [f"{pool.role} {each}" if pool.role != "both" else each for pool, each in zip(pools, layouts, strict=True)]
+    if service.decode_pool.dispatcher not in ("none", "allreduce"):
+        words.append(service.decode_pool.dispatcher)
+    if serve.two_batch_overlap:
+        words.append("two-batch overlap")
+    if serve.draft_tokens:
+        words.append(f"{serve.draft_tokens} draft{'s' if serve.draft_tokens > 1 else ''}")
+    return ", ".join([serve.engine, *words, f"{serve.weights} weights", f"{serve.kv_cache} KV"])
+
+
+def limit_of(service: Service, outcome: Outcome, pools: Sequence[PoolResult], smallest: Smallest | None) -> str:
+    if crowded := next((pool for pool in pools if not pool.fits), None):
+        needed = crowded.memory_gib["weights"] + crowded.memory_gib["activations"]
+        remedy = (
+            f"{smallest.gpus:,} GPUs would do, as {smallest.layout}." if smallest else "No number of GPUs would do."
+        )
+        return (
+            f"It does not fit: weights and activations take {needed:,.0f} of the {service.usable_bytes / 2**30:,.0f} GiB "
+            f"that a GPU may use, which leaves no room for the longest request's KV cache. {remedy}"
+        )
+    cause = _cause(service, pools)
+    if outcome.overloaded:
+        rates = f"{outcome.offered_per_s:,.3g} requests arrive each second, and it serves {outcome.capacity_per_s:,.3g}"
+        return f"Overloaded: {rates}. {cause}"
+    return cause
+
+
+def _cause(service: Service, pools: Sequence[PoolResult]) -> str:
+    first, last = pools[0], pools[-1]
+    if len(pools) > 1 and first.prefill_step and first.prefill_step.share_of_time > 0.9:
+        return f"Limited by the prefill pool, which is busy {first.prefill_step.share_of_time:.0%} of the time."
+    if last.role != "prefill" and last.peak_kv_share > FULL:
+        return "Limited by the KV cache, which caps the batch; the excess waits."
+    steps = {"prefill": last.prefill_step, "decode": last.decode_step}
+    kind, step = max(
+        ((kind, step) for kind, step in steps.items() if step),
+        key=lambda each: each[1].share_of_time,
+        default=("prefill", first.prefill_step),
+    )
+    if not step:
+        return "No step runs: every answer is one token long."
+    if kind == "decode" and step.sequences >= FULL * service.decode_pool.max_batch > 1:
+        return f"Limited by max_batch = {service.decode_pool.max_batch}; the excess waits."
+    part = max(step.breakdown_ms, key=step.breakdown_ms.__getitem__)
+    return f"Limited by {PARTS[part]} ({step.breakdown_ms[part] / step.time_ms:.0%} of a {kind} step)."
+
+
+def assumptions_of(service: Service, outcome: Outcome) -> list[str]:
+    setup, workload, engine = service.setup, service.setup.workload, service.engine
+    given = {name for name in setup.serve.model_fields_set if getattr(setup.serve, name) is not None}
+    notes = [
+        f"serve.{name} = {setting(value)}"
+        for name, value in service.serve
+        if name not in given and value is not None and (name != "accepted_tokens" or service.drafts)
+    ]
+    if not workload.trace:
+        notes += [
+            f"workload.{name} = {USUAL_LEN}" for name in ("input_len", "output_len") if not getattr(workload, name)
+        ]
+    notes.append(
+        f"the workload is {_ARRIVALS[outcome.arrivals]}; {len(outcome.run.requests):,} requests were simulated"
+    )
+    if outcome.counted != slice(None):
+        notes.append("figures are of the steady state, without the run's start and tail")
+    if workload.prefix_hit_share is None:
+        notes.append(
+            "prefixes stay in half of the KV cache, and the router knows where" if service.requests.blocks
+            else "workload.prefix_hit_share = 0"
+        )  # fmt: skip
+    prefill = "shares its steps with decode" if engine.mixes_phases else "goes before decode"
+    notes.append(
+        f"{engine.name}: prefill {prefill}; pages hold {engine.page_tokens} tokens; decode runs in CUDA graphs"
+    )
+    if service.model.experts:
+        dtypes = service.precisions
+        if dtypes.attention != dtypes.experts:
+            notes.append(
+                f"routed experts are {dtypes.experts}, other MLPs {dtypes.mlps} and attention {dtypes.attention}"
+            )
+        notes += service.costs(service.decode_pool).prices.placed.notes
+        if isinstance(setup.placement, str) and "placement" not in getattr(setup, "document", ("placement",)):
+            notes.append(f"placement = {setup.placement}")
+    notes.append(f"a GPU costs ${service.topology.usd_per_gpu_hour:g} an hour")
+    return [*notes, *service.requests.notes, *service.model.assumptions, *service.model.notes]
+
+
+_ARRIVALS = {
+    "closed loop": "a closed loop whose users all start at once",
+    "poisson": "Poisson arrivals",
+    "trace": "the trace's own arrivals",
+    "offline": "an offline batch, all queued at once",
+}
+
+
+def caveats_of(service: Service, outcome: Outcome, pools: Sequence[PoolResult]) -> list[str]:
+    caveats = []
+    if not all(pool.fits for pool in pools):
+        caveats.append("it does not fit, so the figures are those of GPUs with more memory")
+    if service.drafts and not service.model.mtp_layers:
+        caveats.append(f"{service.model.name} has no MTP layer, so drafts are priced as a draft model of one layer")
+    if preemptions := sum(pool.preemptions for pool in pools):
+        caveats.append(f"the KV cache ran out {preemptions:,} times, and a request was computed again")
+    if service.topology.unexplained:
+        caveats.append("what the calibration left unexplained in training steps is not applied to serving")
+    return caveats

@@ -1,0 +1,295 @@
+"""A replica's scheduler, as events: continuous batching over attention-DP ranks that step together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil, inf, sqrt
+from typing import NamedTuple
+
+import simpy
+
+from moesim.serve.curve import span_of
+from moesim.serve.rank import Rank, Request, Rules
+from moesim.serve.step import StepCosts, StepShape
+
+SAME_MOMENT_S = 1e-9
+
+
+Decoding = tuple[int, int, float, float]
+"""The busiest rank's batch, the replica's, the former's mean context length, and its growth in a step."""
+
+
+class Chunks(NamedTuple):
+    """What one rank prefills in a step."""
+
+    rank: Rank
+    tokens: int
+    prompts: int
+    attention_s: float
+
+
+class Span(NamedTuple):
+    """One step with prefill in it, or a run of decode steps."""
+
+    start_s: float
+    end_s: float
+    steps: int
+    shape: StepShape
+    """Of its first step."""
+    running: int
+    kv_share: float
+
+
+@dataclass(slots=True)
+class Totals:
+    prefill_steps: int = 0
+    prefill_s: float = 0
+    prefill_rank_tokens: int = 0
+    prefill_group_tokens: int = 0
+    prefill_sequences: int = 0
+    prefill_attention_s: float = 0
+    decode_steps: int = 0
+    decode_s: float = 0
+    decode_batch: int = 0
+    decode_group_batch: int = 0
+    decode_context_len: float = 0
+    """These are sums over steps."""
+    preemptions: int = 0
+    peak_tokens: float = 0
+
+
+class Replica:
+    def __init__(
+        self,
+        env: simpy.Environment,
+        costs: StepCosts,
+        rules: Rules,
+        leaves: Callable[[Request, "Replica", int], None],
+        most_skipped: float = inf,
+        spans: list[Span] | None = None,
+    ) -> None:
+        """`leaves` gets each request that is done here, with its rank. `spans` collects the timeline."""
+        self.env, self.costs, self.rules, self._leaves, self.spans = env, costs, rules, leaves, spans
+        pool, engine = costs.pool, costs.engine
+        self.ranks = [Rank(index, rules) for index in range(pool.dp)]
+        self.totals = Totals()
+        self.loads = [0] * pool.dp
+        """Requests that were assigned to each rank and have not left."""
+        self.step = 0
+        """Decode steps so far."""
+        self.delay_s = 0.0
+        """That other traffic on its links adds to its next step."""
+        self.shape: StepShape | Decoding = (0, 0, 0.0, 0.0)
+        self.step_s = 0.0
+        """Both of the step that it began last."""
+        self._most_skipped, self._turn = most_skipped, -1
+        self._takes_turns, self._mixes = engine.balancing == "round-robin", engine.mixes_phases
+        self._step_tokens, self._queries = pool.max_step_tokens * pool.pp, 1 + costs.drafts
+        self._batches, self._contexts, self._last_steps = [0] * pool.dp, [0.0] * pool.dp, [inf] * pool.dp
+        self._to_ask: dict[int, Rank] = {}
+        """Ranks whose first waiting request may be admitted."""
+        self._timer: simpy.Event | None = None
+        self._start_s, self._steps, self._first_s, self._growth_s = 0.0, 0, 0.0, 0.0
+        self._prefilled: list[tuple[Rank, Request]] = []
+        self._chunks, self._peak_tokens = engine.chunks_prefill, 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._steps > 0
+
+    def choose_rank(self) -> int:
+        loads = self.loads
+        self._turn = (self._turn + 1) % len(loads) if self._takes_turns else loads.index(min(loads))
+        loads[self._turn] += 1
+        return self._turn
+
+    def submit(self, request: Request, index: int) -> None:
+        rank = self.ranks[index]
+        rank.waiting.append(request)
+        if len(rank.waiting) == 1:
+            self._to_ask[index] = rank
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        """Schedule again at the end of the step in progress."""
+        if self._timer is None:
+            self._wake_at(self.env.now)
+        elif self._steps > 1:
+            gone_s, first_s, growth_s = self.env.now - self._start_s - SAME_MOMENT_S, self._first_s, self._growth_s
+            pace_s = first_s - growth_s / 2
+            steps = max(ceil(2 * gone_s / (pace_s + sqrt(max(pace_s * pace_s + 2 * growth_s * gone_s, 0)))), 1)
+            if steps < self._steps:
+                self._run(self._start_s, steps, first_s, growth_s)
+
+    def _run(self, start_s: float, steps: int, first_s: float, growth_s: float) -> None:
+        self._start_s, self._steps, self._first_s, self._growth_s = start_s, steps, first_s, growth_s
+        self._wake_at(start_s + steps * (first_s + growth_s * (steps - 1) / 2))
+
+    def _wake_at(self, moment_s: float) -> None:
+        self._timer = timer = simpy.Timeout(self.env, max(moment_s - self.env.now, 0))
+        timer.callbacks.append(self._wake)
+
+    def _wake(self, timer: simpy.Event) -> None:
+        if timer is not self._timer:
+            return
+        now_s, steps, self._steps = self.env.now, self._steps, 0
+        if steps:
+            self._count(now_s, steps)
+        self.step += steps
+        last_steps = self._last_steps
+        while (first_due := min(last_steps)) <= self.step:
+            rank = self.ranks[last_steps.index(first_due)]
+            self._leave(rank.finish(), rank)
+        for rank, request in self._prefilled:  # prefill yields a token
+            rank.release(request)
+            request.length += 1
+            request.to_generate -= 1
+            self._start_decoding(rank, request)
+        self._prefilled.clear()
+        self._schedule(now_s)
+
+    def _schedule(self, now_s: float) -> None:
+        chunks = self._admit() if self._to_ask else ()
+        batches, gain = self._batches, self.rules.gain
+        if not chunks and not any(batches):
+            self._timer = None
+            return
+        batch, context, busiest, most_steps = self._busiest()
+        if most_steps < 1:
+            for rank in self.ranks:
+                self._make_room(rank)
+            batch, context, busiest, most_steps = self._busiest()
+        self._peak_tokens = context + self.rules.request_tokens * batch
+        if chunks:
+            shape = self._mixed_shape(chunks, batch, context)
+            self.shape, self.step_s = shape, sum(self.costs.time(*shape))
+            self._run(now_s, 1, self.step_s + self.delay_s, 0.0)
+        else:
+            context_len, growth, group_batch = context / batch, gain * batches[busiest] / batch, sum(batches)
+            low, high = span_of(context_len)
+            at_zero_s, per_token_s = self.costs.decode_line(batch, group_batch, low, high)
+            self.shape, self.step_s = (batch, group_batch, context_len, growth), at_zero_s + per_token_s * low
+            steps = min(min(self._last_steps) - self.step, most_steps, (high - context_len) / growth + 1)
+            steps = 1 if self.delay_s else max(int(steps), 1)
+            self._run(now_s, steps, at_zero_s + per_token_s * context_len + self.delay_s, per_token_s * growth)
+        self.delay_s = 0.0
+
+    def _busiest(self) -> tuple[int, float, int, float]:
+        """The largest batch; the most context, and its rank; and the steps for which that holds and the cache has room."""
+        batches, rules, most_steps = self._batches, self.rules, self._most_skipped
+        batch, grown = max(batches), rules.gain * self.step
+        if not batch:
+            return 0, 0.0, 0, most_steps
+        contexts = [at_zero + grown * each for at_zero, each in zip(self._contexts, batches)]  # noqa: B905
+        context = max(contexts)
+        busiest = contexts.index(context)
+        if batches[busiest] < batch:  # a rank with more requests may catch up
+            contexts[busiest] = 0
+            most_steps = min(most_steps, 1 + (context - max(contexts)) / (rules.gain * (batch - batches[busiest])))
+        room = rules.capacity_tokens - context - rules.request_tokens * batch
+        return batch, context, busiest, min(most_steps, room / (rules.gain * batch))
+
+    def _make_room(self, rank: Rank) -> None:
+        rules = self.rules
+        while (
+            rank.running
+            and len(rank.running) + rank.prefilling > 1
+            and rank.used_tokens(self.step) + rules.gain * len(rank.running) > rules.capacity_tokens
+        ):
+            rank.preempt(self.step)
+            self.totals.preemptions += 1
+            self._changed(rank)
+
+    def _admit(self) -> list[Chunks]:
+        """First come, first served, on each rank."""
+        found = []
+        for rank in list(self._to_ask.values()):
+            if rank.prefilling:
+                self._make_room(rank)
+            waiting, tokens, prompts, attention_s, may_go_on = rank.waiting, 0, 0, 0.0, False
+            budget = self._step_tokens - (len(rank.running) * self._queries if self._mixes else 0)
+            while waiting:
+                request = waiting[0]
+                if tokens and (tokens >= budget or (not self._chunks and tokens + request.to_prefill > budget)):
+                    may_go_on = True
+                    break
+                if not request.is_admitted and not rank.admit(request, self.step):
+                    break
+                if not request.to_prefill:  # its KV cache came from another pool
+                    rank.release(waiting.popleft())
+                    self._start_decoding(rank, request)
+                    continue
+                size = min(request.to_prefill, max(budget - tokens, 1))
+                attention_s += self.costs.chunk_attention_s(size, request.length - request.to_prefill, not tokens)
+                tokens, prompts, request.to_prefill = tokens + size, prompts + 1, request.to_prefill - size
+                if not request.to_prefill:
+                    self._prefilled.append((rank, waiting.popleft()))
+            if not may_go_on:
+                del self._to_ask[rank.index]
+            if tokens:
+                found.append(Chunks(rank, tokens, prompts, attention_s))
+        return found
+
+    def _mixed_shape(self, chunks: Sequence[Chunks], batch: int, context: float) -> StepShape:
+        queries = self._queries
+        decode_s = self.costs.decode_attention_s(batch, context / batch) if batch else 0.0
+        rank_tokens, group_tokens, sequences, attention_s = batch * queries, sum(self._batches) * queries, batch, 0.0
+        if not self._mixes:  # the other ranks decode, unless a step with drafts cannot be shared with prefill
+            waiting = self.ranks if self.costs.drafts else [each.rank for each in chunks]
+            for rank in waiting:
+                rank.miss_step()
+                self._contexts[rank.index], self._last_steps[rank.index] = rank.context_at_zero, rank.last_step()
+                group_tokens -= len(rank.running) * queries
+            if not group_tokens:
+                rank_tokens, sequences, decode_s = 0, 0, 0.0
+        for rank, tokens, prompts, chunks_s in chunks:
+            own = len(rank.running) if self._mixes else 0
+            group_tokens += tokens
+            rank_tokens, sequences = max(rank_tokens, tokens + own * queries), max(sequences, prompts + own)
+            attention_s = max(attention_s, decode_s, chunks_s + (decode_s if own else 0))
+            self._peak_tokens = max(self._peak_tokens, rank.used_tokens(self.step))
+        return StepShape(rank_tokens, group_tokens, sequences, attention_s, False)
+
+    def _count(self, now_s: float, steps: int) -> None:
+        totals, shape, seconds, peak_tokens = self.totals, self.shape, now_s - self._start_s, self._peak_tokens
+        if isinstance(shape, StepShape):
+            totals.prefill_steps += 1
+            totals.prefill_s += seconds
+            totals.prefill_rank_tokens += shape.rank_tokens
+            totals.prefill_group_tokens += shape.group_tokens
+            totals.prefill_sequences += shape.sequences
+            totals.prefill_attention_s += shape.attention_s
+        else:
+            batch, group_batch, context_len, growth = shape
+            totals.decode_steps += steps
+            totals.decode_s += seconds
+            totals.decode_batch += steps * batch
+            totals.decode_group_batch += steps * group_batch
+            totals.decode_context_len += steps * (context_len + growth * (steps - 1) / 2)
+            peak_tokens += (steps - 1) * growth * batch
+        if peak_tokens > totals.peak_tokens:
+            totals.peak_tokens = peak_tokens
+        if self.spans is not None:
+            first = shape if isinstance(shape, StepShape) else self.costs.decode_shape(*shape[:3])
+            kv_share = peak_tokens / self.rules.capacity_tokens
+            self.spans.append(Span(self._start_s, now_s, steps, first, sum(self._batches), kv_share))
+
+    def _start_decoding(self, rank: Rank, request: Request) -> None:
+        if request.first_token_s == inf:
+            request.first_token_s = self.env.now
+        if self.rules.decodes and request.to_generate > 0:
+            rank.start_decoding(request, self.step)
+            self._changed(rank)
+        else:
+            self._leave(request, rank)
+
+    def _changed(self, rank: Rank) -> None:
+        index = rank.index
+        self._batches[index], self._contexts[index] = len(rank.running), rank.context_at_zero
+        self._last_steps[index] = rank.last_step()
+        if rank.waiting:
+            self._to_ask[index] = rank
+
+    def _leave(self, request: Request, rank: Rank) -> None:
+        self._changed(rank)
+        self.loads[rank.index] -= 1
+        self._leaves(request, self, rank.index)
