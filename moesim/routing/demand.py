@@ -106,8 +106,8 @@ def _lasting_demand(model: Model, routing: Routing, batch: Batch, rates: NDArray
     by_layer = np.random.default_rng(routing.seed).permuted(np.tile(rates, (layers, 1)), axis=1)
     counts = np.repeat(by_layer[:, None] * np.float32(batch.tokens), batch.sources, axis=1)
     note = (
-        f"routing is the {routing.policy} policy (seed {routing.seed}): the same experts are hot in every sequence, and "
-        f"the busiest gets {rates.max() / rates.mean():.1f} times the mean load"
+        f"routing is the {routing.policy} policy (seed {routing.seed}): the same experts are hot in every sequence, "
+        f"and the busiest gets {rates.max() / rates.mean():.1f} times the mean load"
     )
     return Demand(np.arange(layers)[:, None], counts, notes=(note,))
 

@@ -174,7 +174,7 @@ class Replica:
         self.delay_s = 0.0
 
     def _busiest(self) -> tuple[int, float, int, float]:
-        """The largest batch; the most context, and its rank; and the steps for which that holds and the cache has room."""
+        """The largest batch; the most context, and its rank; and the steps for which that holds, with room."""
         batches, rules, most_steps = self._batches, self.rules, self._most_skipped
         batch, grown = max(batches), rules.gain * self.step
         if not batch:

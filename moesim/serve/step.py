@@ -1,4 +1,4 @@
-"""The time of one step of a replica, for any mix of prefill and decode. Its ranks wait for one another in every layer."""
+"""The time of one step of a replica, for any mix of prefill and decode. Its ranks meet in every layer."""
 
 from collections import defaultdict
 from math import ceil

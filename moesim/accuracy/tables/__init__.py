@@ -11,6 +11,7 @@ from moesim.accuracy.tables import (
     parallel,
     profile,
     runs,
+    serving,
 )
 
 _SERVING = (engine_kernels, fused_moe, engine_collectives)

@@ -52,8 +52,8 @@ def limit_of(service: Service, outcome: Outcome, pools: Sequence[PoolResult], sm
             f"{smallest.gpus:,} GPUs would do, as {smallest.layout}." if smallest else "No number of GPUs would do."
         )
         return (
-            f"It does not fit: weights and activations take {needed:,.0f} of the {service.usable_bytes / 2**30:,.0f} GiB "
-            f"that a GPU may use, which leaves no room for the longest request's KV cache. {remedy}"
+            f"It does not fit: weights and activations take {needed:,.0f} of the {service.usable_bytes / 2**30:,.0f} "
+            f"GiB that a GPU may use, which leaves no room for the longest request's KV cache. {remedy}"
         )
     cause = _cause(service, pools)
     if outcome.overloaded:
@@ -105,9 +105,7 @@ def assumptions_of(service: Service, outcome: Outcome) -> list[str]:
             else "workload.prefix_hit_share = 0"
         )  # fmt: skip
     prefill = "shares its steps with decode" if engine.mixes_phases else "goes before decode"
-    notes.append(
-        f"{engine.name}: prefill {prefill}; pages hold {engine.page_tokens} tokens; decode runs in CUDA graphs"
-    )
+    notes.append(f"{engine.name}: prefill {prefill}; its page size is {engine.page_tokens}; decode runs in CUDA graphs")
     if service.model.experts:
         dtypes = service.precisions
         if dtypes.attention != dtypes.experts:
