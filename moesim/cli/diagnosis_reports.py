@@ -110,7 +110,8 @@ def _bar(part: "Part", longest_s: float) -> Text:
 
 def _show_findings(diagnosis: "Diagnosis") -> None:
     for at, finding in enumerate(diagnosis.findings):
-        cost = f", {units.seconds(finding.seconds)}" if finding.seconds else ""
+        bound = "up to " if finding.has_evidence and not diagnosis.profile else ""
+        cost = f", {bound}{units.seconds(finding.seconds)}" if finding.seconds else ""
         label = "Found" if finding.has_evidence else "Could be"
         console.print(("" if at else "\n") + f"{label}: {finding.title}{cost}", style="bold")
         rows = table("", "", left=2)

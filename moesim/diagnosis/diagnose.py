@@ -40,15 +40,13 @@ def diagnose(
     """
     require_step_time(step_time_s)
     inputs = gather([files] if isinstance(files, str | Path | Scenario | Mapping) else files, overrides, topology)
-    measured, result = (
-        measured_of(inputs, step_time_s),
-        inputs.scenario and simulate(without_unexplained(inputs.scenario)),
-    )
+    measured = measured_of(inputs, step_time_s)
+    result = simulate(without_unexplained(inputs.scenario)) if inputs.scenario else None
     profile, notes, missing = inputs.profile, [*inputs.notes, *_disagreements(inputs)], [*inputs.missing]
     if result and result.scenario is not inputs.scenario:
         notes.append("the prediction leaves out what the topology's calibration could not explain")
     is_slower = bool(result and (measured.step_time_s or 0) > AS_PREDICTED * result.step_time_s)
-    parts, findings, ruled_out = side_by_side(None, result and result.breakdown_s), [], dict[str, str]()
+    parts, findings, ruled_out = side_by_side(None, result.breakdown_s if result else None), [], dict[str, str]()
     if profile:
         steps, about_steps = steps_in(profile, measured.step_time_s)
         notes += about_steps if steps else ["the profile marks no steps, so its seconds are those of its whole span"]
@@ -62,6 +60,8 @@ def diagnose(
         findings, ruled_out = from_step_time(result, measured)
     elif measured.allocator_retries and not profile:
         findings = [shown("memory", 0.0, f"{retries_in_words(measured)}; a profile would show what they cost")]
+    elif measured.allocator_retries:
+        notes.append(retries_in_words(measured))
     if not measured.step_time_s:
         missing.append("For the measured step time, add a log that has some steps, or give --step SECONDS.")
     elif is_slower and not profile:
@@ -72,7 +72,7 @@ def diagnose(
         verdict=_verdict(result, measured, findings),
         scenario=inputs.document,
         measured=measured,
-        predicted=result and Predicted.of(result),
+        predicted=Predicted.of(result) if result else None,
         profile=profile,
         parts=parts,
         findings=findings,

@@ -22,6 +22,7 @@ from moesim.scenario.scenario import Scenario, load, require_field
 
 Source = str | Path | Scenario | Mapping[str, Any]
 MOST_SCRIPT_BYTES = 2**20
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 
 
 @dataclass
@@ -89,7 +90,7 @@ def _kind_of(source: Source) -> str:
         if is_trainer_config(path, text := read_text(path)):
             keys = tidy_keys(read_document(path)).keys()
             return "scenario" if keys & {"plan", "topology", "gpus", "model_type"} else "launch"
-        if "--" in text and (path.suffix.lower() not in (".log", ".out", ".err", ".csv")):
+        if path.suffix.lower() in _SCRIPT_SUFFIXES or text.startswith("#!") or "--num-layers" in text:
             return "launch"
     raise InputError(
         f"{path} is not a training log, a PyTorch profile, a scenario or a launch script. For another trainer's log, "

@@ -1,6 +1,5 @@
 """A profile by the step, each rank beside what is predicted for its pipeline stage."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from math import isclose
@@ -25,6 +24,8 @@ class Rank:
     """Seconds are those of one step."""
 
     trace: Trace
+    stage: int | None
+    """Its pipeline rank, if the scenario has this GPU."""
     measured_s: dict[str, float]
     stalls_s: dict[str, float]
     predicted_s: dict[str, float]
@@ -49,15 +50,17 @@ class Observed:
     def __init__(self, profile: Profile, steps: float, result: Result | None) -> None:
         self.profile, self.steps, self.result = profile, steps, result
         self.step_s = profile.marked_s / steps
-        predicted = _predicted_for(profile.ranks, result) if result else [{}] * len(profile.ranks)
+        by_stage = predicted_by_stage(result) if result else [{}]
+        average_s = {part: fmean(stage[part] for stage in by_stage) for part in by_stage[0]}
         self.ranks = []
-        for (trace, totals), predicted_s in zip(profile.ranks.items(), predicted, strict=True):
+        for trace, totals in profile.ranks.items():
+            stage = _stage_of(trace, result) if result else None
             around_s = max(trace.steps.seconds - totals.span_s, 0.0)  # before the first kernel, or after the last
             parts_s = totals.breakdown_s | {"host": totals.idle_s + around_s}
             measured_s, stalls_s = (
                 {name: s / steps for name, s in each.items()} for each in (parts_s, totals.stalls_s)
             )
-            self.ranks.append(Rank(trace, measured_s, stalls_s, predicted_s))
+            self.ranks.append(Rank(trace, stage, measured_s, stalls_s, average_s if stage is None else by_stage[stage]))
 
     @property
     def measured_s(self) -> dict[str, float]:
@@ -90,9 +93,6 @@ class Observed:
         return found
 
 
-def _predicted_for(traces: Iterable[Trace], result: Result) -> list[dict[str, float]]:
-    """A rank that the scenario does not have gets the average stage's."""
-    stages, gpus = predicted_by_stage(result), result.step.job.grid.pipeline_ranks()
-    average = {part: fmean(stage[part] for stage in stages) for part in stages[0]}
-    places = (np.argwhere(gpus == each.rank) if each.world_size in (None, gpus.size) else () for each in traces)
-    return [stages[place[0][0]] if len(place) else average for place in places]
+def _stage_of(trace: Trace, result: Result) -> int | None:
+    stages, _ = np.nonzero(result.step.job.grid.pipeline_ranks() == trace.rank)
+    return int(stages[0]) if len(stages) and trace.world_size in (None, result.gpus) else None

@@ -45,10 +45,14 @@ def predicted_by_stage(result: Result) -> list[dict[str, float]]:
         for part, seconds in _recomputed_s(result, kind.rank, chunk):
             rerun[kind.rank][part] += count * seconds
     stages = []
-    for in_chunks_s, rerun_s in zip(own, rerun, strict=True):
+    for in_chunks_s, rerun_s, done_s in zip(own, rerun, step.run.own_reduced_s, strict=True):
         above_s = {part: in_chunks_s[part] - fmean(each[part] for each in own) for part in PARTS}
         parts_s = {part: result.breakdown_s[part] + above_s[part] for part in PARTS}
         parts_s["bubble"] -= sum(above_s.values())
+        # A stage that has finished waits for the others inside a collective: that of the gradients' norm.
+        drained_s = max(step.run.own_reduced_s) - done_s
+        parts_s["waiting"] += drained_s
+        parts_s["bubble"] -= drained_s
         _share_out(parts_s, "recompute", rerun_s)
         _share_out(parts_s, "sm_contention", {part: parts_s[part] for part in TENSOR_CORE_PARTS})
         stages.append(parts_s)
@@ -89,6 +93,8 @@ def mixed_parts(profile: Profile, plan: Plan) -> list[set[str]]:
         mixed.append({"host", "bubble"})
     if not profile.collectives:  # waiting is inside the collectives, first of all those that follow the experts
         mixed.append({"waiting", "all_to_all" if plan.ep > 1 else "tp" if plan.tp > 1 else "dp"})
+        if plan.pp > 1:
+            mixed.append({"waiting", "dp"})
     return mixed
 
 
@@ -103,12 +109,12 @@ def side_by_side(
     found = []
     for group in dict.fromkeys(group_of.values()):
         measured, predicted = (
-            side and sum(side.get(part, 0.0) for part in group) for side in (measured_s, predicted_s)
+            sum(side.get(part, 0.0) for part in group) if side else None for side in (measured_s, predicted_s)
         )
         if measured or predicted:
             names = [part for part in PARTS if part in group and (predicted_s or measured_s or {}).get(part)]
             names = names or [part for part in TITLES if part in group][:1]
-            gap_s = measured - predicted if measured_s and predicted_s else None
+            gap_s = measured - predicted if measured is not None and predicted is not None else None
             found.append(Part("+".join(names), " + ".join(TITLES[name] for name in names), measured, predicted, gap_s))
     return sorted(
         found, key=lambda part: -(part.gap_s if part.gap_s is not None else part.measured_s or part.predicted_s or 0)

@@ -76,7 +76,7 @@ class Diagnosis:
 
     def bars(self) -> list[Part]:
         """The whole step, and then its parts."""
-        measured_s, predicted_s = self.measured.step_time_s, self.predicted and self.predicted.step_time_s
+        measured_s, predicted_s = self.measured.step_time_s, self.predicted.step_time_s if self.predicted else None
         gap_s = measured_s - predicted_s if measured_s and predicted_s else None
         step = [Part("step", "the step", measured_s, predicted_s, gap_s)] if measured_s or predicted_s else []
         return step + self.parts

@@ -10,6 +10,7 @@ from moesim.base import units
 from moesim.diagnosis.findings import Finding, candidate, shown
 from moesim.diagnosis.observed import Observed
 from moesim.interop.profiles.names import COMMUNICATION
+from moesim.results.timeline import transfers_s
 from moesim.train.run import send_price
 
 PROMPT_SENDS = 0.1  # the share of a pipeline's sends and receives that are taken to find their partner ready
@@ -37,6 +38,8 @@ def traffic_findings(observed: Observed, others: list[Finding], skew: Finding, l
         return fmean(rank.gap_s(*parts) for rank in observed.ranks)
 
     transfer_s = gap_s(*collectives) + (0 if observed.profile.collectives else gap_s("waiting"))
+    if result:  # a transfer that used to hide behind kernels shows once they stop, though it takes no longer
+        transfer_s = min(transfer_s, _longer_transfers_s(observed, collectives))
     if result and skew.seconds > 0:
         usual_s = fmean(rank.predicted("all_to_all") for rank in observed.ranks)
         longer_s = max(min(transfer_s, gap_s("all_to_all", "send_receive"), usual_s * (load - 1)), 0)
@@ -70,6 +73,19 @@ def traffic_findings(observed: Observed, others: list[Finding], skew: Finding, l
         detail = f"{evidence}: in transfer, or in waiting for a rank whose profile is not given"
         for cause in ("fabric", "straggler", "skew") if result.plan["ep"] > 1 else ("fabric", "straggler"):
             yield candidate(cause, transfer_s + in_sends_s, detail, MORE_RANKS)
+
+
+def _longer_transfers_s(observed: Observed, kinds: list[str]) -> float:
+    """Than predicted, in a step, hidden or not."""
+    assert observed.result
+    step = observed.result.step
+    usual = [transfers_s(step, stage) for stage in range(step.job.plan.pp)]
+    usual_s = [sum(stage.get(kind, 0.0) for kind in kinds) for stage in usual]
+    return fmean(
+        sum(observed.profile.ranks[rank.trace].unwaited_s[kind] for kind in kinds) / observed.steps
+        - (fmean(usual_s) if rank.stage is None else usual_s[rank.stage])
+        for rank in observed.ranks
+    )
 
 
 def _has_whole_groups(observed: Observed, part: str) -> bool:

@@ -159,6 +159,19 @@ def gpu_spans(step: Step, rank: int, ep_rank: int) -> Iterator[Span]:
     yield from _ending(step, rank)
 
 
+def transfers_s(step: Step, rank: int) -> dict[str, float]:
+    """By kind of traffic: for how long a pipeline rank's transfers run in a step, hidden or not."""
+    totals_s, program = dict.fromkeys(TRANSFERS, 0.0), step.program
+    spans = [(1, span) for span in (*_flows(step, rank), *_ending(step, rank))]
+    for number, (kind, count) in enumerate(zip(program.kinds, program.counts, strict=True)):
+        if kind.rank == rank:
+            spans += [(count, span) for span in _chunk_spans(step, rank, 0, number, 0, kernels=False)]
+    for count, span in spans:
+        if span.part in totals_s:
+            totals_s[span.part] += count * span.duration_s
+    return totals_s
+
+
 def _opening(span: Span) -> str:
     """An event up to its process. Names are our own, so they need no escaping; times are whole nanoseconds."""
     duration_ns = max(int(span.duration_s * 1e9) - 1, 0)  # so that rounding never makes neighbours overlap

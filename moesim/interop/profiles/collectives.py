@@ -30,7 +30,7 @@ class Series:
     """For each member whose profile is given: equally many, in order."""
 
     def transfer_s(self) -> Times:
-        return np.min([trace.duration_s[rows] for trace, rows in self.rows.items()], 0)
+        return np.min([trace.end_s[rows] - trace.start_s[rows] for trace, rows in self.rows.items()], 0)
 
 
 def match_collectives(traces: Sequence[Trace]) -> list[Series]:
@@ -75,5 +75,5 @@ def waits_s(trace: Trace, matched: Sequence[Series], transfers_s: Sequence[Times
     waited_s = np.zeros(len(trace.kernel))
     for series, transfer_s in zip(matched, transfers_s, strict=True):
         if (rows := series.rows.get(trace)) is not None:
-            waited_s[rows] = trace.duration_s[rows] - transfer_s
+            waited_s[rows] = trace.end_s[rows] - trace.start_s[rows] - transfer_s
     return waited_s

@@ -17,12 +17,15 @@ class Intervals:
 
     @classmethod
     def union(cls, start_s: Times, end_s: Times) -> "Intervals":
-        order = np.argsort(start_s, kind="stable")
-        start_s, reach_s = start_s[order], np.maximum.accumulate(end_s[order])
-        opens = start_s > np.append(-np.inf, reach_s)[:-1]
-        return cls(start_s[opens], reach_s[np.roll(opens, -1)])
+        """Only how many have started and how many have ended counts, so the two are sorted apart."""
+        start_s, end_s = np.sort(start_s, kind="stable"), np.sort(end_s, kind="stable")
+        opens = np.ones(len(start_s), bool)
+        opens[1:] = start_s[1:] > end_s[:-1]
+        return cls(start_s[opens], end_s[np.roll(opens, -1)])
 
     def __or__(self, other: "Intervals") -> "Intervals":
+        if not len(other.start_s):
+            return self
         return self.union(np.append(self.start_s, other.start_s), np.append(self.end_s, other.end_s))
 
     @property

@@ -17,9 +17,10 @@ from moesim.base.files import require_file
 
 CHUNK_BYTES = 2**20
 MAX_FILE_BYTES = 64 * 2**30
-MAX_UNDECODED_BYTES = 64 * 2**20  # one event, or all that stands before or after the events
+MAX_HEAD_BYTES = 16 * 2**20
+MAX_UNDECODED_BYTES = 64 * 2**20  # one event, or all that stands after the events
 CUTS_TRIED = 8
-_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*\{)')
+_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[|\A\[(?=\s*\{\s*")')
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*(?=\{)")
 
 
@@ -76,25 +77,35 @@ def _blocks(path: Path) -> Iterator[Iterator[bytes]]:
         raise InputError(f"{path} cannot be read: {error}. Check that the file is whole, and its suffix.") from None
 
 
+def _split_at_events(blocks: Iterator[bytes]) -> tuple[bytes, bytes] | None:
+    """What stands before the first event, and the rest of that block. A large job's process groups fill several."""
+    text = next(blocks, b"").removeprefix(codecs.BOM_UTF8).lstrip()
+    while text[:1] in (b"{", b"[") and len(text) <= MAX_HEAD_BYTES:
+        if opening := _OPENING.search(text):
+            return text[: opening.end()], text[opening.end() :]
+        if not (block := next(blocks, b"")):
+            break
+        text += block
+    return None
+
+
 def is_profile(path: Path) -> bool:
     with _blocks(path) as blocks:
-        start = next(blocks, b"").removeprefix(codecs.BOM_UTF8).lstrip()
-    return start[:1] in (b"{", b"[") and bool(_OPENING.search(start))
+        return bool(_split_at_events(blocks))
 
 
 def read_chunks(path: Path) -> Iterator[Chunk]:
     with _blocks(path) as blocks:
-        text = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
-        if not (opening := _OPENING.search(text)):
+        if not (split := _split_at_events(blocks)):
             raise InputError(f"{path} is not a PyTorch profile. Write one with the profiler's export_chrome_trace.")
-        before, text = text[: opening.end()], text[opening.end() :]
+        before, text = split
         try:
             for block in blocks:
                 events, text = _leading_events(text)
                 if len(text := text + block) > MAX_UNDECODED_BYTES:
                     break
                 yield Chunk(events)
-            is_bare = before.strip() == b"["
+            is_bare = before == b"["
             yield Chunk(_EVENTS.decode(before + text)) if is_bare else _WHOLE.decode(before + text)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             cause = re.sub(r" \(byte \d+\)|\$[^`]*\[\d+\]", "", str(error))  # places count from the chunk's start

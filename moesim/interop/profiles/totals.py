@@ -1,5 +1,7 @@
 """Where one rank's time went."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from statistics import fmean
 from typing import Any
@@ -9,6 +11,9 @@ import numpy as np
 from moesim.interop.profiles.intervals import Intervals, Times
 from moesim.interop.profiles.names import COMMUNICATION, COMPUTE, KINDS
 from moesim.interop.profiles.trace import Trace
+
+# Gradients travel, and a pipeline's receive spins, while anything else goes on.
+_MOST_BLOCKING_FIRST = (("all_to_all", "tp", "cp", "send_receive"), ("dp", "collective"), ("pp",))
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Totals:
     communication_union_s: float
     exposed_communication_s: float
     """While no other GPU event runs."""
+    unwaited_s: dict[str, float]
+    """`communication_s` by kind, less what each collective is known to have waited for its last rank."""
     breakdown_s: dict[str, float]
     """Sums to the span. Idle time is `host`, and what collectives are known to have waited is `waiting`."""
     stalls_s: dict[str, float]
@@ -36,7 +43,9 @@ class Totals:
 
 def totals_of(trace: Trace, waited_s: Times) -> Totals:
     span_s, communicates = float(trace.end_s.max()), trace.of(*COMMUNICATION)
-    busy, sums_s = trace.running(communicates) | trace.working, np.bincount(trace.kind, trace.duration_s, len(KINDS))
+    breakdown_s, sums_s = _breakdown_s(trace, waited_s), np.bincount(trace.kind, trace.duration_s, len(KINDS))
+    working_s = trace.running(~communicates).seconds
+    busy = Intervals.union(trace.start_s, trace.end_s)
     idle = busy.gaps()
 
     def sum_s(*kinds: str) -> float:
@@ -52,9 +61,10 @@ def totals_of(trace: Trace, waited_s: Times) -> Totals:
         communication_s=sum_s(*COMMUNICATION),
         other_s=sum_s("elementwise", "optimizer", "unsorted", "offload"),
         communication_union_s=trace.running(communicates).seconds,
-        exposed_communication_s=max(busy.seconds - trace.working.seconds, 0.0),
-        breakdown_s=_breakdown_s(trace, waited_s) | {"host": idle.seconds},
-        stalls_s=_stalls_s(trace, busy),
+        exposed_communication_s=max(busy.seconds - working_s, 0.0),
+        unwaited_s={kind: sum_s(kind) - float(waited_s[trace.of(kind)].sum()) for kind in COMMUNICATION},
+        breakdown_s=breakdown_s | {"host": idle.seconds},
+        stalls_s=_stalls_s(trace, busy) if trace.stalls else {},
     )
 
 
@@ -70,18 +80,22 @@ def _stalls_s(trace: Trace, busy: Intervals) -> dict[str, float]:
 
 
 def _breakdown_s(trace: Trace, waited_s: Times) -> dict[str, float]:
-    """Each moment goes to the first part that runs in it. A pipeline's receive spins while anything else goes on."""
-    layers = {kind: trace.running(trace.of(kind)) for kind in (*COMPUTE, "offload")}
-    collectives = [kind for kind in COMMUNICATION if kind != "pp"]
-    for kind in collectives:
-        own = trace.of(kind)
-        layers[kind] = Intervals.union(trace.start_s[own] + waited_s[own], trace.end_s[own])
-    layers |= {"waiting": trace.running(trace.of(*collectives)), "pp": trace.running(trace.of("pp"))}
-    parts_s, taken = {}, Intervals(np.empty(0), np.empty(0))
-    for part, running in layers.items():
+    """Each moment goes to the first part that runs in it."""
+    parts_s, taken = defaultdict[str, float](float), Intervals(np.empty(0), np.empty(0))
+    for part, running in _running_parts(trace, waited_s):
         before_s, taken = taken.seconds, taken | running
-        parts_s[part] = max(taken.seconds - before_s, 0.0)
-    return parts_s
+        parts_s[part] += max(taken.seconds - before_s, 0.0)
+    return dict(parts_s)
+
+
+def _running_parts(trace: Trace, waited_s: Times) -> Iterator[tuple[str, Intervals]]:
+    for kind in (*COMPUTE, "offload"):
+        yield kind, trace.running(trace.of(kind))
+    for kinds in _MOST_BLOCKING_FIRST:
+        for kind in kinds:
+            own = trace.of(kind)
+            yield kind, Intervals.union(trace.start_s[own] + waited_s[own], trace.end_s[own])
+        yield "waiting", trace.running(trace.of(*kinds))
 
 
 def mean_of(totals: list[Totals]) -> Totals:

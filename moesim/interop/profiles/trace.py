@@ -4,7 +4,6 @@ import re
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from moesim.base.errors import InputError
 from moesim.interop.profiles.intervals import Intervals, Times
-from moesim.interop.profiles.names import COMMUNICATION, KINDS, kind_of, match
+from moesim.interop.profiles.names import KINDS, kind_of, match
 from moesim.interop.profiles.stream import Arguments, Distributed, Event, read_chunks
 
 US = 1e-6
@@ -45,7 +44,7 @@ class Trace:
     world_size: int | None
     device: str
     kernels: list[Kernel]
-    kernel: NDArray[np.intp]
+    kernel: NDArray[np.int32]
     kind: NDArray[np.int8]
     """A place in `KINDS`."""
     start_s: Times
@@ -57,19 +56,14 @@ class Trace:
     notes: list[str]
 
     def of(self, *kinds: str) -> NDArray[np.bool_]:
-        return np.isin(self.kind, [KINDS.index(kind) for kind in kinds])
+        return np.array([kind in kinds for kind in KINDS])[self.kind]
 
     def running(self, chosen: NDArray[np.bool_]) -> Intervals:
         return Intervals.union(self.start_s[chosen], self.end_s[chosen])
 
-    @cached_property
+    @property
     def duration_s(self) -> Times:
         return self.end_s - self.start_s
-
-    @cached_property
-    def working(self) -> Intervals:
-        """While anything but communication runs."""
-        return self.running(~self.of(*COMMUNICATION))
 
 
 class _Launches:
@@ -88,12 +82,12 @@ class _Launches:
     def table(self) -> "_Table":
         kernel, operator, start_us, duration_us = np.frombuffer(self._columns).reshape(-1, 4).T
         kernels = [Kernel(key) if isinstance(key, str) else key for key in self._numbers]
-        return _Table(kernels, kernel.astype(np.intp), operator, start_us, np.maximum(duration_us, 0))
+        return _Table(kernels, kernel.astype(np.int32), operator, start_us, np.maximum(duration_us, 0))
 
 
 class _Table(NamedTuple):
     kernels: list[Kernel]
-    kernel: NDArray[np.intp]
+    kernel: NDArray[np.int32]
     operator: Times
     start_us: Times
     duration_us: Times
@@ -123,10 +117,13 @@ def read_trace(path: Path) -> Trace:
                     is_wanted = wanted[name] = _is_wanted(name)
                 if is_wanted:
                     host.add(name, event, args.operator)
-    calls = host.table()
+    calls, gpu_count = host.table(), len(gpus)
     launches = max(gpus.values(), key=len).table() if gpus else _operators(calls)
+    gpus.clear()  # or a large trace would be held twice
     if not launches.duration_us.any():
         raise InputError(f"{path} holds no kernel and no operator. Profile some steps with ProfilerActivity.CUDA.")
+    if not np.isfinite(launches.start_us + launches.duration_us).all():
+        raise InputError(f"{path} has events whose times are not numbers. Profile the job again.")
     launches = launches.only(np.argsort(launches.start_us, kind="stable"))
     origin_us = launches.start_us[0]
 
@@ -141,7 +138,7 @@ def read_trace(path: Path) -> Trace:
         path=path,
         rank=job.rank,
         world_size=job.world_size,
-        device="CPU" if not gpus else devices[0].name if devices else "",
+        device="CPU" if not gpu_count else devices[0].name if devices else "",
         kernels=launches.kernels,
         kernel=launches.kernel,
         kind=_kinds(launches, calls),
@@ -150,7 +147,7 @@ def read_trace(path: Path) -> Trace:
         steps=during(steps),
         step_count=steps.count(True),
         stalls={stall: during([each == stall for each in stalls]) for stall in dict.fromkeys(stalls) if stall},
-        notes=[f"{path.name} holds {len(gpus)} GPUs, of which the busiest was read"] if len(gpus) > 1 else [],
+        notes=[f"{path.name} holds {gpu_count} GPUs, of which the busiest was read"] if gpu_count > 1 else [],
     )
 
 
