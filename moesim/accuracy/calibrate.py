@@ -18,7 +18,7 @@ from moesim.accuracy.validate import Progress, Score, Tables, as_paths, report_r
 from moesim.base.documents import to_yaml
 from moesim.base.errors import InputError
 from moesim.base.files import check_output, noting_reads, write_text
-from moesim.hardware.constants import declared, resolve_constants
+from moesim.hardware.constants import ENGINE_SCOPES, declared, resolve_constants
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 from moesim.hardware.unexplained import MAX_MEASURED_RUNS, Unexplained
 from moesim.interop.logs import is_training_log
@@ -251,6 +251,6 @@ def _free(table: str, rows: Sequence[Row], base: Topology) -> list[Free]:
         for name, own_spread in spreads.items():
             constant = declared()[name]
             named = {*constant.by_scope, *(scope for each in constant.fit.values() for scope in each)}
-            key = f"{scopes[-1]}.{name}" if named.intersection(FRAMEWORKS) else name
+            key = f"{scopes[-1]}.{name}" if named.intersection((*FRAMEWORKS, *ENGINE_SCOPES)) else name
             free[key] = Free(key, getattr(current, name), own_spread)
     return list(free.values())

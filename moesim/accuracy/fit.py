@@ -13,7 +13,6 @@ from moesim.hardware.constants import declared
 from moesim.hardware.topology import Topology
 
 Floats = NDArray[np.float64]
-PROBE = 0.03  # wide enough to see past the steps that tiles and waves make
 MAX_ITERATIONS = 25
 LARGEST_MOVE = 0.7
 FAR_OFF = (1.4, 2, 3, 4, 8)  # times slower
@@ -64,7 +63,8 @@ class Problem:
         self.spread = np.array([each.spread for each in free])
         self.low, self.high = np.log([declared()[each.key.rpartition(".")[2]].range for each in free]).reshape(-1, 2).T
         self.row_of = np.array([at for at, row in enumerate(self.rows) for _ in fitted_columns(row)])
-        self.noise = np.array([min(self.rows[at].kind.noise, most_noise) for at in self.row_of])
+        noises = [row.kind.noise * row.kind.noisier.get(name, 1) for row in self.rows for name in fitted_columns(row)]
+        self.noise = np.minimum(noises, most_noise)
         # Runs of one document share a cluster and a stack, so n of them count as the square root of n.
         rows_of = Counter(row.labels.get("document") for row in self.rows)
         rows_of[None] = 1
@@ -92,7 +92,8 @@ class Problem:
 
     def slopes(self, point: Floats, errors: Floats) -> Floats:
         slopes = np.zeros((len(errors), len(self.free)))
-        probes = np.where(point + PROBE > self.high, -PROBE, PROBE)
+        probe = max((row.kind.probe for row in self.rows), default=0)
+        probes = np.where(point + probe > self.high, -probe, probe)
         topologies: list[dict[int, Topology]] = [{} for _ in self.free]
         for at, row in enumerate(self.rows):
             cells, scopes = self.row_of == at, scopes_of(row)
@@ -132,6 +133,10 @@ class Problem:
             if gain < 0.002:
                 break
         return point
+
+    def solve_linear(self, point: Floats, errors: Floats, slopes: Floats, used: NDArray[np.bool_]) -> Floats:
+        """From the errors and slopes at a nearby `point`, for rows that are too slow to predict again."""
+        return np.clip(point + self._best_move(point, errors, slopes, used[self.row_of]), self.low, self.high)
 
     def best_start(self) -> Floats:
         """The priors, or the priors with one constant far off.

@@ -49,7 +49,10 @@ class Deployment(Record):
     weights: Annotated[Weights, Spelled] | None = Field(
         None, description="The 4-bit formats cover the experts. By default `fp8` where the GPU has it."
     )
-    kv_cache: Annotated[Literal["bf16", "fp8"], Spelled] = Field("bf16", description="A hybrid's state keeps its own.")
+    kv_cache: Annotated[Literal["bf16", "fp8"], Spelled] | None = Field(
+        None,
+        description="By default `bf16`, or `fp8` as NVIDIA's checkpoints have it: in `nvfp4`, and in `fp8` on `trtllm`.",
+    )
 
     tp: Degree | None = Field(None, description="Tensor-parallel degree of attention and dense MLPs.")
     dp: Degree | None = Field(None, description="Attention-DP ranks, which step together and share the experts.")

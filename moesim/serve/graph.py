@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ Tasks = tuple[tuple[Task, int], ...]
 """Each with the number of times that it runs in a step."""
 _SEES_CONTEXT = (Attention, DecodeAttention, SparseAttention, IndexScores, Scan)
 _ALWAYS_BF16 = ("router", "k up projection", "v up projection")
+_LATENTS = ("q down projection", "kv down projection")
 SAMPLING_PASSES = 3
 
 
@@ -72,7 +74,7 @@ def step_graph(model: Model, tp: int, precisions: Precisions, sequences: Sequenc
     attention: Counter[Task] = Counter()
     weight_bytes = 0.0
     for block, number in Counter(model_blocks(model, shard)[: 1 + model.layers]).items():
-        for operator in block.operators:
+        for operator in _with_inputs_joined(block.operators, model.hidden):
             if operator.segment == "experts":
                 continue
             dtype = _dtype(operator, precisions)
@@ -89,6 +91,18 @@ def step_graph(model: Model, tp: int, precisions: Precisions, sequences: Sequenc
 @lru_cache(maxsize=64)
 def caches_of(model: Model) -> tuple[Cache, ...]:
     return tuple(cache for layer in model.decoder_layers() for part in layer for cache in part.caches())
+
+
+def _with_inputs_joined(operators: tuple[Operator, ...], hidden: int) -> Iterator[Operator]:
+    """Engines project a layer's input down to all of its latents in one GEMM."""
+    downs = [each for each in operators if each.name in _LATENTS]
+    for operator in operators:
+        if operator not in downs:
+            yield operator
+        elif operator is downs[0]:
+            weights, (gemm, *rest) = sum(each.parameters for each in downs), operator.forward
+            assert isinstance(gemm, Gemm)
+            yield replace(operator, forward=(gemm._replace(n=weights // hidden), *rest), parameters=weights)
 
 
 def _dtype(operator: Operator, precisions: Precisions) -> str:
@@ -135,3 +149,7 @@ def head_tasks(model: Model, tp: int, sequences: int) -> Tasks:
         tasks.append(Collective("all_gather", "tp", sequences * model.vocab * BF16_BYTES))
     tasks.append(Memory(SAMPLING_PASSES * sequences * model.vocab * FP32_BYTES, launches=SAMPLING_PASSES))
     return tuple((task, 1) for task in tasks)
+
+
+def least_bytes(task: EngineGemm | Memory) -> float:
+    return task.bytes if isinstance(task, Memory) else task.n * task.k * WEIGHT_BYTES[task.dtype]

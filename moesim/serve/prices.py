@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,19 +12,19 @@ from moesim.cost.collectives import Network
 from moesim.cost.dispatch import SERVING_DISPATCHERS
 from moesim.cost.fused_experts import fused_load
 from moesim.cost.kernels import Gpu
-from moesim.cost.limits import US
 from moesim.cost.price import IDLE_LINKS, TRANSFERS, Dispatch, LinkSeconds, Pricer
 from moesim.hardware.fabric import Wiring
 from moesim.hardware.routes import ring_of
 from moesim.model.architecture import Model
-from moesim.model.tasks import BF16_BYTES, Collective, FusedExperts, Sequences, Task, TokenExchange
+from moesim.model.tasks import BF16_BYTES, Collective, EngineGemm, FusedExperts, Memory, Sequences, Task, TokenExchange
 from moesim.routing.active import active_rows
 from moesim.routing.placement import Placement
 from moesim.routing.spec import Routing
 from moesim.serve.experts import place_experts
-from moesim.serve.graph import Graph, Precisions, head_tasks, step_graph
+from moesim.serve.graph import Graph, Precisions, head_tasks, least_bytes, step_graph
 from moesim.serve.pools import ALL_TO_ALLS, Pool
 
+EXPERT_LAUNCHES, EXCHANGE_LAUNCHES = 4, 2
 Parts = dict[str, float]
 """Seconds, by part of the breakdown."""
 
@@ -38,6 +39,8 @@ class Stack(NamedTuple):
     network: Network
     wiring: Wiring
     prompt_len: float
+    overhead_scale: float
+    """Of the engine's release, against the latest's."""
 
 
 class ReplicaPrices:
@@ -51,7 +54,7 @@ class ReplicaPrices:
         if pool.pp > 1:
             groups["pp"] = ring_of(wiring, np.array([[first, first + size * (pool.pp - 1)]]))
         self.pricer = Pricer(stack.gpu, stack.network, groups)
-        self.slowdown = 1 / float(wiring.speed("gpu", gpus).min())
+        self.slowdown = 1 / (float(wiring.speed("gpu", gpus).min()) * stack.gpu.constants.engine_kernel_speed)
         self.moe_layers = len(self.model.moe_layer_ids)
         if self.moe_layers:
             names = {self.dispatcher(True), self.dispatcher(False)}.intersection(ALL_TO_ALLS)
@@ -86,8 +89,38 @@ class ReplicaPrices:
         if self.pool.pp > 1:
             send = Collective("sendrecv", "pp", size * self.model.residual_streams / self.pool.tp)
             parts["pp"] += (self.pool.pp - 1) * self.pricer.price(send).seconds
-        parts["elementwise"] += self.model.layers * self.stack.gpu.constants.layer_glue_us * US
+        for part, seconds in self._hidden_s.items():
+            parts[part] -= min(seconds, parts[part])
         return parts
+
+    @cached_property
+    def _hidden_s(self) -> Parts:
+        """Of the time to start and drain kernels, what an engine saves by fusing them and starting them early.
+
+        The shared experts run on a stream of their own, so only their traffic and arithmetic count.
+        """
+        graph, c = self._graph(Sequences(1, 1, 1), True), self.stack.gpu.constants
+        kept = c.small_kernel_share * c.small_kernel_slowdown * self.stack.overhead_scale
+        hidden_s: Parts = defaultdict(float)
+        for tasks, share in ((graph.dense, 1 - kept), (graph.shared_experts, 1)):
+            for task, number in tasks:
+                if isinstance(task, EngineGemm | Memory):
+                    price = self.pricer.price(task)
+                    fixed_s = price.seconds - least_bytes(task) / (self.stack.gpu.hbm_bytes_per_s * c.stream_efficiency)
+                    hidden_s[price.part] += number * share * max(fixed_s, 0) * self.slowdown
+        return hidden_s
+
+    @cached_property
+    def launches(self) -> int:
+        """That the host makes in a step without a CUDA graph. A quantised GEMM has a cast before it."""
+        graph = self._graph(Sequences(1, 1, 1), False)
+        launches = self.moe_layers * (EXPERT_LAUNCHES + (EXCHANGE_LAUNCHES if self.pool.dp > 1 else 0))
+        for task, number in (*graph.dense, *graph.shared_experts, *graph.attention):
+            if isinstance(task, Memory):
+                launches += number * task.launches
+            else:
+                launches += number * (2 if isinstance(task, EngineGemm) and task.dtype != "bf16" else 1)
+        return launches
 
     def attention(self, sequences: Sequences, decodes: bool) -> Parts:
         return self._parts(self._graph(sequences, decodes).attention)
@@ -103,10 +136,10 @@ class ReplicaPrices:
         sequences = group_tokens if decodes else max(group_tokens / self.stack.prompt_len, 1)
         load = fused_load(active_rows(placed.slot_rates, group_tokens, placed.sequence_variance / sequences))
         arrivals: float = group_tokens
-        if pool.dispatcher in ALL_TO_ALLS:
+        if dispatched := pool.dispatcher in ALL_TO_ALLS:
             arrivals *= 1 - (1 - 1 / pool.ep) ** model.top_k
         width, dtype = model.expert_width // pool.etp, self.stack.precisions.experts
-        kernel = FusedExperts(model.token_width, width, model.gated, dtype, arrivals, model.top_k)
+        kernel = FusedExperts(model.token_width, width, model.gated, dtype, arrivals, model.top_k, dispatched)
         seconds = self.stack.gpu.price(kernel, load).seconds * self.slowdown
         mean_s = float(seconds.mean(1).sum())
         return {"expert_gemm": mean_s, "waiting": max(float(seconds.max(1).sum()) - mean_s, 0)}

@@ -17,6 +17,8 @@ class Request:
     sent_s: float = 0.0
     first_token_s: float = inf
     done_s: float = inf
+    lag_s: float = 0.0
+    """By which its tokens reach the client after their steps."""
     is_admitted: bool = False
     first_step: int = 0
     """Of its rank's decode steps."""

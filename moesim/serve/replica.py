@@ -90,6 +90,9 @@ class Replica:
         self._timer: simpy.Event | None = None
         self._start_s, self._steps, self._first_s, self._growth_s = 0.0, 0, 0.0, 0.0
         self._prefilled: list[tuple[Rank, Request]] = []
+        self._wait_steps = engine.prefill_wait_steps if pool.role == "both" else 0
+        self._put_off_until: int | None = None
+        self._lag_steps, self._decode_s = costs.prices.stack.gpu.constants.output_lag_steps, 0.0
         self._chunks, self._peak_tokens = engine.chunks_prefill, 0.0
 
     @property
@@ -148,10 +151,11 @@ class Replica:
         self._schedule(now_s)
 
     def _schedule(self, now_s: float) -> None:
-        chunks = self._admit() if self._to_ask else ()
+        put_off_steps = self._put_off_steps() if self._wait_steps and self._to_ask else 0
+        chunks = self._admit() if self._to_ask and not put_off_steps else ()
         batches, gain = self._batches, self.rules.gain
         if not chunks and not any(batches):
-            self._timer = None
+            self._timer, self._decode_s = None, 0.0
             return
         batch, context, busiest, most_steps = self._busiest()
         if most_steps < 1:
@@ -168,10 +172,24 @@ class Replica:
             low, high = span_of(context_len)
             at_zero_s, per_token_s = self.costs.decode_line(batch, group_batch, low, high)
             self.shape, self.step_s = (batch, group_batch, context_len, growth), at_zero_s + per_token_s * low
-            steps = min(min(self._last_steps) - self.step, most_steps, (high - context_len) / growth + 1)
+            self._decode_s = self.step_s
+            steps = min(
+                min(self._last_steps) - self.step, most_steps, (high - context_len) / growth + 1, put_off_steps or inf
+            )
             steps = 1 if self.delay_s else max(int(steps), 1)
             self._run(now_s, steps, at_zero_s + per_token_s * context_len + self.delay_s, per_token_s * growth)
         self.delay_s = 0.0
+
+    def _put_off_steps(self) -> int:
+        """A rank that prefills alone holds up the others, so it may wait a while for them to have prompts too."""
+        asking = self._to_ask.values()
+        if len(asking) < len(self.ranks) and all(self._batches) and not any(rank.prefilling for rank in asking):
+            if self._put_off_until is None:
+                self._put_off_until = self.step + self._wait_steps
+            if self._put_off_until > self.step:
+                return self._put_off_until - self.step
+        self._put_off_until = None
+        return 0
 
     def _busiest(self) -> tuple[int, float, int, float]:
         """The largest batch; the most context, and its rank; and the steps for which that holds, with room."""
@@ -275,7 +293,8 @@ class Replica:
 
     def _start_decoding(self, rank: Rank, request: Request) -> None:
         if request.first_token_s == inf:
-            request.first_token_s = self.env.now
+            request.lag_s = self._lag_steps * self._decode_s
+            request.first_token_s = self.env.now + request.lag_s
         if self.rules.decodes and request.to_generate > 0:
             rank.start_decoding(request, self.step)
             self._changed(rank)

@@ -19,6 +19,7 @@ from moesim.serve.service import Service
 from moesim.serve.transfers import KvTransfers
 
 Floats = NDArray[np.float64]
+FRONT_END_GPUS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +76,10 @@ class Server:
         if service.prefill_pool:
             self._first = router(service.prefill_pool, self._hand_over)
             self._transfers = KvTransfers(service.stack, _transferred(service, service.prefill_pool))
-        self._latency_s = c.request_latency_us * US * service.overhead_scale
-        self._token_s = c.tokenize_us * US / service.pools[0].replicas
+        self._latency_s = c.request_latency_us * US
+        # Front ends are added with the nodes that prefill. A pool that is timed alone waits for none.
+        front_ends = max(service.pools[0].gpus / FRONT_END_GPUS, service.pools[0].replicas)
+        self._token_s = c.tokenize_us * US / front_ends if service.serve.phase == "both" else 0
         self._front_free_s = 0.0
         self._next_in_loop: Iterator[Request] = iter(())
 
@@ -92,7 +95,7 @@ class Server:
         if concurrency:
             self._next_in_loop = iter(made)
             for request in islice(self._next_in_loop, concurrency):
-                self._send(request)
+                self._send(request, 0.0)
         elif requests.arrivals_s is not None:
             self.env.process(self._open_loop(made, requests.arrivals_s.tolist()))
         else:
@@ -115,9 +118,9 @@ class Server:
             yield simpy.Timeout(env, max(self._accepted_s(request, arrival_s) - env.now, 0))
             self._route(request)
 
-    def _send(self, request: Request) -> None:
-        now_s = self.env.now
-        simpy.Timeout(self.env, self._accepted_s(request, now_s) - now_s, request).callbacks.append(self._accept)
+    def _send(self, request: Request, sent_s: float) -> None:
+        delay_s = self._accepted_s(request, sent_s) - self.env.now
+        simpy.Timeout(self.env, delay_s, request).callbacks.append(self._accept)
 
     def _accept(self, event: simpy.Event) -> None:
         self._route(event.value)  # type: ignore[arg-type]
@@ -139,9 +142,9 @@ class Server:
 
     def _answer(self, request: Request, replica: Replica, rank: int) -> None:
         self._last.forget(replica)
-        request.done_s = self.env.now
+        request.done_s = self.env.now + request.lag_s
         if following := next(self._next_in_loop, None):
-            self._send(following)
+            self._send(following, request.done_s)
 
 
 def _transferred(service: Service, prefill_pool: Pool) -> KvSize:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import exp
+from math import exp, floor
 from typing import NamedTuple
 
 from moesim.base.errors import InputError
@@ -30,6 +30,7 @@ from moesim.software.frameworks import is_before
 # A draft's chance of being accepted; together they give the 1.84, 2.3 and 2.6 tokens a step that DeepSeek's MTP shows.
 FIRST_DRAFT_ACCEPTED, LATER_DRAFT_ACCEPTED = 0.84, 0.57
 ROOMY_WEIGHT_SHARE = 0.8  # of the usable memory; open degrees leave the rest to the KV cache
+WANTED_KV_SHARE = 0.2
 LATEST_MEASURED = 2026 + 4 / 12
 BLOCKWISE_FP8_SINCE = "2025-01"
 
@@ -72,22 +73,29 @@ class Service:
         self.constants = resolve_constants((*topology.scopes, given.engine), topology.constants)
         weights = given.weights or ("fp8" if topology.fp8_tflops else "bf16")
         blockwise = given.release == "latest" or not is_before(given.release, BLOCKWISE_FP8_SINCE)
-        self.precisions = precisions_of(model, weights, given.kv_cache, blockwise)
+        # NVIDIA's checkpoints ask for an FP8 cache, and engines follow them.
+        follows_nvidia = weights == "nvfp4" or (weights, given.engine) == ("fp8", "trtllm")
+        kv_cache = given.kv_cache or ("fp8" if follows_nvidia else "bf16")
+        self.precisions = precisions_of(model, weights, kv_cache, blockwise)
         self.drafts, share = given.draft_tokens or 0, given.memory_share or self.engine.memory_share
         self.usable_bytes = share * topology.memory_gib * GIB
         self.decode_pool, self.prefill_pool = pool, other = pools_of(given, model, topology, self.gpus, self._has_room)
+        self.pools = (other, pool) if other else (pool,)
+        """In the order that a request passes them."""
+        if not given.memory_share:
+            share = max(share, *map(self._share_with_room, self.pools))
+            self.usable_bytes = share * topology.memory_gib * GIB
         resolved = {
             **pool.degrees._asdict(),
             **{name: getattr(pool, name) for name in _POOL_FIELDS},
             **{f"prefill_{name}": getattr(other, name) for name in _PREFILL_FIELDS if other},
             "weights": weights,
+            "kv_cache": kv_cache,
             "draft_tokens": self.drafts,
             "accepted_tokens": given.accepted_tokens or usual_accepted_tokens(self.drafts),
             "memory_share": share,
         }
         self.serve = given.model_copy(update=resolved)
-        self.pools = (other, pool) if other else (pool,)
-        """In the order that a request passes them."""
         self.wiring = wire(topology, self.gpus, pool.stage_gpus)
         self._costs: dict[tuple[Pool, int], StepCosts] = {}
 
@@ -95,11 +103,19 @@ class Service:
         weights = weight_bytes(self.model, degrees, self.precisions, 0, self.drafts > 0)
         return weights <= ROOMY_WEIGHT_SHARE * self.usable_bytes
 
+    def _share_with_room(self, pool: Pool) -> float:
+        """Where the weights nearly fill a GPU, its user raises the engine's share."""
+        memory, gib = self.memory(pool), self.topology.memory_gib
+        wanted = (memory.weights_bytes + memory.activations_bytes) / GIB / gib + WANTED_KV_SHARE
+        return floor(100 * min(wanted, 1 - self.constants.runtime_reserve_gib / gib)) / 100
+
     @cached_property
     def stack(self) -> Stack:
         gpu, network = Gpu(self.topology, self.constants), Network(self.topology, self.constants)
         prompt_len = float(self.requests.input_lens.mean())
-        return Stack(self.model, self.precisions, self.setup.routing, gpu, network, self.wiring, prompt_len)
+        return Stack(
+            self.model, self.precisions, self.setup.routing, gpu, network, self.wiring, prompt_len, self.overhead_scale
+        )
 
     def memory(self, pool: Pool) -> PoolMemory:
         model, degrees, lengths = self.model, pool.degrees, self.requests.input_lens
@@ -147,7 +163,7 @@ class Service:
         if (key := (pool, replicas.start)) not in self._costs:
             prices = ReplicaPrices(self.stack, pool, self.placement_of(pool), replicas)
             drafts = self.drafts if pool.role != "prefill" else 0
-            self._costs[key] = StepCosts(prices, self.engine, drafts, self.overhead_scale)
+            self._costs[key] = StepCosts(prices, self.engine, drafts)
         return self._costs[key]
 
     @property

@@ -1,7 +1,7 @@
 """The time of one step of a replica, for any mix of prefill and decode. Its ranks meet in every layer."""
 
 from collections import defaultdict
-from math import ceil
+from math import ceil, hypot
 from typing import NamedTuple
 
 from moesim.cost.limits import US
@@ -10,7 +10,7 @@ from moesim.serve.curve import Curve, Curves, span_of
 from moesim.serve.prices import Parts, ReplicaPrices
 from moesim.software.engines import Engine
 
-OVERLAP_SHARPNESS = 4  # two batches hide each other less well where compute and traffic take about as long
+OVERLAP_SHARPNESS = 8  # two batches hide each other less well where compute and traffic take about as long
 
 
 class StepShape(NamedTuple):
@@ -47,11 +47,11 @@ class PhaseCurves:
         self.dense_s = Curve(lambda tokens: sum(prices.dense(tokens, decodes).values()))
         self.experts_s = Curve(lambda tokens: sum(prices.experts(tokens, decodes).values()))
         self.exchange_s = Curve(lambda tokens: prices.exchange(tokens, decodes)[0])
-        self.overlap_slowdown = 1 + prices.overlap_loss(decodes) if prices.pool.two_batch_overlap else 0
+        self.overlap_loss = prices.overlap_loss(decodes) if prices.pool.two_batch_overlap else 0
 
 
 class StepCosts:
-    def __init__(self, prices: ReplicaPrices, engine: Engine, drafts: int, overhead_scale: float) -> None:
+    def __init__(self, prices: ReplicaPrices, engine: Engine, drafts: int) -> None:
         self.prices, self.pool, self.engine, self.drafts = prices, prices.pool, engine, drafts
         c, layers, pp = prices.stack.gpu.constants, prices.model.layers, prices.pool.pp
         self._phases = (PhaseCurves(prices, False), PhaseCurves(prices, True))
@@ -61,9 +61,9 @@ class StepCosts:
         self._further_chunk_s = Curves(self._price_further_chunk)
         self._lines: dict[tuple[int, int, int], Line] = {}
         self._layers, self._stage_imbalance = layers, ceil(layers / pp) * pp / layers
-        self._gap_s, self._request_s = c.step_gap_us * US * overhead_scale, c.step_request_us * US * overhead_scale
-        self._draft_gap_s = c.draft_gap_us * US * overhead_scale
-        self._eager_s = layers * c.eager_layer_us * US * overhead_scale
+        self._gap_s, self._draft_gap_s = (each * US for each in (c.step_gap_us, c.draft_gap_us))
+        self._request_s = c.step_request_us * US * prices.stack.overhead_scale
+        self._eager_s = prices.launches * c.engine_launch_us * US
         self._graph_batch = 0 if prices.dispatcher(True) == "deepep" else max(engine.graph_batches)
         if self.pool.role == "decode":  # a pool that only decodes is set up with graphs for all its batches
             self._graph_batch *= self.pool.max_batch
@@ -114,20 +114,23 @@ class StepCosts:
                 -(-each // parts) for each in (rank_tokens, group_tokens, sequences)
             )
             attention_s /= parts
-        if curves.overlap_slowdown and rank_tokens > 1:  # each half reads the weights
-            half, group_half, slowdown = (rank_tokens + 1) // 2, (group_tokens + 1) // 2, curves.overlap_slowdown
-            dense_s, experts_s = 2 * slowdown * curves.dense_s[half], 2 * slowdown * curves.experts_s[group_half]
+        if pool.two_batch_overlap and rank_tokens > 1:  # each half reads the weights
+            half, group_half = (rank_tokens + 1) // 2, (group_tokens + 1) // 2
+            dense_s, experts_s = 2 * curves.dense_s[half], 2 * curves.experts_s[group_half]
             compute_s, traffic_s = attention_s + dense_s + experts_s, 2 * curves.exchange_s[half]
-            both_s = (compute_s**OVERLAP_SHARPNESS + traffic_s**OVERLAP_SHARPNESS) ** (1 / OVERLAP_SHARPNESS)
-            all_to_all_s = both_s - compute_s
+            slowed_s = compute_s + curves.overlap_loss * min(compute_s, traffic_s)
+            all_to_all_s = (slowed_s**OVERLAP_SHARPNESS + traffic_s**OVERLAP_SHARPNESS) ** (
+                1 / OVERLAP_SHARPNESS
+            ) - compute_s
         else:
             dense_s, experts_s = curves.dense_s[rank_tokens], curves.experts_s[group_tokens]
             all_to_all_s = curves.exchange_s[rank_tokens]
         layers_s, head_s, drafts_s = attention_s + dense_s + experts_s + all_to_all_s, self._head_s[sequences], 0.0
         if self.drafts:  # each runs one more layer and the head
             drafts_s = self.drafts * (layers_s / self._layers + head_s + self._draft_gap_s)
-        host_s = self._gap_s + self._request_s * requests
-        if not decodes or sequences > self._graph_batch:  # without a graph, the host launches every kernel
+        # The host prepares a step while the last one runs. Without a graph, it also launches every kernel.
+        host_s = self._gap_s + hypot(layers_s, self._request_s * requests) - layers_s
+        if not decodes or sequences > self._graph_batch:
             host_s += max(self._eager_s - layers_s, 0)
         dense_s += layers_s * (self._stage_imbalance - 1)
         return StepTime(attention_s, dense_s, experts_s, all_to_all_s, head_s, drafts_s, host_s)

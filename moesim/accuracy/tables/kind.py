@@ -1,6 +1,6 @@
 """What it takes to predict one kind of measured table."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,10 @@ class TableKind(NamedTuple):
     """The measured columns of a row that calibration uses; None for all."""
     noise: float = 0.02
     """Relative scatter of one measurement, which weighs it against the constants' priors."""
+    noisier: Mapping[str, float] = {}
+    """The columns that scatter more, and how many times."""
+    probe: float = 0.03
+    """A step in a constant's logarithm that sees past the jumps which tiles, waves and queues make."""
     labels: tuple[str, ...] = ()
     """Columns that say how to fit or score a row, and that no prediction sees."""
 

@@ -10,6 +10,7 @@ from pydantic import create_model
 from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.base.schema import Count, Record
 from moesim.hardware.topology import Topology
+from moesim.model.load import load_model
 from moesim.results.serving.simulate import figures_of, summarise
 from moesim.scenario.serving import ServingScenario, serving_from_document
 from moesim.serve.fields import Deployment, Workload
@@ -18,11 +19,13 @@ from moesim.serve.service import Service
 
 MEASURED = ("tokens_per_s_per_gpu", "ttft_ms", "tpot_ms", "e2e_ms")
 SHORT_ANSWER = 100  # so that a decode row without `output_len` runs at about the context that it states
-_DESCRIPTIONS = ("suite", "engine_version", "moe_kernel", "stream_interval")
+USUAL_DRAFTS = 2  # of a published benchmark that ran MTP, and does not say how
+_DESCRIPTIONS = ("engine_version", "moe_kernel", "stream_interval")
 _SECTIONS = {"serve": Deployment, "workload": Workload}
 
 _cells: dict[str, Any] = {name: (str, "") for section in _SECTIONS.values() for name in section.model_fields}
 _cells |= {
+    "suite": (str, ""),
     "model": (str, ...),
     "gpus": (Count, ...),
     "engine": (str, ...),
@@ -39,6 +42,8 @@ def scenario_of(row: Any, topology: Topology, folder: Path) -> ServingScenario:
     }
     if row.prefill_tokens_per_gpu:
         sections["serve"].setdefault("max_step_tokens", row.prefill_tokens_per_gpu * int(row.tp or 1))
+    if row.suite and not row.draft_tokens and load_model(row.model, folder).mtp_layers:
+        sections["serve"]["draft_tokens"] = USUAL_DRAFTS
     if row.phase.lower() == "decode" and not row.trace:
         sections["workload"].setdefault("output_len", SHORT_ANSWER)
     rest = {name: cells[name] for name in ("model", "gpus", "routing", "placement") if name in cells}
@@ -75,6 +80,8 @@ KINDS = (
         section=_section,
         fitted=lambda row: MEASURED[:3],
         noise=0.05,
+        noisier={"ttft_ms": 3},
+        probe=0.2,
         labels=("document", "doubt", *_DESCRIPTIONS),
     ),
 )

@@ -1,20 +1,26 @@
-# Constants of whole serving runs: what an engine spends besides the kernels that the tables time.
+# Constants of whole serving runs: what an engine spends, or saves, beside the kernels that the tables time one by one.
 
-layer_glue_us: {unit: us, range: [0.01, 500], prior: 10,
-  about: A layer's small kernels and gaps that no table times}
-step_gap_us: {unit: us, range: [1, 100000], prior: 300,
+small_kernel_share: {unit: share, range: [0.02, 3], prior: 0.6, fit: {serving_runs: [sglang, vllm, trtllm]},
+  about: Of the time to start and drain a layer's dense kernels what fusion and early launches leave}
+small_kernel_slowdown: {unit: ratio, range: [0.3, 20], prior: 1, by_scope: {cdna3: 2}, fit: {serving_runs: [cdna3]},
+  about: That time on a GPU that no kernel table covers}
+engine_kernel_speed: {unit: ratio, range: [0.1, 2], prior: 1, by_scope: {cdna3: 0.8}, fit: {serving_runs: [cdna3]},
+  about: All of an engine's kernels against what the tables predict}
+step_gap_us: {unit: us, range: [1, 100000], prior: 200, fit: {serving_runs: [all]},
   about: The GPU's wait between two steps}
-step_request_us: {unit: us, range: [0.01, 1000], prior: 3,
-  about: More of it for each request of a rank's batch}
-draft_gap_us: {unit: us, range: [1, 100000], prior: 300,
-  about: More of it for each draft}
-eager_layer_us: {unit: us, range: [1, 20000], prior: 1000,
-  about: Host time of one layer in a step without a CUDA graph}
-request_latency_us: {unit: us, range: [1, 2000000], prior: 10000,
+step_request_us: {unit: us, range: [0.01, 1000], prior: 20, fit: {serving_runs: [all]},
+  about: Host time for each request of a rank's batch beside the GPU's step}
+draft_gap_us: {unit: us, range: [1, 100000], prior: 400, fit: {serving_runs: [all, sglang]},
+  about: The GPU's wait for each draft}
+engine_launch_us: {unit: us, range: [0.1, 2000], prior: 60, fit: {serving_runs: [sglang, vllm, trtllm]},
+  about: Host time for each kernel of a step without a whole CUDA graph}
+request_latency_us: {unit: us, range: [1, 2000000], prior: 10000, fit: {serving_runs: [all]},
   about: A request's way through HTTP and the engine's processes}
-tokenize_us: {unit: us, range: [0.001, 100], prior: 2,
+tokenize_us: {unit: us, range: [0.001, 100], prior: 2, fit: {serving_runs: [all]},
   about: Front-end time of one prompt token}
-kv_handshake_us: {unit: us, range: [1, 2000000], prior: 50000,
+output_lag_steps: {unit: decode steps, range: [0.01, 100], prior: 3, fit: {serving_runs: [sglang, vllm, trtllm]},
+  about: By which scheduling ahead and streaming delay a request's tokens}
+kv_handshake_us: {unit: us, range: [1, 2000000], prior: 70000, fit: {serving_runs: [all]},
   about: Added to each KV transfer between pools}
-overhead_per_year: {unit: exponent, range: [0.001, 2], prior: 0.3,
-  about: How fast those overheads grow with a release's age}
+overhead_per_year: {unit: exponent, range: [0.001, 2], prior: 0.3, fit: {serving_runs: [all]},
+  about: How small kernels' and requests' overheads grow with a release's age up to a year}

@@ -28,6 +28,8 @@ class Engine(NamedTuple):
     dispatchers: Sequence[str]
     """Under DP attention, the default first."""
     two_batch_overlap: bool
+    prefill_wait_steps: int = 0
+    """For which attention-DP ranks put prefill off, until all of them have a prompt."""
     splits_step_tokens: bool = False
     """The default `max_step_tokens` is shared among the attention-DP ranks."""
 

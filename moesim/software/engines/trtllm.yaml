@@ -11,3 +11,4 @@ max_step_tokens: {0: 8192}
 memory_share: 0.9
 dispatchers: [nvlink, allgather, deepep, deepep-low-latency]
 two_batch_overlap: false
+prefill_wait_steps: 50  # `attention_dp_config.enable_balance`, which NVIDIA's recipes turn on
