@@ -29,7 +29,7 @@ _HOME = {
     "capture_trace": "routing.capture",
     "record_routing": "routing.capture",
     "generate_trace": "routing.policies",
-    "place": "placement.place",
+    "place": "placement.either",
     "search_plans": "search.plans",
     "sweep": "search.sweeps",
     "what_if": "search.what_if",

@@ -1,29 +1,17 @@
 """place."""
 
 from pathlib import Path
+from shlex import quote
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import moesim
-from moesim.base import units
 from moesim.base.files import reserve_output
-from moesim.cli.common import (
-    JsonOption,
-    OverwriteOption,
-    ScenarioArgument,
-    SetOption,
-    console,
-    errors,
-    print_json,
-    progress_bar,
-    show_caveats,
-    table,
-)
-from moesim.search.wording import memory_cell, memory_legend
+from moesim.cli.common import JsonOption, OverwriteOption, ScenarioArgument, SetOption, errors, print_json, progress_bar
 
 if TYPE_CHECKING:
-    from moesim.placement.result import PlacementResult
+    from moesim.placement.serving.result import ServingPlacementResult
 
 
 def place(
@@ -31,6 +19,9 @@ def place(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the recommended placement.")] = None,
     format: Annotated[str, typer.Option(help="Of the output: moesim, sglang or trtllm.")] = "moesim",
     objective: Annotated[str, typer.Option(help="time, balance, or balance-by-node.")] = "time",
+    phase: Annotated[
+        str | None, typer.Option(help="In serving: decode or prefill. By default, the one that takes more time.")
+    ] = None,
     redundant: Annotated[int | None, typer.Option(help="Extra experts in each layer; by default, as now.")] = None,
     max_moved: Annotated[
         float | None, typer.Option(help="The share of slots, 0 to 1, that may change from the scenario's placement.")
@@ -44,9 +35,11 @@ def place(
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Place experts so that the step is shortest on the scenario's routing."""
-    from moesim.placement.place import input_files
+    """Place experts so that a training, decode or prefill step is shortest on the scenario's routing."""
+    from moesim.cli.placement_reports import show_serving, show_training
+    from moesim.placement.options import input_files
     from moesim.routing.placement_files import check_placement_output
+    from moesim.scenario.written import is_serving
 
     loaded = moesim.load(scenario, overrides or ())
     reserve_output(output, overwrite, input_files(loaded, test))
@@ -58,6 +51,7 @@ def place(
         result = moesim.place(
             loaded,
             objective=objective,
+            phase=phase,
             redundant=redundant,
             max_moved=max_moved,
             test=test,
@@ -67,56 +61,24 @@ def place(
         )
     if output:
         result.write(output, format)
+    serves = is_serving(loaded.document)
     if as_json:
         print_json(result.to_dict())
+    elif serves:
+        show_serving(result)
     else:
-        _show(result)
+        show_training(result)
     if output:
         errors.print(f"Wrote the {result.recommended} placement to {output}.")
+        if serves:
+            errors.print(f"Simulate it with {_options(result, output)}")
         if format == "sglang":
             errors.print(f"Start SGLang with --ep-num-redundant-experts {result.redundant}.")
 
 
-def _show(result: "PlacementResult") -> None:
-    scenario = result.scenario
-    console.print(
-        f"{scenario.model.name} on {scenario.gpus:,} x {scenario.topology.name}: EP{result.ep}, "
-        f"{result.redundant or 'no'} redundant experts",
-        style="bold",
-    )
-    console.print(f"Fitted on {result.fitted_on}.")
-    console.print(f"Scored on {result.scored_on} (unseen)." if result.unseen else "Scored on the same.")
-    rows = table("Placement", "Step", "MoE layer", "Max/mean", "Cross-node", "GiB", "Moved")
-    for score in result.scores:
-        rows.add_row(
-            score.placement,
-            units.seconds(score.step_time_s),
-            units.seconds(score.layer_time_s),
-            f"{score.rank_imbalance:.2f}",
-            units.size(score.cross_node_bytes),
-            memory_cell(score.peak_reserved_gib, score.peak_memory_gib) + ("" if score.fits else "!"),
-            "" if score.moved_share is None else f"{score.moved_share:.0%}",
-            style="bold" if score.placement == result.recommended else "",
-        )
-    console.print("", rows, "", sep="\n")
-    console.print(memory_legend(), style="dim")
-    if not all(score.fits for score in result.scores):
-        console.print("! does not fit in memory")
-    if result.moves:
-        steps = result.break_even_steps
-        console.print(
-            f"{result.moves:,} moves carry {units.size(result.moved_bytes)} in {units.seconds(result.move_time_s)}"
-            + (f", which is won back in {steps:,} step{'' if steps == 1 else 's'}." if steps else ".")
-        )
-    if result.unseen:
-        console.print(
-            f"On the scenario's whole routing, `simulate` gives {units.seconds(result.step_time_s)} with the "
-            f"recommended placement and {units.seconds(result.contiguous_step_time_s)} with contiguous."
-        )
-    for note in result.notes:
-        console.print(note)
-    show_caveats(result.caveats)
-    console.print(result.verdict, style="bold")
+def _options(result: "ServingPlacementResult", output: Path) -> str:
+    settings = {result.field: output.absolute(), **result.settings}
+    return " ".join(f"--set {quote(f'{name}={value}')}" for name, value in settings.items())
 
 
 def register(app: typer.Typer) -> None:

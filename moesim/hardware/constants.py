@@ -41,7 +41,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 @cache
 def declared() -> dict[str, Constant]:
-    files = [FOLDER / f"{topic}.yaml" for topic in ("kernels", "network", "software", "engine_kernels", "serving")]
+    topics = ("kernels", "network", "software", "engine_kernels", "serving", "rearranging")
+    files = [FOLDER / f"{topic}.yaml" for topic in topics]
     return {name: Constant(**entry) for path in files for name, entry in _read(path).items()}
 
 

@@ -1,15 +1,18 @@
 """Proposes placements in several ways, and lets the simulator choose among them layer by layer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from moesim.base.errors import InputError
+from moesim.model.architecture import Model
 from moesim.placement.evidence import Evidence
 from moesim.placement.locality import anneal
 from moesim.placement.moves import Origin, relieve, spend
-from moesim.placement.scoring import LayerTimes, Workload
+from moesim.placement.options import Options
 from moesim.routing.balancer import Loads, Slots, balance, eplb_style, imbalance, keeps_groups, most_loaded
 
 EXPOSED_SHARES = (1, 0.25)
@@ -20,6 +23,15 @@ STEPS_KEPT = {*np.geomspace(1, 256, 11).round().astype(int).tolist()}
 TOLLS = (0.5, 1.5, 4)
 """The price of a move, as multiples of TOLL over the share of slots that may move."""
 TOLL = 0.03
+
+
+class LayerTimes(NamedTuple):
+    """For each MoE layer."""
+
+    experts_s: Loads
+    all_to_all_s: Loads
+    nic_s: Loads
+    """That the average NIC spends sending."""
 
 
 @dataclass(eq=False)
@@ -62,17 +74,26 @@ class Problem:
         found = [start, *relieve(start, loads, self.origin, zones)]
         return self._compose(found, np.array([imbalance(loads, slots, self.ranks) for slots in found]))
 
-    def fastest(self, workload: Workload, effort: float, advance: Callable[[], None]) -> list[Slots]:
+    def fastest(
+        self,
+        layer_times: Callable[[Slots], LayerTimes],
+        effort: float,
+        advance: Callable[[], None],
+        further: Iterable[Slots] = (),
+    ) -> list[Slots]:
+        """`further` candidates compete with its own."""
         found: list[Slots] = []
         times: list[LayerTimes] = []
 
         def consider(slots: Slots) -> None:
             found.append(slots)
-            timed = workload.layer_times(slots)
+            timed = layer_times(slots)
             times.append(timed._replace(experts_s=timed.experts_s * self._risk(slots)))
 
         for slots in self._by_load():
             consider(slots)
+        for slots in further:
+            consider(self.origin.align(slots, self.domain_of))
         advance()
         if self.evidence.tokens:
             start = np.argmin([each.experts_s.sum() + each.all_to_all_s.sum() for each in times])
@@ -134,3 +155,17 @@ class Problem:
         else:
             chosen = spend(costs, np.array([self.origin.moves(slots) for slots in found]), self.max_moves)
         return np.stack([found[candidate][layer] for layer, candidate in enumerate(chosen)])
+
+
+def problem_of(
+    evidence: Evidence, slots: int, domain_of: Slots, model: Model, origin: Origin, options: Options
+) -> Problem:
+    groups = model.groups if model.top_groups < model.groups else 1
+    max_moves = None if options.max_moved is None else int(options.max_moved * slots * len(origin.slots))
+    problem = Problem(evidence, slots, domain_of, groups, origin, max_moves)
+    if options.objective == "balance-by-node" and len(problem.groupings) == 1:
+        raise InputError(
+            f"objective: balance-by-node needs a group-limited router whose groups ({groups}) are shared "
+            f"evenly by two or more equal NVLink domains ({domain_of[-1] + 1}). Use balance or time."
+        )
+    return problem

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from moesim.model.architecture import Model
 from moesim.routing.balancer import Loads, relative
 from moesim.routing.capacity import count_routed
 from moesim.routing.demand import Demand
+from moesim.routing.policies.router import Router
+from moesim.routing.spec import Routing
 from moesim.routing.trace import Ids, Trace
 
 SAMPLE_TOKENS = 4096
@@ -29,6 +32,14 @@ class Evidence(NamedTuple):
     """[layers, experts]: shares."""
     tokens: Tokens | None = None
     """Where the routing tells which experts a token chooses together."""
+
+
+def has_favourites(routing: Routing, model: Model) -> bool:
+    """Whether some experts are busier than others for longer than a sequence."""
+    if routing.trace or routing.policy in ("natural", "balanced"):
+        return bool(routing.trace)
+    router = Router(routing, model)
+    return router.has_hot_experts or router.fixed_rates is not None
 
 
 def evidence_of(demand: Demand, experts: int, recorded_tokens: int | None = None) -> Evidence:

@@ -1,50 +1,41 @@
-"""`place`: which GPU should hold which expert, and what that gains on routing that the optimiser has not seen."""
+"""`place` for training: which GPU should hold which expert, and what that gains on routing that it has not seen."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
 from math import ceil
-from pathlib import Path
-from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field
 
-from moesim.base.errors import InputError
-from moesim.base.schema import AnyCase, CountOrZero, Record, parse
+from moesim.base.schema import parse
 from moesim.cost.dispatch import domains_of
-from moesim.placement.candidates import Problem
-from moesim.placement.evidence import Evidence, evidence_of, split
+from moesim.placement.candidates import problem_of
+from moesim.placement.evidence import Evidence, evidence_of, has_favourites
 from moesim.placement.moves import Origin
+from moesim.placement.options import (
+    STAGES,
+    Options,
+    Progress,
+    TraceSource,
+    fitted_and_scored,
+    input_files,
+    load_test,
+    require_experts,
+    stepping,
+)
 from moesim.placement.result import PlacementResult
 from moesim.placement.scoring import Workload, moving_cost, perfect_balance
 from moesim.placement.verdict import LEAST_GAIN, is_worse, name_of, notes_of, verdict_of
 from moesim.results.caveats import caveats_of
 from moesim.results.simulate import ScenarioSource, as_scenario
 from moesim.routing.balancer import Slots, check_slots, relative
-from moesim.routing.formats import trace_files
 from moesim.routing.placement import NAMED_PLACEMENTS, contiguous, count_slots, resolve_placement
-from moesim.routing.policies.router import Router
 from moesim.routing.pool import sample_demand, trace_of
-from moesim.routing.spec import Routing, load_routing
-from moesim.routing.trace import Trace
+from moesim.routing.spec import Routing
 from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
 from moesim.train.step import prepare
 
-HOLDOUT = 0.3
-STAGES = 5
 LAYER_WEIGHT = 0.02
 """Where the host or another stage sets the pace, steps tie, and the faster MoE layer wins."""
-MAX_SLOTS_PER_EXPERT = 4
-
-
-class Options(Record):
-    objective: Annotated[Literal["time", "balance", "balance-by-node"], AnyCase] = "time"
-    redundant: CountOrZero | None = None
-    max_moved: float | None = Field(None, ge=0, le=1)
-    holdout: float | None = Field(None, ge=0, le=0.9)
-    effort: float = Field(1, ge=0.01, le=100)
 
 
 def place(
@@ -53,26 +44,16 @@ def place(
     objective: str = "time",
     redundant: int | None = None,
     max_moved: float | None = None,
-    test: Trace | str | Path | None = None,
+    test: TraceSource | None = None,
     holdout: float | None = None,
     effort: float = 1,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> PlacementResult:
-    """Optimise the placement of experts for the scenario's routing, starting from the scenario's placement.
-
-    `objective` is `time`, `balance`, or `balance-by-node`, which keeps the router's groups whole. `redundant` counts
-    extra experts in each layer. `max_moved` is the share of slots that may get an expert which their GPU lacks.
-    Scores come from `test`, or else from the last `holdout` of the trace.
-    """
+    """As `moesim.place`, which describes the options."""
     given = {"objective": objective, "redundant": redundant, "max_moved": max_moved, "holdout": holdout}
-    options, done = parse(Options, given | {"effort": effort}), count(1)
-
-    def advance() -> None:
-        if progress:
-            progress(min(next(done), STAGES - 1), STAGES)
-
+    options, advance = parse(Options, given | {"effort": effort}), stepping(progress)
     scenario = as_scenario(scenario)
-    test_routing = _test_routing(scenario.routing, test, options.holdout)
+    test_routing = load_test(scenario.routing, test, options.holdout)
     job, slots = _starting_job(scenario, options)
     model, plan = job.model, job.plan
 
@@ -83,25 +64,14 @@ def place(
     fitted, scored = _workloads(job, whole, test_routing, options.holdout, lasting)
     current, in_order = for_layers(job.placement.slots), for_layers(contiguous(model.experts, plan.ep).slots)
     origin = Origin(current, model.experts, plan.ep)
-    problem = Problem(
-        _evidence(fitted),
-        slots,
-        domains_of(job.wiring, job.first_group.ep_groups[0]),
-        model.groups if model.top_groups < model.groups else 1,
-        origin,
-        None if options.max_moved is None else int(options.max_moved * slots * len(current)),
-    )
-    if options.objective == "balance-by-node" and len(problem.groupings) == 1:
-        raise InputError(
-            f"objective: balance-by-node needs a group-limited router whose groups ({problem.groups}) are shared "
-            f"evenly by two or more equal NVLink domains ({problem.domain_of[-1] + 1}). Use balance or time."
-        )
+    domain_of = domains_of(job.wiring, job.first_group.ep_groups[0])
+    problem = problem_of(_evidence(fitted), slots, domain_of, model, origin, options)
     baselines = problem.baselines() if lasting else {}
     defaults = [each for each in (current, in_order) if problem.allows(each)]
     if not lasting and slots == current.shape[1] == model.experts:
         best = _fastest_of([], defaults, fitted, whole)
     elif options.objective == "time":
-        found = problem.fastest(fitted, options.effort, advance) if lasting else [problem.most_even(False)]
+        found = problem.fastest(fitted.layer_times, options.effort, advance) if lasting else [problem.most_even(False)]
         best = _fastest_of(found, defaults, fitted, whole)
     else:
         best = problem.most_even(options.objective == "balance-by-node")
@@ -143,52 +113,20 @@ def place(
     )
 
 
-def input_files(scenario: Scenario, test: Trace | str | Path | None) -> list[Path]:
-    """What the written placement must not replace. A trace may be a set of files."""
-    return scenario.input_files() + (trace_files(test) if isinstance(test, str | Path) else [])
-
-
-def _test_routing(routing: Routing, test: Trace | str | Path | None, holdout: float | None) -> Routing | None:
-    if not routing.trace and (test is not None or holdout is not None):
-        raise InputError("test and holdout need a trace to fit on. Set routing to a trace file, or leave them out.")
-    if test is None:
-        return None
-    if holdout is not None:
-        raise InputError("test and holdout exclude each other: with a test trace, all of the routing is fitted.")
-    if not isinstance(test, Trace) and not Path(test).exists():
-        raise InputError(f"test: there is no file {test}. Check the path.")
-    return routing.replace(trace=load_routing({"trace": test}).trace)
-
-
 def _starting_job(scenario: Scenario, options: Options) -> tuple[Job, int]:
     """The job as it runs today, and the slots of a layer that the new placement has."""
     model, ep = scenario.model, scenario.plan.ep
-    if not model.experts:
-        raise InputError(f"{model.name} has no experts to place. Choose a model with experts, or upcycle this one.")
+    require_experts(model)
     if scenario.placement in NAMED_PLACEMENTS and model.experts % ep:  # legal only with the slots that are added
         check_slots(model.experts + (options.redundant or 0), model.experts, ep)
         scenario = replace(scenario, placement=resolve_placement(scenario.placement, model, ep))
-    job, held = prepare(scenario).job, count_slots(scenario.placement, model)
-    slots = held if options.redundant is None else model.experts + options.redundant
-    check_slots(slots, model.experts, job.plan.ep)
-    if slots > max(MAX_SLOTS_PER_EXPERT * model.experts, held):
-        raise InputError(f"redundant is over the limit of {(MAX_SLOTS_PER_EXPERT - 1) * model.experts}. Lower it.")
-    if slots < held and options.max_moved is not None:
-        raise InputError(
-            f"max_moved keeps the scenario's placement, which has {held - model.experts} redundant experts. Set "
-            "redundant to at least that, or leave max_moved out."
-        )
-    return job, slots
+    job = prepare(scenario).job
+    return job, options.slots(model, count_slots(scenario.placement, model), job.plan.ep)
 
 
 def _has_lasting_skew(job: Job) -> bool:
     """Whether some experts are busier than others for longer than a sequence, in a way that a placement can use."""
-    if job.plan.ep == 1 or job.padded_rows:
-        return False
-    if job.routing.trace or job.routing.policy in ("natural", "balanced"):
-        return bool(job.routing.trace)
-    router = Router(job.routing, job.model)
-    return router.has_hot_experts or router.fixed_rates is not None
+    return job.plan.ep > 1 and not job.padded_rows and has_favourites(job.routing, job.model)
 
 
 def _workloads(
@@ -202,13 +140,9 @@ def _workloads(
 
     if not lasting:
         return whole, of(test) if test else whole
-    if job.routing.trace and not test and holdout != 0:
-        if parts := split(trace_of(job.routing, job.model), holdout or HOLDOUT):
-            return of(job.routing.replace(trace=parts[0])), of(job.routing.replace(trace=parts[1]))
-        if holdout:
-            raise InputError(f"holdout: {whole.name} is too short to split, or holds only totals. Give a test trace.")
-    fitted = of(job.routing)
-    return fitted, of(test) if test else fitted
+    earlier, later = fitted_and_scored(job.routing, job.model, test, holdout)
+    fitted = of(earlier)
+    return fitted, fitted if later is earlier else of(later)
 
 
 def _evidence(fitted: Workload) -> Evidence:

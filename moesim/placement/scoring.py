@@ -1,15 +1,15 @@
 """Times placements with the simulator itself, on one body of routing."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from moesim.model.operators import ALL_TO_ALLS
 from moesim.model.tasks import BF16_BYTES, FP32_BYTES
+from moesim.placement.candidates import LayerTimes
 from moesim.placement.moves import Origin
 from moesim.results.layer import layer_of
-from moesim.routing.balancer import Loads, Slots
+from moesim.routing.balancer import Slots
 from moesim.routing.demand import Demand, balanced_demand
 from moesim.routing.placement import Placement, contiguous
 from moesim.routing.spec import Routing
@@ -34,15 +34,6 @@ class Score:
     """Of the slots, from the scenario's placement."""
 
 
-class LayerTimes(NamedTuple):
-    """For each MoE layer, forward and backward together."""
-
-    experts_s: Loads
-    all_to_all_s: Loads
-    nic_s: Loads
-    """That the average NIC spends sending."""
-
-
 class Workload:
     """One plan under one body of routing. Without `demand`, that is the scenario's own, exactly as in `simulate`."""
 
@@ -59,6 +50,7 @@ class Workload:
         return Job(replace(self.setup, placement=Placement(slots)), self.plan, demand=self.demand)
 
     def layer_times(self, slots: Slots) -> LayerTimes:
+        """Forward and backward together."""
         job = self._job(slots)
         traffic = job.traffic()
         works = job.costs(job.first_group).works(job.moe_block, job.plan.recompute)

@@ -1,0 +1,1 @@
+"""Placements for a pool that serves: for its decode or its prefill step."""
