@@ -1,4 +1,4 @@
-"""Hands a scenario's plan to a framework's launcher."""
+"""Hands a scenario's plan to a framework's launcher, or its deployment to an inference engine."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -26,8 +26,9 @@ from moesim.interop.launch.torchtitan import (
 )
 from moesim.model.layout import COUNT_ENDS, EVEN, format_layout
 from moesim.results.caveats import caveats_of
-from moesim.results.simulate import ScenarioSource, as_scenario
+from moesim.scenario.either import AnyScenario, as_any_scenario
 from moesim.scenario.scenario import Scenario
+from moesim.scenario.written import Source
 from moesim.train.job import Job
 from moesim.train.plan.libraries import leaves_attention_open
 from moesim.train.plan.support import TORCHTITAN_HYBRIDEP_SMS, missing_mechanisms, needs_hybrid_stack
@@ -46,7 +47,7 @@ class UnsupportedModel(InputError):
 class ExportedLaunch:
     framework: str
     text: str
-    """A bash script for Megatron; a Python module for torchtitan."""
+    """A bash script for Megatron, SGLang and vLLM; a Python module for torchtitan."""
     notes: list[str]
     caveats: list[str]
     """Of the simulated plan. `text` ends with them and the notes, as comments."""
@@ -60,12 +61,29 @@ class ExportedLaunch:
         return asdict(self)
 
 
-def export_launch(scenario: ScenarioSource, framework: str | None = None, allow_oom: bool = False) -> ExportedLaunch:
+def export_launch(
+    scenario: AnyScenario | Source, framework: str | None = None, allow_oom: bool = False
+) -> ExportedLaunch:
     """The launch of the plan that `simulate` prices under `framework`: by default the plan's own, or else Megatron.
 
-    A plan that does not fit in memory is an error, unless `allow_oom` is set.
+    For a serving scenario, `framework` is `sglang` or `vllm`: by default its own engine. What does not fit in memory is
+    an error, unless `allow_oom` is set.
     """
-    scenario = as_scenario(scenario)
+    scenario = as_any_scenario(scenario)
+    if isinstance(scenario, Scenario):
+        return _export_plan(scenario, framework, allow_oom)
+    from moesim.interop.engines.export import export_service
+
+    engine, script, notes = export_service(scenario, framework, allow_oom)
+    return ExportedLaunch(engine, script + _closing_comments([], notes), notes, [])
+
+
+def _closing_comments(caveats: list[str], notes: list[str]) -> str:
+    comments = to_comments([*(f"Caveat: {caveat}" for caveat in caveats), *(f"Note: {note}" for note in notes)])
+    return comments and f"\n{comments}"
+
+
+def _export_plan(scenario: Scenario, framework: str | None, allow_oom: bool) -> ExportedLaunch:
     own = scenario.plan.framework
     default = own if own in (*EXPORT_FRAMEWORKS, *_CONFIGURED_BY_HAND) else "megatron"
     framework = (framework or default).strip().lower()
@@ -97,8 +115,7 @@ def export_launch(scenario: ScenarioSource, framework: str | None = None, allow_
             "is with --allow-oom."
         )
     notes, caveats = list(_notes(step, resolved, own)), caveats_of(step)
-    comments = to_comments([*(f"Caveat: {caveat}" for caveat in caveats), *(f"Note: {note}" for note in notes)])
-    ending = comments and f"\n{comments}"
+    ending = _closing_comments(caveats, notes)
     if framework == "torchtitan":
         environment = torch_environment(resolved) | dispatcher_environment(step.job)
         recipe, overrides = torchtitan_recipe(resolved, environment) + ending, torchtitan_overrides(resolved)

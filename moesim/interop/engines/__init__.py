@@ -1,0 +1,1 @@
+"""Writes a serving scenario as the commands that launch it in SGLang or vLLM."""
