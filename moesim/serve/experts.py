@@ -82,7 +82,7 @@ def _place_experts(
 ) -> PlacedExperts:
     ep, domain_of = len(ranks), domains_of(wiring, ranks)
     demand, tokens = demand_of(model, routing, ep)
-    placement = _placement(model, routing, source, ep, model.experts + redundant)
+    placement = _placement(model, routing, source, ep, model.experts + redundant, int(domain_of[-1]) + 1)
     traffic = route(demand, placement, model, domain_of, tokens)
     loads = {}
     for name in dispatchers:
@@ -100,9 +100,10 @@ def _mean_per_token(load: Load, tokens: int) -> Load:
     return load._replace(link_copies=link_copies, rank_copies=rank_copies)
 
 
-def _placement(model: Model, routing: Routing, source: Placement | str, ep: int, slots: int) -> Placement:
+def _placement(model: Model, routing: Routing, source: Placement | str, ep: int, slots: int, domains: int) -> Placement:
     if source == BALANCER:
-        return Placement(eplb_style(expert_rates(model, routing), slots, ep))
+        nodes = domains if ep % domains == 0 else 1  # it keeps the router's groups whole where nodes divide them
+        return Placement(eplb_style(expert_rates(model, routing), slots, ep, model.groups, nodes))
     if source == "contiguous":
         return contiguous(model.experts, ep, slots)
     if source == "round-robin":

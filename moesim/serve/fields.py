@@ -51,7 +51,7 @@ class Deployment(Record):
     )
     kv_cache: Annotated[Literal["bf16", "fp8"], Spelled] | None = Field(
         None,
-        description="By default `bf16`, or `fp8` as NVIDIA's checkpoints have it: in `nvfp4`, and in `fp8` on `trtllm`.",
+        description="By default `bf16`; `fp8`, as in NVIDIA's checkpoints, with `nvfp4` or `trtllm`'s `fp8`.",
     )
 
     tp: Degree | None = Field(None, description="Tensor-parallel degree of attention and dense MLPs.")

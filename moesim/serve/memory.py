@@ -24,13 +24,15 @@ class KvSize(NamedTuple):
         return self.fixed_bytes + tokens * self.token_bytes
 
 
-def kv_size(model: Model, degrees: Degrees, kv_cache: str, usual_len: float, drafts: bool) -> KvSize:
+def kv_size(
+    model: Model, degrees: Degrees, kv_cache: str, usual_len: float, drafts: bool, window_share: float
+) -> KvSize:
     token_bytes = fixed_bytes = 0.0
     for cache in caches_of(model):
         own = cache.token_bytes * KV_BYTES[kv_cache] / BF16_BYTES / min(degrees.tp, cache.heads)
-        fixed_bytes += cache.state_bytes / degrees.tp + own * min(cache.window, usual_len)
-        if not cache.window:
-            token_bytes += own
+        kept = window_share if cache.window else 1
+        token_bytes += kept * own
+        fixed_bytes += cache.state_bytes / degrees.tp + (1 - kept) * own * min(cache.window, usual_len)
     share = _layer_share(model, degrees, drafts)
     return KvSize(token_bytes * share, fixed_bytes * share)
 

@@ -216,7 +216,7 @@ def _dispatcher(serve: Deployment, degrees: Degrees, model: Model, topology: Top
         usual = [name for name in usual if name != "deepep"]
     if serve.two_batch_overlap or degrees.stage_gpus > max(topology.gpus_per_node, 8):  # wide EP
         return next((name for name in usual if name in ALL_TO_ALLS), usual[0])
-    return usual[0]
+    return "allgather" if topology.nodes_per_domain == 1 and serve.engine != "deepseek" else usual[0]
 
 
 _ALL = ("allgather", *ALL_TO_ALLS)

@@ -95,7 +95,7 @@ class ReplicaPrices:
 
     @cached_property
     def _hidden_s(self) -> Parts:
-        """Of the time to start and drain kernels, what an engine saves by fusing them and starting them early.
+        """Of the time to start and drain kernels, what an engine saves by fusing them, less what it adds.
 
         The shared experts run on a stream of their own, so only their traffic and arithmetic count.
         """

@@ -236,7 +236,7 @@ class Replica:
                     rank.release(waiting.popleft())
                     self._start_decoding(rank, request)
                     continue
-                size = min(request.to_prefill, max(budget - tokens, 1))
+                size = min(request.to_prefill, max(budget - tokens, 1) if self._chunks else self._step_tokens)
                 attention_s += self.costs.chunk_attention_s(size, request.length - request.to_prefill, not tokens)
                 tokens, prompts, request.to_prefill = tokens + size, prompts + 1, request.to_prefill - size
                 if not request.to_prefill:

@@ -1,8 +1,8 @@
 """A serving job with every choice resolved, and what follows from it before any request is simulated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from math import exp, floor
+from math import floor, tanh
 from typing import NamedTuple
 
 from moesim.base.errors import InputError
@@ -32,6 +32,7 @@ FIRST_DRAFT_ACCEPTED, LATER_DRAFT_ACCEPTED = 0.84, 0.57
 ROOMY_WEIGHT_SHARE = 0.8  # of the usable memory; open degrees leave the rest to the KV cache
 WANTED_KV_SHARE = 0.2
 LATEST_MEASURED = 2026 + 4 / 12
+RELEASE_YEARS = 0.25  # releases that are much older than this count alike
 BLOCKWISE_FP8_SINCE = "2025-01"
 
 
@@ -79,7 +80,13 @@ class Service:
         self.precisions = precisions_of(model, weights, kv_cache, blockwise)
         self.drafts, share = given.draft_tokens or 0, given.memory_share or self.engine.memory_share
         self.usable_bytes = share * topology.memory_gib * GIB
-        self.decode_pool, self.prefill_pool = pool, other = pools_of(given, model, topology, self.gpus, self._has_room)
+        pool, other = pools_of(given, model, topology, self.gpus, self._has_room)
+        if other:  # the decode pool's file says nothing of this one's slots
+            redundant = _redundant_in(setup.prefill_placement, model)
+            if redundant is None and given is not setup.serve and not setup.serve.redundant_experts:
+                redundant = -model.experts % other.ep
+            other = other if redundant is None else replace(other, redundant_experts=redundant)
+        self.decode_pool, self.prefill_pool = pool, other
         self.pools = (other, pool) if other else (pool,)
         """In the order that a request passes them."""
         if not given.memory_share:
@@ -126,7 +133,9 @@ class Service:
         if pool.role == "decode":
             step_tokens = min(step_tokens, pool.max_batch * (1 + self.drafts))
         activations = activation_bytes(model, degrees, step_tokens, 1 if pool.role == "prefill" else pool.max_batch)
-        kv = kv_size(model, degrees, self.precisions.kv_cache, float(lengths.mean()), self.drafts > 0)
+        kv = kv_size(
+            model, degrees, self.precisions.kv_cache, float(lengths.mean()), self.drafts > 0, self.engine.window_share
+        )
         longest = kv.bytes_of(int(lengths.max()) + self.engine.page_tokens)
         return PoolMemory(weights, activations, self.usable_bytes - weights - activations, kv, longest)
 
@@ -171,7 +180,7 @@ class Service:
         """An engine's overheads shrink from release to release."""
         year, _, month = self.serve.release.partition("-")
         age_years = 0 if year == "latest" else max(LATEST_MEASURED - int(year) - (int(month or 7) - 1) / 12, 0)
-        return exp(self.constants.overhead_per_year * min(age_years, 1))
+        return 1 + self.constants.old_release_overhead * tanh(age_years / RELEASE_YEARS)
 
 
 _POOL_FIELDS = ("replicas", "redundant_experts", "dispatcher", "two_batch_overlap", "max_batch", "max_step_tokens")
@@ -180,6 +189,13 @@ _PREFILL_FIELDS = ("gpus", "replicas", "tp", "dp", "ep", "max_step_tokens")
 
 def usual_accepted_tokens(drafts: int) -> float:
     return round(1 + sum(FIRST_DRAFT_ACCEPTED * LATER_DRAFT_ACCEPTED**later for later in range(drafts)), 2)
+
+
+def _redundant_in(placement: Placement | str | None, model: Model) -> int | None:
+    """None for a name, which takes any number."""
+    if placement is None or placement in SERVED_PLACEMENTS:
+        return None
+    return count_slots(placement, model) - model.experts
 
 
 def _with_placed_slots(setup: ServingSetup) -> Deployment:
@@ -191,9 +207,8 @@ def _with_placed_slots(setup: ServingSetup) -> Deployment:
         raise InputError("prefill_placement needs a prefill pool. Set serve.prefill_gpus, or leave it out.")
     if not model.experts and (setup.placement == BALANCER or serve.redundant_experts):
         raise InputError(f"{model.name} has no experts to place. Leave placement and redundant_experts out.")
-    if setup.placement in SERVED_PLACEMENTS:
+    if (redundant := _redundant_in(setup.placement, model)) is None:
         return serve
-    redundant = count_slots(setup.placement, model) - model.experts
     if serve.redundant_experts not in (None, redundant):
         raise InputError(
             f"serve.redundant_experts = {serve.redundant_experts}, but the placement has {redundant}. Leave it out."

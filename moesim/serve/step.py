@@ -10,6 +10,7 @@ from moesim.serve.curve import Curve, Curves, span_of
 from moesim.serve.prices import Parts, ReplicaPrices
 from moesim.software.engines import Engine
 
+HOST_SHARPNESS = 3  # a host that launches eagerly falls behind at short kernels, before it is the limit on average
 OVERLAP_SHARPNESS = 8  # two batches hide each other less well where compute and traffic take about as long
 
 
@@ -131,7 +132,7 @@ class StepCosts:
         # The host prepares a step while the last one runs. Without a graph, it also launches every kernel.
         host_s = self._gap_s + hypot(layers_s, self._request_s * requests) - layers_s
         if not decodes or sequences > self._graph_batch:
-            host_s += max(self._eager_s - layers_s, 0)
+            host_s += (self._eager_s**HOST_SHARPNESS + layers_s**HOST_SHARPNESS) ** (1 / HOST_SHARPNESS) - layers_s
         dense_s += layers_s * (self._stage_imbalance - 1)
         return StepTime(attention_s, dense_s, experts_s, all_to_all_s, head_s, drafts_s, host_s)
 

@@ -1,12 +1,12 @@
 # Constants of whole serving runs: what an engine spends, or saves, beside the kernels that the tables time one by one.
 
-small_kernel_share: {unit: share, range: [0.02, 3], prior: 0.6, fit: {serving_runs: [sglang, vllm, trtllm]},
-  about: Of the time to start and drain a layer's dense kernels what fusion and early launches leave}
+small_kernel_share: {unit: ratio, range: [0.02, 5], prior: 1, fit: {serving_runs: [sglang, vllm, trtllm]},
+  about: The time to start and drain a layer's dense kernels against the tables' with the engine's fusions and its untimed kernels}
 small_kernel_slowdown: {unit: ratio, range: [0.3, 20], prior: 1, by_scope: {cdna3: 2}, fit: {serving_runs: [cdna3]},
   about: That time on a GPU that no kernel table covers}
 engine_kernel_speed: {unit: ratio, range: [0.1, 2], prior: 1, by_scope: {cdna3: 0.8}, fit: {serving_runs: [cdna3]},
   about: All of an engine's kernels against what the tables predict}
-step_gap_us: {unit: us, range: [1, 100000], prior: 200, fit: {serving_runs: [all]},
+step_gap_us: {unit: us, range: [1, 100000], prior: 50,
   about: The GPU's wait between two steps}
 step_request_us: {unit: us, range: [0.01, 1000], prior: 20, fit: {serving_runs: [all]},
   about: Host time for each request of a rank's batch beside the GPU's step}
@@ -22,5 +22,5 @@ output_lag_steps: {unit: decode steps, range: [0.01, 100], prior: 3, fit: {servi
   about: By which scheduling ahead and streaming delay a request's tokens}
 kv_handshake_us: {unit: us, range: [1, 2000000], prior: 70000, fit: {serving_runs: [all]},
   about: Added to each KV transfer between pools}
-overhead_per_year: {unit: exponent, range: [0.001, 2], prior: 0.3, fit: {serving_runs: [all]},
-  about: How small kernels' and requests' overheads grow with a release's age up to a year}
+old_release_overhead: {unit: share, range: [0.001, 10], prior: 0.3, by_scope: {cdna3: 1}, fit: {serving_runs: [all, cdna3]},
+  about: What releases before 2026 add to the time of small kernels and of each request}

@@ -94,19 +94,30 @@ def summarise(scenario: ServingScenario, service: Service, outcome: Outcome) -> 
     )
 
 
+def _summed(replicas: Sequence[Replica]) -> Totals:
+    return Totals(**{each.name: sum(getattr(one.totals, each.name) for one in replicas) for each in fields(Totals)})
+
+
+def mean_shape(replicas: Sequence[Replica], decodes: bool) -> StepShape | None:
+    """Of a pool's decode steps, or of its others; None if it ran none."""
+    total = _summed(replicas)
+    if not (steps := total.decode_steps if decodes else total.prefill_steps):
+        return None
+    if decodes:
+        batch, group_batch = (round(each / steps) for each in (total.decode_batch, total.decode_group_batch))
+        return replicas[0].costs.decode_shape(batch, group_batch, total.decode_context_len / steps)
+    sums = (total.prefill_rank_tokens, total.prefill_group_tokens, total.prefill_sequences)
+    rank_tokens, group_tokens, sequences = (round(each / steps) for each in sums)
+    return StepShape(rank_tokens, group_tokens, sequences, total.prefill_attention_s / steps, False)
+
+
 def _pool_result(service: Service, pool: Pool, replicas: Sequence[Replica], duration_s: float) -> PoolResult:
     memory, rules, costs = service.memory(pool), replicas[0].rules, replicas[0].costs
-    total = Totals(**{each.name: sum(getattr(one.totals, each.name) for one in replicas) for each in fields(Totals)})
-    prefill = decode = None
-    if steps := total.prefill_steps:
-        sums = (total.prefill_rank_tokens, total.prefill_group_tokens, total.prefill_sequences)
-        rank_tokens, group_tokens, sequences = (round(each / steps) for each in sums)
-        shape = StepShape(rank_tokens, group_tokens, sequences, total.prefill_attention_s / steps, False)
-        prefill = _mean_step(costs, shape, steps, total.prefill_s, duration_s)
-    if steps := total.decode_steps:
-        batch, group_batch = (round(each / steps) for each in (total.decode_batch, total.decode_group_batch))
-        shape = costs.decode_shape(batch, group_batch, total.decode_context_len / steps)
-        decode = _mean_step(costs, shape, steps, total.decode_s, duration_s)
+    total, prefill, decode = _summed(replicas), None, None
+    if shape := mean_shape(replicas, decodes=False):
+        prefill = _mean_step(costs, shape, total.prefill_steps, total.prefill_s, duration_s)
+    if shape := mean_shape(replicas, decodes=True):
+        decode = _mean_step(costs, shape, total.decode_steps, total.decode_s, duration_s)
     sizes = {"weights": memory.weights_bytes, "activations": memory.activations_bytes}
     return PoolResult(
         role=pool.role,

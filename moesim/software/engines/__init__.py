@@ -28,6 +28,8 @@ class Engine(NamedTuple):
     dispatchers: Sequence[str]
     """Under DP attention, the default first."""
     two_batch_overlap: bool
+    window_share: float = 0
+    """Of a request's tokens, for which a windowed layer has room whatever its window."""
     prefill_wait_steps: int = 0
     """For which attention-DP ranks put prefill off, until all of them have a prompt."""
     splits_step_tokens: bool = False

@@ -9,5 +9,6 @@ max_batch: 4096
 max_step_tokens: {0: 2048, 20: 4096, 60: 8192, 160: 16384}
 splits_step_tokens: true
 memory_share: 0.9  # assumed: its own default covers weights and cache only, and varies with the launch
-dispatchers: [allgather, deepep-low-latency, deepep, nvlink]  # with DeepEP, decode takes the low-latency mode
+dispatchers: [allgather, deepep, deepep-low-latency, nvlink]
 two_batch_overlap: true
+window_share: 0.8  # --swa-full-tokens-ratio

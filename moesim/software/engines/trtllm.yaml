@@ -12,3 +12,4 @@ memory_share: 0.9
 dispatchers: [nvlink, allgather, deepep, deepep-low-latency]
 two_batch_overlap: false
 prefill_wait_steps: 50  # `attention_dp_config.enable_balance`, which NVIDIA's recipes turn on
+window_share: 1  # unless `max_attention_window` is set
