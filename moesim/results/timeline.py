@@ -220,6 +220,6 @@ def _ending(step: Step, rank: int) -> list[Span]:
         Span("sum embeddings", DP_STREAM, "dp", end_s, step.run.reduced_s[rank] - end_s),
         Span(update, COMPUTE, "optimizer", reduced_s, step.optimizer_s),
         Span("gather weights", DP_STREAM, "dp", reduced_s + step.optimizer_s, step.last_gather_s),
-        Span("step overhead", "schedule", "host", step.seconds - step.overhead_s, step.overhead_s),
+        Span("step overhead", "schedule", "host", step.simulated_s - step.overhead_s, step.overhead_s),
     ]
     return [span for span in spans if span.duration_s > 0]
