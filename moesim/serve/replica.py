@@ -1,7 +1,6 @@
 """A replica's scheduler, as events: continuous batching over attention-DP ranks that step together."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import ceil, inf, sqrt
 from typing import NamedTuple
 
@@ -9,13 +8,10 @@ import simpy
 
 from moesim.serve.curve import span_of
 from moesim.serve.rank import Rank, Request, Rules
+from moesim.serve.records import Decoding, Span, Totals
 from moesim.serve.step import StepCosts, StepShape
 
 SAME_MOMENT_S = 1e-9
-
-
-Decoding = tuple[int, int, float, float]
-"""The busiest rank's batch, the replica's, the former's mean context length, and its growth in a step."""
 
 
 class Chunks(NamedTuple):
@@ -25,36 +21,6 @@ class Chunks(NamedTuple):
     tokens: int
     prompts: int
     attention_s: float
-
-
-class Span(NamedTuple):
-    """One step with prefill in it, or a run of decode steps."""
-
-    start_s: float
-    end_s: float
-    steps: int
-    shape: StepShape
-    """Of its first step."""
-    running: int
-    kv_share: float
-
-
-@dataclass(slots=True)
-class Totals:
-    prefill_steps: int = 0
-    prefill_s: float = 0
-    prefill_rank_tokens: int = 0
-    prefill_group_tokens: int = 0
-    prefill_sequences: int = 0
-    prefill_attention_s: float = 0
-    decode_steps: int = 0
-    decode_s: float = 0
-    decode_batch: int = 0
-    decode_group_batch: int = 0
-    decode_context_len: float = 0
-    """These are sums over steps."""
-    preemptions: int = 0
-    peak_tokens: float = 0
 
 
 class Replica:
@@ -85,6 +51,7 @@ class Replica:
         self._takes_turns, self._mixes = engine.balancing == "round-robin", engine.mixes_phases
         self._step_tokens, self._queries = pool.max_step_tokens * pool.pp, 1 + costs.drafts
         self._batches, self._contexts, self._last_steps = [0] * pool.dp, [0.0] * pool.dp, [inf] * pool.dp
+        self._running = 0
         self._to_ask: dict[int, Rank] = {}
         """Ranks whose first waiting request may be admitted."""
         self._timer: simpy.Event | None = None
@@ -105,17 +72,19 @@ class Replica:
         loads[self._turn] += 1
         return self._turn
 
-    def submit(self, request: Request, index: int) -> None:
+    def submit(self, request: Request, index: int, now: bool = True) -> None:
+        """Unless `now`, it stays in the queue until `interrupt`."""
         rank = self.ranks[index]
         rank.waiting.append(request)
         if len(rank.waiting) == 1:
             self._to_ask[index] = rank
-            self.interrupt()
+            if now:
+                self.interrupt()
 
     def interrupt(self) -> None:
         """Schedule again at the end of the step in progress."""
         if self._timer is None:
-            self._wake_at(self.env.now)
+            self._schedule(self.env.now)
         elif self._steps > 1:
             gone_s, first_s, growth_s = self.env.now - self._start_s - SAME_MOMENT_S, self._first_s, self._growth_s
             pace_s = first_s - growth_s / 2
@@ -125,22 +94,19 @@ class Replica:
 
     def _run(self, start_s: float, steps: int, first_s: float, growth_s: float) -> None:
         self._start_s, self._steps, self._first_s, self._growth_s = start_s, steps, first_s, growth_s
-        self._wake_at(start_s + steps * (first_s + growth_s * (steps - 1) / 2))
-
-    def _wake_at(self, moment_s: float) -> None:
-        self._timer = timer = simpy.Timeout(self.env, max(moment_s - self.env.now, 0))
+        left_s = start_s + steps * (first_s + growth_s * (steps - 1) / 2) - self.env.now
+        self._timer = timer = simpy.Timeout(self.env, left_s if left_s > 0 else 0)
         timer.callbacks.append(self._wake)
 
     def _wake(self, timer: simpy.Event) -> None:
         if timer is not self._timer:
             return
         now_s, steps, self._steps = self.env.now, self._steps, 0
-        if steps:
-            self._count(now_s, steps)
+        self._count(now_s, steps)
         self.step += steps
         last_steps = self._last_steps
-        while (first_due := min(last_steps)) <= self.step:
-            rank = self.ranks[last_steps.index(first_due)]
+        while self.step in last_steps:
+            rank = self.ranks[last_steps.index(self.step)]
             self._leave(rank.finish(), rank)
         for rank, request in self._prefilled:  # prefill yields a token
             rank.release(request)
@@ -154,7 +120,7 @@ class Replica:
         put_off_steps = self._put_off_steps() if self._wait_steps and self._to_ask else 0
         chunks = self._admit() if self._to_ask and not put_off_steps else ()
         batches, gain = self._batches, self.rules.gain
-        if not chunks and not any(batches):
+        if not chunks and not self._running:
             self._timer, self._decode_s = None, 0.0
             return
         batch, context, busiest, most_steps = self._busiest()
@@ -168,7 +134,7 @@ class Replica:
             self.shape, self.step_s = shape, sum(self.costs.time(*shape))
             self._run(now_s, 1, self.step_s + self.delay_s, 0.0)
         else:
-            context_len, growth, group_batch = context / batch, gain * batches[busiest] / batch, sum(batches)
+            context_len, growth, group_batch = context / batch, gain * batches[busiest] / batch, self._running
             low, high = span_of(context_len)
             at_zero_s, per_token_s = self.costs.decode_line(batch, group_batch, low, high)
             self.shape, self.step_s = (batch, group_batch, context_len, growth), at_zero_s + per_token_s * low
@@ -194,17 +160,21 @@ class Replica:
     def _busiest(self) -> tuple[int, float, int, float]:
         """The largest batch; the most context, and its rank; and the steps for which that holds, with room."""
         batches, rules, most_steps = self._batches, self.rules, self._most_skipped
-        batch, grown = max(batches), rules.gain * self.step
-        if not batch:
+        if not self._running:
             return 0, 0.0, 0, most_steps
-        contexts = [at_zero + grown * each for at_zero, each in zip(self._contexts, batches)]  # noqa: B905
-        context = max(contexts)
-        busiest = contexts.index(context)
-        if batches[busiest] < batch:  # a rank with more requests may catch up
-            contexts[busiest] = 0
-            most_steps = min(most_steps, 1 + (context - max(contexts)) / (rules.gain * (batch - batches[busiest])))
-        room = rules.capacity_tokens - context - rules.request_tokens * batch
-        return batch, context, busiest, min(most_steps, room / (rules.gain * batch))
+        batch, grown = max(batches), rules.gain * self.step
+        if batch == self._running:
+            busiest = batches.index(batch)
+            context = self._contexts[busiest] + grown * batch
+        else:
+            contexts = [at_zero + grown * each for at_zero, each in zip(self._contexts, batches)]  # noqa: B905
+            context = max(contexts)
+            busiest = contexts.index(context)
+            if batches[busiest] < batch:  # a rank with more requests may catch up
+                contexts[busiest] = 0
+                most_steps = min(most_steps, 1 + (context - max(contexts)) / (rules.gain * (batch - batches[busiest])))
+        roomy_steps = (rules.capacity_tokens - context - rules.request_tokens * batch) / (rules.gain * batch)
+        return batch, context, busiest, roomy_steps if roomy_steps < most_steps else most_steps
 
     def _make_room(self, rank: Rank) -> None:
         rules = self.rules
@@ -250,10 +220,10 @@ class Replica:
     def _mixed_shape(self, chunks: Sequence[Chunks], batch: int, context: float) -> StepShape:
         queries = self._queries
         decode_s = self.costs.decode_attention_s(batch, context / batch) if batch else 0.0
-        rank_tokens, group_tokens, sequences, attention_s = batch * queries, sum(self._batches) * queries, batch, 0.0
+        rank_tokens, group_tokens, sequences, attention_s = batch * queries, self._running * queries, batch, 0.0
         if not self._mixes:  # the other ranks decode, unless a step with drafts cannot be shared with prefill
             waiting = self.ranks if self.costs.drafts else [each.rank for each in chunks]
-            for rank in waiting:
+            for rank in waiting if batch else ():
                 rank.miss_step()
                 self._contexts[rank.index], self._last_steps[rank.index] = rank.context_at_zero, rank.last_step()
                 group_tokens -= len(rank.running) * queries
@@ -268,28 +238,18 @@ class Replica:
         return StepShape(rank_tokens, group_tokens, sequences, attention_s, False)
 
     def _count(self, now_s: float, steps: int) -> None:
-        totals, shape, seconds, peak_tokens = self.totals, self.shape, now_s - self._start_s, self._peak_tokens
+        totals, shape, peak_tokens = self.totals, self.shape, self._peak_tokens
         if isinstance(shape, StepShape):
-            totals.prefill_steps += 1
-            totals.prefill_s += seconds
-            totals.prefill_rank_tokens += shape.rank_tokens
-            totals.prefill_group_tokens += shape.group_tokens
-            totals.prefill_sequences += shape.sequences
-            totals.prefill_attention_s += shape.attention_s
+            totals.add_prefill(shape, now_s - self._start_s)
         else:
-            batch, group_batch, context_len, growth = shape
-            totals.decode_steps += steps
-            totals.decode_s += seconds
-            totals.decode_batch += steps * batch
-            totals.decode_group_batch += steps * group_batch
-            totals.decode_context_len += steps * (context_len + growth * (steps - 1) / 2)
-            peak_tokens += (steps - 1) * growth * batch
+            totals.add_decode(shape, steps, now_s - self._start_s)
+            peak_tokens += (steps - 1) * shape[0] * shape[3]
         if peak_tokens > totals.peak_tokens:
             totals.peak_tokens = peak_tokens
         if self.spans is not None:
             first = shape if isinstance(shape, StepShape) else self.costs.decode_shape(*shape[:3])
             kv_share = peak_tokens / self.rules.capacity_tokens
-            self.spans.append(Span(self._start_s, now_s, steps, first, sum(self._batches), kv_share))
+            self.spans.append(Span(self._start_s, now_s, steps, first, self._running, kv_share))
 
     def _start_decoding(self, rank: Rank, request: Request) -> None:
         if request.first_token_s == inf:
@@ -302,8 +262,9 @@ class Replica:
             self._leave(request, rank)
 
     def _changed(self, rank: Rank) -> None:
-        index = rank.index
-        self._batches[index], self._contexts[index] = len(rank.running), rank.context_at_zero
+        index, batch = rank.index, len(rank.running)
+        self._running += batch - self._batches[index]
+        self._batches[index], self._contexts[index] = batch, rank.context_at_zero
         self._last_steps[index] = rank.last_step()
         if rank.waiting:
             self._to_ask[index] = rank

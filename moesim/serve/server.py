@@ -100,7 +100,10 @@ class Server:
             self.env.process(self._open_loop(made, requests.arrivals_s.tolist()))
         else:
             for request in made:
-                self._route(request)
+                replica, rank = self._first.choose()
+                replica.submit(request, rank, now=False)
+            for replica in self._first.replicas:
+                replica.interrupt()
         self.env.run()
         times_s = np.array([(each.sent_s, each.first_token_s, each.done_s) for each in made]).T
         replicas = dict(zip(service.pools, (self._first.replicas, self._last.replicas), strict=False))

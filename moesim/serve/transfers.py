@@ -52,7 +52,7 @@ class KvTransfers:
 
     def _share(self, replica: Replica) -> float:
         """Of the time for which its all-to-alls keep the transfers' kind of link busy."""
-        if not replica.is_busy:
+        if not replica.is_busy or replica.costs.pool.dispatcher == "allreduce":
             return 0
         shape, costs = replica.shape, replica.costs
         decodes = not isinstance(shape, StepShape)

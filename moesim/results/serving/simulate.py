@@ -12,7 +12,8 @@ from moesim.results.serving.result import MeanStep, PoolResult, ServingResult
 from moesim.scenario.serving import ServingScenario
 from moesim.serve.outcome import Outcome, outcome_of
 from moesim.serve.pools import Pool
-from moesim.serve.replica import Replica, Totals
+from moesim.serve.records import Totals
+from moesim.serve.replica import Replica
 from moesim.serve.service import Service
 from moesim.serve.sizing import smallest_that_fits
 from moesim.serve.step import StepCosts, StepShape

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from moesim.base.files import atomic_output
 from moesim.cost.limits import US
 from moesim.serve.outcome import Outcome
-from moesim.serve.replica import Replica, Span
+from moesim.serve.records import Span
+from moesim.serve.replica import Replica
 from moesim.serve.server import Server
 from moesim.serve.service import Service
 
