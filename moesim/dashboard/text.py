@@ -12,6 +12,7 @@ from moesim.base.errors import InputError
 from moesim.dashboard.limits import long_job
 from moesim.dashboard.uploads import without_server_paths
 from moesim.dashboard.visit import Visit
+from moesim.dashboard.wording import in_page_words
 
 MAX_MESSAGE_CHARACTERS = 1500
 _WORD_JOINER = "\u2060"
@@ -25,9 +26,16 @@ def plain(text: str) -> str:
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))
 
 
+def message(text: str) -> str:
+    """As `plain`, for the library's own words: with the page's remedies, and with `names` as code."""
+    text = " ".join(in_page_words(without_server_paths(text)[:MAX_MESSAGE_CHARACTERS]).split())
+    pieces = re.split(r"( ?(?<!`)`[\w .=,+-]+`(?!`) ?)", text)
+    return "".join(piece if at % 2 else plain(piece) for at, piece in enumerate(pieces))
+
+
 def sentence(text: str) -> str:
     """A message that begins with a word, and not with a field's or a file's name, gets a capital."""
-    return plain(text[:1].upper() + text[1:] if re.match(r"(the|there|this|a|no|stopped|upload) ", text) else text)
+    return message(text[:1].upper() + text[1:] if re.match(r"(the|there|this|a|no|stopped|upload) ", text) else text)
 
 
 def heading(title: str, about: str | None = None) -> None:
@@ -39,14 +47,14 @@ def headline(label: str, value: str, note: str, about: str) -> None:
 
 
 def bullets(lines: Iterable[str]) -> None:
-    if text := "\n".join(f"- {plain(line)}" for line in lines):
+    if text := "\n".join(f"- {message(line)}" for line in lines):
         st.markdown(text)
 
 
 def caveats(lines: Iterable[str]) -> None:
     """Under the figures that they qualify."""
     for line in lines:
-        st.caption(f":orange[:material/warning:] {plain(line)}")
+        st.caption(f":orange[:material/warning:] {message(line)}")
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1, bold: Sequence[str] = ()) -> None:
@@ -67,9 +75,9 @@ def chart(figure: go.Figure, key: str, on_select: Callable[[], None] | None = No
 
 def messages(visit: Visit, *controls: str) -> None:
     """What there is to say beside these controls."""
-    for message in (visit.message, visit.error):
-        if message and message.control in controls:
-            (st.error if message.is_error else st.info)(sentence(message.text))
+    for said in (visit.message, visit.error):
+        if said and said.control in controls:
+            (st.error if said.is_error else st.info)(sentence(said.text))
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """Adds up a simulated step: where its time went, what its all-to-alls moved, and which ranks were hot."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from moesim.cost.price import PRICED_LINKS
 from moesim.hardware.fabric import LINKS, link_name
+from moesim.hardware.routes import Routes
 from moesim.results.result import PARTS, AllToAll, Bottleneck, HotRank, Imbalance, Link
 from moesim.train.breakdown import Time, time_of
 from moesim.train.order import all_to_all_counts
@@ -41,11 +44,24 @@ def bottleneck_of(step: Step, all_to_all: AllToAll) -> Bottleneck | None:
     return Bottleneck(name, kind, busy_s, busy_s / step.seconds, traffic_s)
 
 
-def all_to_all_of(step: Step, time: Time) -> AllToAll:
+class TokenTraffic(NamedTuple):
+    """A step's dispatches and combines, in the busiest expert-parallel group of the pipeline rank that has the most."""
+
+    pipeline_rank: int
+    gpus: range
+    routes: Routes
+    link_bytes: np.ndarray
+    bytes_per_s: np.ndarray
+    """Both for each link of `routes`."""
+    nvlink_s: float
+    nic_s: float
+    running_s: float
+    """For how long all-to-alls run."""
+
+
+def token_traffic(step: Step, time: Time) -> TokenTraffic:
     job, total_s = step.job, max(time.all_to_all_s)
     rank = time.all_to_all_s.index(total_s)
-    if not total_s:
-        return AllToAll()
     group, stages = step.run.pipeline.groups[rank], step.program.ranks[rank].stages
     calls = np.zeros((2, len(job.traffic().slot_rows)))  # how often each routing sample travels out, and back
     for stage in stages:
@@ -55,31 +71,44 @@ def all_to_all_of(step: Step, time: Time) -> AllToAll:
             calls[back] += np.bincount(samples.ravel(), np.repeat(own, samples.shape[1]), calls.shape[1])
     calls *= job.micro_batches / (2 if job.plan.pipeline_schedule.mirrored else 1)
 
-    pair = max(map(job.exchanges, group.ep_groups), key=lambda pair: (pair[0].link_copies / pair[0].routes.lanes).max())
+    def most_copies(gpus: range) -> float:
+        dispatch = job.exchanges(gpus)[0]
+        return (dispatch.link_copies / dispatch.routes.lanes).max()
+
+    gpus = max(group.ep_groups, key=most_copies)
+    pair = job.exchanges(gpus)
     routes = pair[0].routes
     on_nvlink = routes.kinds == "nvlink"
     rates = job.network.link_bytes_per_s(routes)
     sizes = [exchange.link_copies * job.token_bytes(exchange.returns) for exchange in pair]
     link_bytes = calls[0] @ sizes[0] + calls[1] @ sizes[1]
-    busiest = int((link_bytes / rates).argmax())
-    leaves = np.array([start.split()[0] for start, _ in routes.links])
 
     def busy_s(links: np.ndarray) -> float:
         return sum(float(n @ (size / rates)[:, links].max(1, initial=0)) for n, size in zip(calls, sizes, strict=True))
 
-    exposed_s = min(time.exposed_s[rank], total_s)
-    running_s = max(total_s, link_bytes[busiest] / rates[busiest])
+    running_s = max(total_s, float((link_bytes / rates).max()))
+    return TokenTraffic(rank, gpus, routes, link_bytes, rates, busy_s(on_nvlink), busy_s(~on_nvlink), running_s)
+
+
+def all_to_all_of(step: Step, time: Time) -> AllToAll:
+    if not (total_s := max(time.all_to_all_s)):
+        return AllToAll()
+    job, traffic = step.job, token_traffic(step, time)
+    routes, link_bytes, rates = traffic.routes, traffic.link_bytes, traffic.bytes_per_s
+    busiest = int((link_bytes / rates).argmax())
+    leaves = np.array([start.split()[0] for start, _ in routes.links])
+    exposed_s = min(time.exposed_s[traffic.pipeline_rank], total_s)
     return AllToAll(
         exposed_s=exposed_s,
         hidden_s=total_s - exposed_s if total_s - exposed_s > 1e-9 else 0.0,
         nvlink_bytes=float(link_bytes[leaves == "gpu"].sum()) / job.plan.ep,
         nic_bytes=float(link_bytes[leaves == "nic"].sum()) / job.plan.ep,
-        nvlink_s=busy_s(on_nvlink),
-        nic_s=busy_s(~on_nvlink),
+        nvlink_s=traffic.nvlink_s,
+        nic_s=traffic.nic_s,
         bottleneck_link=Link(
             name=" to ".join(routes.links[busiest]),
             kind=str(routes.kinds[busiest]),
-            gb_per_s=float(link_bytes[busiest] / running_s) / 1e9,
+            gb_per_s=float(link_bytes[busiest] / traffic.running_s) / 1e9,
             limit_gb_per_s=float(rates[busiest]) / 1e9,
         ),
     )

@@ -3,11 +3,13 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from moesim.base import units
 from moesim.base.files import atomic_output
 from moesim.cost.limits import Seconds
 from moesim.cost.price import TRANSFERS
@@ -179,9 +181,58 @@ def _opening(span: Span) -> str:
     return f',\n{{"ph":"X","name":"{span.name}","cat":"{span.part}","tid":{tid},"dur":{duration_ns}e-3,"pid":'
 
 
-def write_timeline(step: Step, path: Path, caveats: list[str], inputs: list[Path]) -> None:
-    """The most loaded GPU of each pipeline rank. Past the size limit, later actions appear without their kernels."""
-    run, templates = step.run, {}
+class _Kernels:
+    """The events inside each action, worked out once for all the actions that are alike."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._known: dict[object, tuple[list[str], np.ndarray]] = {}
+
+    def of(self, rank: int, action: int) -> tuple[list[str], np.ndarray]:
+        """Their openings, and their starts from the action's."""
+        step, (kind, sample) = self._step, _sample(self._step, rank, action)
+        if (key := (step.run.chunks[kind], sample, step.memory[rank].ep_rank)) not in self._known:
+            inside = list(_chunk_spans(step, rank, step.memory[rank].ep_rank, kind, sample, kernels=True))
+            self._known[key] = ([*map(_opening, inside), ""], np.array([span.start_s for span in inside]))
+        return self._known[key]
+
+    def until_s(self, from_s: float) -> float:
+        step, sizes = self._step, dict[object, int]()
+        starts_s, counts = [], []
+        for rank, (program, *times) in enumerate(zip(step.program.ranks, *step.run.events[:2], strict=True)):
+            for action, ((kind, *_), start_s, end_s) in enumerate(zip(program.steps, *times, strict=True)):
+                if end_s > from_s:
+                    if (chunk := step.run.chunks[kind]) not in sizes:
+                        sizes[chunk] = len(self.of(rank, action)[1])
+                    starts_s.append(start_s)
+                    counts.append(sizes[chunk])
+        order = np.argsort(starts_s)
+        past = order[np.cumsum(np.array(counts)[order]) > MAX_KERNEL_EVENTS]
+        return starts_s[past[0]] if len(past) else inf
+
+
+def kernels_until_s(step: Step, from_s: float = 0.0) -> float:
+    """Where a timeline whose kernels begin at `from_s` meets its size limit; infinite if it holds all the rest."""
+    return _Kernels(step).until_s(from_s)
+
+
+def describe_kernels_kept(step: Step, from_s: float, until_s: float) -> str:
+    """Empty if they are those of the whole step."""
+    if not from_s and until_s == inf:
+        return ""
+    start, end, whole = map(units.seconds, (from_s, min(until_s, step.simulated_s), step.simulated_s))
+    return (
+        f"kernels are written from {start} to {end} of the step's {whole}, as a file holds at most "
+        f"{MAX_KERNEL_EVENTS:,}; the other actions appear without theirs"
+    )
+
+
+def write_timeline(step: Step, path: Path, caveats: list[str], inputs: list[Path], from_s: float = 0.0) -> None:
+    """The most loaded GPU of each pipeline rank. Kernels run from `from_s` to the size limit, which a caveat says."""
+    run, kernels = step.run, _Kernels(step)
+    until_s = kernels.until_s(from_s)
+    if kept := describe_kernels_kept(step, from_s, until_s):
+        caveats = [kept, *caveats]
     with atomic_output(path, inputs) as scratch, scratch.open("w", encoding="utf-8") as file:
         names = []
         for rank, gpus in enumerate(run.pipeline.gpus):
@@ -196,18 +247,13 @@ def write_timeline(step: Step, path: Path, caveats: list[str], inputs: list[Path
         head = {"displayTimeUnit": "ms", "otherData": {"caveats": caveats}, "traceEvents": names}
         file.write(json.dumps(head).removesuffix("]}"))
         for rank, (program, *times) in enumerate(zip(step.program.ranks, *run.events[:2], strict=True)):
-            budget, closing = MAX_KERNEL_EVENTS // step.job.plan.pp, f'{rank},"ts":%de-3}}'
+            closing = f'{rank},"ts":%de-3}}'
             for at, (action, start_s, end_s) in enumerate(zip(program.actions, *times, strict=True)):
                 whole = Span(action_label(action), "schedule", action.kind, start_s, end_s - start_s)
                 file.write(_opening(whole) + closing % (start_s * 1e9))
-                if budget > 0:
-                    kind, sample = _sample(step, rank, at)
-                    if (key := (run.chunks[kind], sample, step.memory[rank].ep_rank)) not in templates:
-                        inside = list(_chunk_spans(step, rank, step.memory[rank].ep_rank, kind, sample, kernels=True))
-                        templates[key] = ([*map(_opening, inside), ""], np.array([span.start_s for span in inside]))
-                    openings, offsets_s = templates[key]
+                if end_s > from_s and start_s < until_s:
+                    openings, offsets_s = kernels.of(rank, at)
                     file.write(closing.join(openings) % tuple(((start_s + offsets_s) * 1e9).astype(int).tolist()))
-                    budget -= len(offsets_s)
             for span in (*_flows(step, rank), *_ending(step, rank)):
                 file.write(_opening(span) + closing % (span.start_s * 1e9))
         file.write("]}\n")

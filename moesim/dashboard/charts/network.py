@@ -1,6 +1,7 @@
 """Links, and what crosses them."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import networkx as nx
@@ -11,7 +12,7 @@ from plotly.colors import sample_colorscale
 
 from moesim.base import units
 from moesim.cost.dispatch import DISPATCHERS
-from moesim.dashboard.charts.style import COLOURS, DASHES, MORE, SYMBOLS, colour_bar, figure
+from moesim.dashboard.charts.style import COLOURS, DASHES, DOES_NOT_FIT, MORE, SYMBOLS, colour_bar, figure
 from moesim.results.result import AllToAll
 
 _TIERS = {"nvswitch": "NVSwitches", "gpu": "GPUs", "nic": "NICs", "leaf": "Leaves", "spines": "Spines"}
@@ -33,8 +34,14 @@ def _positions(graph: nx.DiGraph) -> dict[str, tuple[float, int]]:
     return {name: (across[name], height) for height, tier in enumerate(_TIERS) for name in tiers[tier]}
 
 
+def _middle(one: tuple[float, int], other: tuple[float, int]) -> tuple[float, float]:
+    (x0, y0), (x1, y1) = one, other
+    sag = min(8 * abs(x1 - x0), 0.9) if y0 == y1 else 0  # mesh links hang below
+    return (x0 + x1) / 2, (y0 + y1) / 2 - sag
+
+
 def topology(graph: nx.DiGraph, links: list[dict[str, Any]]) -> go.Figure:
-    """A link takes the colour of its busier direction."""
+    """A link takes the colour of its busier direction. The first of `links` is marked as the busiest."""
     at, drawn = _positions(graph), figure("", "", 290, showlegend=False)
     use: dict[frozenset[str], dict[str, Any]] = {
         frozenset((e["from"], e["to"])): e for e in sorted(links, key=lambda e: e["use"])
@@ -43,8 +50,7 @@ def topology(graph: nx.DiGraph, links: list[dict[str, Any]]) -> go.Figure:
     middles = []
     for one, other in graph.to_undirected(as_view=True).edges:
         link = use.get(frozenset((one, other)))
-        (x0, y0), (x1, y1) = at[one], at[other]
-        middle = ((x0 + x1) / 2, (y0 + y1) / 2 - (y0 == y1) * min(8 * abs(x1 - x0), 0.9))  # mesh links hang below
+        middle = _middle(at[one], at[other])
         lines[round(min(link["use"], 1) * _SHADES) if link and link["bytes"] else -1] += [
             at[one],
             middle,
@@ -66,6 +72,11 @@ def topology(graph: nx.DiGraph, links: list[dict[str, Any]]) -> go.Figure:
         drawn.add_scatter(
             x=x, y=y, mode="markers", marker={"color": percent, "size": 1, **scale}, hovertext=texts, hoverinfo="text"
         )
+    x_middle, y_middle = _middle(at[links[0]["from"]], at[links[0]["to"]])
+    mark = {"font_color": COLOURS["limit"], "arrowcolor": COLOURS["limit"], "arrowhead": 2, "ay": 0}
+    side = {"ax": 25, "xanchor": "left"} if x_middle < 0.5 else {"ax": -25, "xanchor": "right"}
+    words = f"<b>{links[0]['from']} to {links[0]['to']}: {links[0]['use']:.0%}</b>"
+    drawn.add_annotation(x=x_middle, y=y_middle, text=words, bgcolor="rgba(255,255,255,0.9)", **mark, **side)
     x, y = zip(*at.values(), strict=True)
     sizes = [min(9, 600 / len(graph) + 2) if name.startswith(("gpu", "nic")) else 12 for name in at]
     marker = {"color": COLOURS["reference"], "symbol": "square", "size": sizes, "opacity": 1, "line_width": 0}
@@ -93,8 +104,8 @@ def nvlink_against_nic(traffic: AllToAll, scale_up_name: str) -> go.Figure:
     return drawn.update_yaxes(autorange="reversed")
 
 
-def by_ep(times: pd.DataFrame, dispatcher: str, ep: int) -> go.Figure:
-    """All are all-to-alls, so marks and dashes tell them apart. The plan's own is in colour."""
+def by_ep(times: pd.DataFrame, dispatcher: str, ep: int, too_large: Collection[int] = ()) -> go.Figure:
+    """Marks and dashes tell the dispatchers apart. The plan's own is in colour, and crossed at `too_large`."""
     drawn = figure("EP size (ranks)", "Dispatch + combine, one layer (ms)", 380)
     for name, own in times.groupby("dispatcher", sort=False):
         at, is_own = list(DISPATCHERS).index(str(name)), name == dispatcher
@@ -110,6 +121,15 @@ def by_ep(times: pd.DataFrame, dispatcher: str, ep: int) -> go.Figure:
             },
             marker={"symbol": SYMBOLS[at], "size": 8},
             hovertemplate="%{y:.3g} ms",
+        )
+    if len(crossed := times[(times["dispatcher"] == dispatcher) & times["ep"].isin(too_large)]):
+        drawn.add_scatter(
+            x=crossed["ep"],
+            y=crossed["all_to_all_s"] * 1e3,
+            name="does not fit",
+            mode="markers",
+            marker=DOES_NOT_FIT,
+            hovertemplate="does not fit in memory<extra></extra>",
         )
     drawn.add_vline(ep, line={"color": COLOURS["reference"], "width": 1})
     drawn.update_layout(hovermode="x unified").update_xaxes(type="log", tickvals=sorted(set(times["ep"])))

@@ -5,7 +5,7 @@ from html import escape
 import pandas as pd
 import plotly.graph_objects as go
 
-from moesim.dashboard.charts.style import COLOURS, figure, heat_map
+from moesim.dashboard.charts.style import COLOURS, DOES_NOT_FIT, figure, heat_map
 from moesim.results.result import Result
 from moesim.search.ranking import RankedPlan, Search
 
@@ -65,9 +65,13 @@ def curve(points: pd.DataFrame, field: str, name: str) -> go.Figure:
     line = {"color": COLOURS["step"]}
     drawn.add_scatter(x=x, y=points[name], mode="lines+markers", line=line, marker_size=9, showlegend=False, name="")
     too_large = ~points["fits"].fillna(True)
-    cross = {"symbol": "x", "size": 13, "color": COLOURS["limit"]}
     drawn.add_scatter(
-        x=x[too_large], y=points[name][too_large], mode="markers", marker=cross, name="does not fit", showlegend=True
+        x=x[too_large],
+        y=points[name][too_large],
+        mode="markers",
+        marker=DOES_NOT_FIT,
+        name="does not fit",
+        showlegend=True,
     )
     return drawn.update_xaxes(type="category").update_yaxes(rangemode="tozero")
 

@@ -13,6 +13,23 @@ _LEGEND = {"overhead": "recomputation", "offload": "to or from the host", "idle"
 _EDGE = {"width": 0.5, "color": "rgba(0,0,0,0.3)"}
 
 
+def merged(actions: pd.DataFrame, window_s: tuple[float, float], most: int) -> pd.DataFrame:
+    """About `most` bars for the whole window: in each slice of time, a rank's actions of one kind become one.
+
+    Every kind keeps its time, and so do the bubbles. A bar has the names of its first action.
+    """
+    slices = max(most // (actions["pipeline_rank"].nunique() * actions["kind"].nunique()), 1)
+    timed = actions.assign(
+        slice=(actions["start_s"] - window_s[0]).clip(lower=0) // ((window_s[1] - window_s[0]) / slices),
+        duration_s=actions["end_s"] - actions["start_s"],
+    )
+    alike = timed.groupby(["pipeline_rank", "slice", "kind"], sort=False)
+    bars = alike.first().assign(duration_s=alike["duration_s"].sum()).reset_index()
+    in_slice = bars.groupby(["pipeline_rank", "slice"])
+    end_s = in_slice["start_s"].transform("min") + in_slice["duration_s"].cumsum()
+    return bars.assign(start_s=end_s - bars["duration_s"], end_s=end_s)
+
+
 def pipeline(actions: pd.DataFrame, ranks: int, window_s: tuple[float, float], chosen: pd.Series) -> go.Figure:
     drawn = figure("Time (s)", "Pipeline rank", min(max(80 + 15 * ranks, 190), 700), barmode="overlay")
     start_s, end_s = window_s

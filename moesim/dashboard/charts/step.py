@@ -15,6 +15,7 @@ _MEANINGS = {
     "other traffic": ("tp", "cp", "dp", "pp"),
     "offload": ("offload",),
     "idle": ("waiting", "bubble"),
+    "unexplained": ("unexplained",),
 }
 MEANING = {part: next((name for name, own in _MEANINGS.items() if part in own), "overhead") for part in SHOWN_PARTS}
 
@@ -38,6 +39,7 @@ def breakdown(result: Result, height: int) -> go.Figure:
             name=meaning,
             orientation="h",
             marker_color=COLOURS[meaning],
+            marker_pattern_shape="/" if meaning == "unexplained" else "",
             text=[f"{units.seconds(s)} · {s / total_s:.1%}" for s in own.values()],
             textposition="outside",
             cliponaxis=False,
@@ -45,7 +47,9 @@ def breakdown(result: Result, height: int) -> go.Figure:
         )
     drawn.update_layout(barmode="overlay", bargap=0.25)
     _key(drawn)
-    ends_s = [1.5 * min(0, *shown.values()), 1.5 * max(shown.values())]
+    least_s, most_s = min(shown.values()), max(shown.values())
+    room_s = 0.5 * (most_s - min(least_s, 0))  # for a label
+    ends_s = [least_s - room_s if least_s < 0 else 0, most_s + room_s]
     return drawn.update_yaxes(autorange="reversed").update_xaxes(range=ends_s, showgrid=True)
 
 
@@ -74,7 +78,7 @@ def memory(result: Result, height: int) -> go.Figure:
 
 def side_by_side(results: Mapping[str, Result]) -> go.Figure:
     """The labels must be the dashboard's own."""
-    drawn = figure("Step time (s)", "", 90 + 30 * len(results), barmode="stack")
+    drawn = figure("Step time (s)", "", 90 + 30 * len(results), barmode="relative")
     for meaning in dict.fromkeys(MEANING.values()):
         times_s = [
             sum(s for part, s in each.breakdown_s.items() if MEANING[part] == meaning) for each in results.values()

@@ -21,6 +21,7 @@ COLOURS = {
     "other traffic": "#CC79A7",
     "offload": "#993366",
     "idle": "#9AA0A6",
+    "unexplained": "#B58B6B",
     "limit": "#D55E00",
     "weights": "#0E6B45",
     "gradients": "#3C9D6B",
@@ -46,6 +47,7 @@ CLUSTERS = (
     "#888888",
 )
 """For the presets in order, and last for any other cluster."""
+DOES_NOT_FIT = {"symbol": "x", "size": 13, "color": COLOURS["limit"]}
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 

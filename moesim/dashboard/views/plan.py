@@ -4,25 +4,15 @@ import streamlit as st
 
 from moesim.base import units
 from moesim.dashboard.charts import step
-from moesim.dashboard.limits import check_size
-from moesim.dashboard.text import bullets, caveats, chart, errors_shown, heading, headline, plain, table
+from moesim.dashboard.text import bullets, chart, errors_shown, heading, headline, message, plain, table
+from moesim.dashboard.views import budget
 from moesim.dashboard.visit import Visit
+from moesim.hardware.unexplained import FAULT_TITLES
 from moesim.model.sizes import model_sizes
 from moesim.model.wording import describe_layers
-from moesim.results.budget import RunBudget, budget
-from moesim.results.budget_wording import (
-    BUDGET_HEADERS,
-    budget_rows,
-    calendar_cost_of,
-    calendar_of,
-    describe_checkpoints,
-    describe_ranges,
-)
 from moesim.results.explain import describe_link
 from moesim.results.result import Result
-from moesim.scenario.phases import phases_of
 from moesim.search.advice import advise
-from moesim.search.wording import footnotes
 
 CHART_HEIGHT = 385
 
@@ -38,26 +28,13 @@ def _fit(result: Result) -> str:
     return f":green[**✓ fits**], {spare_gib:.1f} GiB spare"
 
 
-def _show_calendar(result: Result) -> None:
-    if not result.leg.is_hopeless:  # which a caveat says
-        figures = f"{calendar_of(result)} and {calendar_cost_of(result)}, at {result.goodput:.1%} goodput"
-        ranges = describe_ranges(result.ranges, result.failures)
-        st.caption(plain(f"With failures and checkpoints: {figures}. {ranges} {describe_checkpoints(result)}"))
-
-
-def _show_whole_run(visit: Visit, result: Result) -> None:
-    def compute() -> RunBudget:
-        for phase in phases_of(result.scenario).values():
-            check_size(phase)
-        return budget(result.scenario)
-
-    heading("The whole run", "Over the ramp, the phases and the spares of the scenario's `budget`.")
-    with errors_shown():
-        run = visit.derived("budget", compute)
-        marks, lines = footnotes(part.caveats for part in run.parts)
-        table(BUDGET_HEADERS, budget_rows(run, marks), bold=["total"])
-        st.caption(plain(describe_ranges(run.ranges, run.failures)))
-        caveats(lines)
+def _show_causes(result: Result) -> None:
+    heading(
+        "The step under each possible cause",
+        "Each cause would explain the measured steps by itself. They differ more for plans unlike those measured.",
+    )
+    rows = [(FAULT_TITLES[cause], units.seconds(s)) for cause, s in result.step_time_by_cause_s.items()]
+    table(("If the unexplained time is", "step time"), rows)
 
 
 def show(visit: Visit, result: Result) -> None:
@@ -87,8 +64,7 @@ def show(visit: Visit, result: Result) -> None:
     for column, (label, rest) in zip(st.columns(len(headlines)), headlines.items(), strict=True):
         with column:
             headline(label, *rest)
-    _show_calendar(result)
-    (st.info if result.fits else st.error)(plain(result.limit))
+    (st.info if result.fits else st.error)(message(result.limit))
     with errors_shown():
         bullets(f"Try {advice}" for advice in visit.derived("advice", lambda: advise(result)))
     if result.bottleneck_link:
@@ -98,6 +74,11 @@ def show(visit: Visit, result: Result) -> None:
     with time:
         heading("Where the time goes", "The parts sum to the step. Traffic is exposed when no compute runs beside it.")
         chart(step.breakdown(result, CHART_HEIGHT), "breakdown")
+        if result.step.estimate:
+            st.caption(
+                f"The simulated parts sum to {units.seconds(result.step.simulated_s)}. A measured step gives only a "
+                "total, so none of them was checked, and the difference is left unexplained."
+            )
     with memory:
         heading("Memory by pipeline rank", "At each rank's own peak during the step.")
         chart(step.memory(result, CHART_HEIGHT), "memory")
@@ -108,8 +89,9 @@ def show(visit: Visit, result: Result) -> None:
         if result.plan["offload"]:
             host_gib = result.scenario.topology.host_memory_gib
             st.caption(f"Each node offloads {result.host_memory_gib:,.0f} GiB to its host, which has {host_gib:,.0f}.")
-    if result.scenario.budget.ramp or result.scenario.budget.phases:
-        _show_whole_run(visit, result)
+    if result.step_time_by_cause_s:
+        _show_causes(result)
+    budget.show(visit, result)
     sizes = model_sizes(result.step.job.model, result.plan["seq_len"])
     totals = f"{units.count(sizes.parameters)} parameters, {units.count(sizes.active_parameters)} active"
     if result.plan["lora_rank"]:

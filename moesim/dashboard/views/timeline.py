@@ -1,19 +1,22 @@
 """Timeline: the pipeline, and the inside of one of its actions."""
 
 from functools import partial
+from math import inf
 
 import pandas as pd
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from moesim.base import units
 from moesim.dashboard.charts import schedule
 from moesim.dashboard.controls import bound
 from moesim.dashboard.limits import long_job
 from moesim.dashboard.portable import written
-from moesim.dashboard.text import chart, heading
+from moesim.dashboard.text import caveats, chart, heading
 from moesim.dashboard.visit import Visit
 from moesim.results.exposed import exposed_spans
 from moesim.results.result import Result
+from moesim.results.timeline import describe_kernels_kept, kernels_until_s, write_timeline
 
 MAX_DRAWN = 5000
 
@@ -29,11 +32,10 @@ def show(visit: Visit, result: Result) -> None:
             if "customdata" in point:
                 view["rank"], view["action"] = point["customdata"][0], point["customdata"][1]
 
-    def perfetto() -> bytes:
-        with long_job(visit.folder):
-            return written(result.write_timeline, "timeline.json")
-
-    with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
+    first, last = view["window"]
+    whole_s = result.step.simulated_s
+    start_s, end_s = (percent / 100 * whole_s for percent in (min(first, 99), max(last, first + 1)))
+    with (top := st.container(horizontal=True, vertical_alignment="center", gap="medium")):
         with st.container():
             heading(
                 f"Pipeline: {result.breakdown_s['bubble'] / result.step_time_s:.1%} bubble",
@@ -42,18 +44,17 @@ def show(visit: Visit, result: Result) -> None:
         window = bound("window", view["window"], partial(view.__setitem__, "window"))
         st.caption("Zoom", width="content")
         st.slider("Zoom", 0, 100, format="%d%%", label_visibility="collapsed", width=300, **window)
-        about = "Every kernel of the step, as a trace that ui.perfetto.dev opens."
-        st.download_button(
-            "For Perfetto", perfetto, "timeline.json", help=about, icon=":material/download:", on_click="ignore"
-        )
-    first, last = view["window"]
-    start_s, end_s = (percent / 100 * result.step_time_s for percent in (min(first, 99), max(last, first + 1)))
+    notice = st.container()
     visible = actions[(actions["end_s"] > start_s) & (actions["start_s"] < end_s)]
     if len(visible) > MAX_DRAWN:
-        visible = visible.nsmallest(MAX_DRAWN, "start_s")
-        end_s = visible["start_s"].max()
-        st.caption(f"The first {MAX_DRAWN:,} actions of the window are drawn. Move its start to see later ones.")
+        st.caption(f"Alike neighbours among these {len(visible):,} actions are drawn as one. Zoom in to see each.")
+        visible = schedule.merged(visible, (start_s, end_s), MAX_DRAWN)
     chart(schedule.pipeline(visible, ranks, (start_s, end_s), chosen), "pipeline", clicked)
+    if result.step.estimate:
+        st.caption(
+            f"This is the simulated {units.seconds(whole_s)}. The step of {units.seconds(result.step_time_s)} has an "
+            "unexplained part, whose place in time is not known."
+        )
 
     with visit.work():
         tasks = result.tasks(int(chosen["pipeline_rank"]), int(chosen["action"]))
@@ -71,6 +72,29 @@ def show(visit: Visit, result: Result) -> None:
             shown = bound(f"timeline-{name}", min(view[name], most[name]), partial(view.__setitem__, name))
             st.number_input(label, 0, most[name], width=130, help="Or click an action above.", **shown)
     chart(schedule.inside(tasks, exposed), "inside")
+    _perfetto(visit, result, start_s, top, notice)
+
+
+def _perfetto(visit: Visit, result: Result, zoom_s: float, beside: DeltaGenerator, notice: DeltaGenerator) -> None:
+    """Where one file cannot hold every kernel, they begin where the zoom does."""
+    step = result.step
+    is_whole = visit.derived("kernels", lambda: kernels_until_s(step)) == inf
+    from_s = 0.0 if is_whole else zoom_s
+
+    def trace() -> bytes:
+        with long_job(visit.folder):
+            write = partial(write_timeline, step, caveats=result.caveats, inputs=[], from_s=from_s)
+            return written(write, "timeline.json")
+
+    about = f"{'Every kernel' if is_whole else 'Every action'} of the step, as a trace that ui.perfetto.dev opens."
+    beside.download_button(
+        "For Perfetto", trace, "timeline.json", help=about, icon=":material/download:", on_click="ignore"
+    )
+    if not is_whole:
+        until_s = visit.derived(f"kernels from {from_s}", lambda: kernels_until_s(step, from_s))
+        kept = describe_kernels_kept(step, from_s, until_s)
+        with notice:
+            caveats([f"For Perfetto, {kept}. Move the start of Zoom for another part."])
 
 
 def _first_view(actions: pd.DataFrame, ranks: int) -> dict:

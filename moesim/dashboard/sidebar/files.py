@@ -1,0 +1,63 @@
+"""Uploads of a model, a cluster or a whole scenario, and the scenario as text."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import streamlit as st
+
+from moesim.base.documents import parse_yaml, read_document
+from moesim.base.errors import InputError
+from moesim.dashboard.controls import bound, uploader
+from moesim.dashboard.portable import model_entry, topology_entry
+from moesim.dashboard.sidebar.pickers import Change, free_label, own_entries
+from moesim.dashboard.text import messages
+from moesim.dashboard.visit import Visit
+from moesim.hardware.topology import Topology, load_topology
+from moesim.model.architecture import Model
+from moesim.model.families.read import model_from_config
+
+Named = TypeVar("Named", Model, Topology)
+
+
+def show(visit: Visit, change: Change) -> None:
+    def use_text(text: str) -> None:
+        visit.kept["draft"] = text
+        with visit.attempt("yaml"):
+            if not isinstance(document := parse_yaml(text, "the scenario"), dict):
+                raise InputError("the scenario needs `key: value` lines.")
+            visit.adopt(document)
+
+    uploaders(visit, change)
+    about = "A scenario file. Its model and cluster must be presets or written out in it."
+    uploader(visit, "scenario", "Scenario", about, lambda name: visit.adopt(read_document(visit.folder / name)))
+    rejected = visit.message and visit.message.control == "yaml"
+    text = visit.kept["draft"] if rejected else visit.scenario.to_yaml()
+    about = "Every field can be set here, such as `topology.slow` and `plan.rank_order`."
+    st.text_area("Scenario as YAML", height=320, help=about, **bound("yaml", text, use_text))
+    messages(visit, "yaml")
+
+
+def uploaders(visit: Visit, change: Change) -> None:
+    """Of a model and of a cluster."""
+
+    def use(field: str, record: Named, entry_of: Callable[[Named], Any]) -> None:
+        own = own_entries(visit, field)
+
+        def named(name: str) -> Any:
+            return entry_of(record.model_copy(update={"name": name}))
+
+        def is_free(name: str) -> bool:
+            return all(own[label] == named(name) for label in own.keys() & {name, f"{name} (modified)"})
+
+        change(visit, field, named(free_label(record.name, is_free)), f"upload-{field}")
+
+    def use_model(name: str) -> None:
+        path = visit.folder / name
+        model = model_from_config(read_document(path), "uploaded model" if path.stem == "config" else path.stem)
+        use("model", model, model_entry)
+
+    def use_topology(name: str) -> None:
+        use("topology", load_topology(name, visit.folder), topology_entry)
+
+    uploader(visit, "model", "Model", "A Hugging Face `config.json`.", use_model)
+    uploader(visit, "topology", "Cluster", "A topology file, such as a calibration gives.", use_topology)

@@ -1,0 +1,54 @@
+"""The model, the cluster and the number of GPUs, which every kind of scenario has."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+import streamlit as st
+
+from moesim.dashboard.controls import bound
+from moesim.dashboard.text import messages
+from moesim.dashboard.visit import Visit
+from moesim.hardware.topology import topology_presets
+from moesim.model.load import model_presets
+from moesim.scenario.scenario import ScenarioFile
+
+Change = Callable[[Visit, str, Any, str], None]
+"""Gives `model`, `topology` or `gpus` a value, and leaves any message beside the control that is named last."""
+
+
+def show(visit: Visit, change: Change) -> None:
+    _picker(visit, "model", "Model", model_presets(), change)
+    messages(visit, "model")
+    cluster, size = st.columns([3, 2], gap="xsmall")
+    with cluster:
+        _picker(visit, "topology", "Cluster", topology_presets(), change)
+    typed = bound("gpus", str(visit.scenario.gpus), lambda text: change(visit, "gpus", text, "gpus"))
+    size.text_input("GPUs", help=ScenarioFile.model_fields["gpus"].description, **typed)
+    messages(visit, "topology", "gpus")
+
+
+def own_entries(visit: Visit, field: str) -> dict[str, Any]:
+    """The models, clusters or traces that the visitor uploaded or changed, by their labels in the list."""
+    return visit.kept.setdefault("own", {}).setdefault(field, {})
+
+
+def free_label(name: str, is_free: Callable[[str], bool]) -> str:
+    return next(filter(is_free, (name if number == 1 else f"{name} ({number})" for number in count(1))))
+
+
+def _picker(visit: Visit, field: str, label: str, presets: Sequence[str], change: Change) -> None:
+    entry, own = visit.scenario.document[field], own_entries(visit, field)
+    current = entry
+    if not isinstance(entry, str):
+        name = getattr(visit.scenario, field).name
+        current = f"{name} (modified)" if name in presets else name
+        own[current] = entry
+    picked = bound(field, current, partial(_pick, visit, field, change))
+    about = "A preset, or one of your own. Change its fields, or upload another, in the folds below."
+    st.selectbox(label, [*own, *presets], help=about, **picked)
+
+
+def _pick(visit: Visit, field: str, change: Change, label: str) -> None:
+    change(visit, field, own_entries(visit, field).get(label, label), field)
