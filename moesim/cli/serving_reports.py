@@ -80,8 +80,7 @@ def _show_steps(result: "ServingResult") -> None:
     steps: dict[str, MeanStep] = {
         f"{kind} step" + (f" of the {pool.role} pool" if pool.role not in (kind, "both") else ""): step
         for pool in result.pools
-        for kind, step in (("prefill", pool.prefill_step), ("decode", pool.decode_step))
-        if step
+        for kind, step in pool.mean_steps().items()
     }
     rows = table("the mean", *steps)
     rows.add_row("time", *(milliseconds(step.time_ms) for step in steps.values()), style="bold")

@@ -48,6 +48,9 @@ class Rank:
         self.prefilling = 0
         self.context_at_zero = 0.0
         """The running requests' lengths, taken back to the replica's step 0."""
+        self.queued_for = {"batch": 0, "cache": 0}
+        """Requests that waited for room in each."""
+        self._lacks = ""
         self._final_tokens = 0
         self._held_tokens = 0.0
 
@@ -77,7 +80,11 @@ class Rank:
                 rules.capacity_tokens - promised - rules.request_tokens * len(self.running) - rules.gain * (held + 1)
             )
             if held >= rules.max_batch or needed > spare:
+                self._lacks = "batch" if held >= rules.max_batch else "cache"
                 return False
+        if self._lacks:  # a queue stands, so those behind its first are held up too
+            self.queued_for[self._lacks] += 1
+            self._lacks = self._lacks if len(self.waiting) > 1 else ""
         self._held_tokens += needed
         self.prefilling += 1
         request.is_admitted = True

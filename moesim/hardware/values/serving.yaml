@@ -2,7 +2,7 @@
 
 small_kernel_share: {unit: ratio, range: [0.02, 5], prior: 1, fit: {serving_runs: [sglang, vllm, trtllm]},
   about: The time to start and drain a layer's dense kernels against the tables' with the engine's fusions and its untimed kernels}
-small_kernel_slowdown: {unit: ratio, range: [0.3, 20], prior: 1, by_scope: {cdna3: 2}, fit: {serving_runs: [cdna3]},
+small_kernel_slowdown: {unit: ratio, range: [0.3, 20], prior: 1, fit: {serving_runs: [cdna3]},
   about: That time on a GPU that no kernel table covers}
 engine_kernel_speed: {unit: ratio, range: [0.1, 2], prior: 1, by_scope: {cdna3: 0.8}, fit: {serving_runs: [cdna3]},
   about: All of an engine's kernels against what the tables predict}

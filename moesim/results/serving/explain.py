@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from moesim.base.units import setting
+from moesim.base.units import GIB, setting
 from moesim.results.serving.result import PoolResult
 from moesim.serve.outcome import Outcome
 from moesim.serve.pools import Degrees
@@ -10,7 +10,7 @@ from moesim.serve.service import Service
 from moesim.serve.sizing import Smallest
 from moesim.serve.workload import USUAL_LEN
 
-FULL = 0.95
+BUSY, OFTEN = 0.9, 0.25
 PARTS = {
     "attention": "attention",
     "dense_gemm": "dense GEMMs",
@@ -52,32 +52,28 @@ def limit_of(service: Service, outcome: Outcome, pools: Sequence[PoolResult], sm
             f"{smallest.gpus:,} GPUs would do, as {smallest.layout}." if smallest else "No number of GPUs would do."
         )
         return (
-            f"It does not fit: weights and activations take {needed:,.0f} of the {service.usable_bytes / 2**30:,.0f} "
+            f"It does not fit: weights and activations take {needed:,.0f} of the {service.usable_bytes / GIB:,.0f} "
             f"GiB that a GPU may use, which leaves no room for the longest request's KV cache. {remedy}"
         )
-    cause = _cause(service, pools)
+    cause = _cause(service, pools, len(outcome.run.requests))
     if outcome.overloaded:
         rates = f"{outcome.offered_per_s:,.3g} requests arrive each second, and it serves {outcome.capacity_per_s:,.3g}"
         return f"Overloaded: {rates}. {cause}"
     return cause
 
 
-def _cause(service: Service, pools: Sequence[PoolResult]) -> str:
+def _cause(service: Service, pools: Sequence[PoolResult], requests: int) -> str:
     first, last = pools[0], pools[-1]
-    if len(pools) > 1 and first.prefill_step and first.prefill_step.share_of_time > 0.9:
+    if len(pools) > 1 and first.prefill_step and first.prefill_step.share_of_time > BUSY:
         return f"Limited by the prefill pool, which is busy {first.prefill_step.share_of_time:.0%} of the time."
-    if last.role != "prefill" and last.peak_kv_share > FULL:
-        return "Limited by the KV cache, which caps the batch; the excess waits."
-    steps = {"prefill": last.prefill_step, "decode": last.decode_step}
-    kind, step = max(
-        ((kind, step) for kind, step in steps.items() if step),
-        key=lambda each: each[1].share_of_time,
-        default=("prefill", first.prefill_step),
-    )
-    if not step:
+    room, waited = max(last.queued_for.items(), key=lambda each: each[1], default=("", 0))
+    if waited > OFTEN * requests:
+        cap = "the KV cache, which caps the batch" if room == "cache" else f"max_batch = {service.serve.max_batch}"
+        return f"Limited by {cap}; the excess waits."
+    steps = [(kind, step) for pool in pools for kind, step in pool.mean_steps().items()]
+    if not steps:
         return "No step runs: every answer is one token long."
-    if kind == "decode" and step.sequences >= FULL * service.decode_pool.max_batch > 1:
-        return f"Limited by max_batch = {service.decode_pool.max_batch}; the excess waits."
+    kind, step = max(steps, key=lambda each: each[1].share_of_time)
     part = max(step.breakdown_ms, key=step.breakdown_ms.__getitem__)
     return f"Limited by {PARTS[part]} ({step.breakdown_ms[part] / step.time_ms:.0%} of a {kind} step)."
 

@@ -36,10 +36,17 @@ class PoolResult:
     kv_capacity_tokens: int
     """Of one attention-DP rank."""
     peak_kv_share: float
+    queued_for: dict[str, int]
+    """Requests that waited for room in the `batch`, or in the KV `cache`."""
     preemptions: int
     prefill_step: MeanStep | None
     """Any step in which some rank prefills."""
     decode_step: MeanStep | None
+
+    def mean_steps(self) -> dict[str, MeanStep]:
+        """The kinds that it ran."""
+        steps = {"prefill": self.prefill_step, "decode": self.decode_step}
+        return {kind: step for kind, step in steps.items() if step}
 
 
 @dataclass(frozen=True)
@@ -98,8 +105,7 @@ class ServingResult:
         return pd.DataFrame(
             {"pool": pool.role, "step": kind, "part": part, "time_ms": time_ms}
             for pool in self.pools
-            for kind, step in (("prefill", pool.prefill_step), ("decode", pool.decode_step))
-            if step
+            for kind, step in pool.mean_steps().items()
             for part, time_ms in step.breakdown_ms.items()
         )
 

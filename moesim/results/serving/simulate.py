@@ -1,5 +1,6 @@
 """`simulate` for a serving scenario."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
 
@@ -127,6 +128,7 @@ def _pool_result(service: Service, pool: Pool, replicas: Sequence[Replica], dura
         memory_gib={part: size / GIB for part, size in (sizes | {"kv_cache": max(memory.kv_cache_bytes, 0)}).items()},
         kv_capacity_tokens=int(rules.capacity_tokens) if memory.fits else 0,
         peak_kv_share=min(max(each.totals.peak_tokens for each in replicas) / rules.capacity_tokens, 1),
+        queued_for=dict(sum((Counter(rank.queued_for) for each in replicas for rank in each.ranks), Counter())),
         preemptions=total.preemptions,
         prefill_step=prefill,
         decode_step=decode,
