@@ -15,6 +15,7 @@ from moesim.hardware.topology import Topology
 Floats = NDArray[np.float64]
 MAX_ITERATIONS = 25
 LARGEST_MOVE = 0.7
+LINEAR_MOVES = 3
 FAR_OFF = (1.4, 2, 3, 4, 8)  # times slower
 
 
@@ -136,7 +137,10 @@ class Problem:
 
     def solve_linear(self, point: Floats, errors: Floats, slopes: Floats, used: NDArray[np.bool_]) -> Floats:
         """From the errors and slopes at a nearby `point`, for rows that are too slow to predict again."""
-        return np.clip(point + self._best_move(point, errors, slopes, used[self.row_of]), self.low, self.high)
+        for _ in range(LINEAR_MOVES):
+            move = self._best_move(point, errors, slopes, used[self.row_of])
+            point, errors = np.clip(point + move, self.low, self.high), errors + slopes @ move
+        return point
 
     def best_start(self) -> Floats:
         """The priors, or the priors with one constant far off.

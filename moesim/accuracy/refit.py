@@ -57,7 +57,7 @@ def refit(tables: Iterable[str] = KINDS, say: Callable[[str], None] = print, cro
     constants, cross_validated, documents = priors() | fitted(), [], {}
     for table in tables:
         rows, free = [row for row in every_row if row.kind.name == table], shipped_free(table)
-        if not rows:
+        if not rows or table == "serving_runs":  # those are `refit_serving`'s
             continue
         say(f"{table}: {len(rows)} rows, {len(free)} constants")
         problem = Problem([row for row in rows if _is_fitted(row)], free, dict(constants), as_defaults=True)

@@ -24,7 +24,8 @@ from moesim.serve.experts import place_experts
 from moesim.serve.graph import Graph, Precisions, head_tasks, least_bytes, step_graph
 from moesim.serve.pools import ALL_TO_ALLS, Pool
 
-EXPERT_LAUNCHES, EXCHANGE_LAUNCHES = 4, 2
+EXPERT_LAUNCHES, EXCHANGE_LAUNCHES = 4, 1
+QUANTISED_LAUNCHES = 3  # the cast, its scales' layout, and the GEMM
 Parts = dict[str, float]
 """Seconds, by part of the breakdown."""
 
@@ -112,14 +113,14 @@ class ReplicaPrices:
 
     @cached_property
     def launches(self) -> int:
-        """That the host makes in a step without a CUDA graph. A quantised GEMM has a cast before it."""
+        """Library calls of the host in a step without a CUDA graph. Small kernels cost it little beside them."""
         graph = self._graph(Sequences(1, 1, 1), False)
-        launches = self.moe_layers * (EXPERT_LAUNCHES + (EXCHANGE_LAUNCHES if self.pool.dp > 1 else 0))
+        launches = self.moe_layers * (EXPERT_LAUNCHES + (EXCHANGE_LAUNCHES if self.pool.stage_gpus > 1 else 0))
         for task, number in (*graph.dense, *graph.shared_experts, *graph.attention):
-            if isinstance(task, Memory):
-                launches += number * task.launches
-            else:
-                launches += number * (2 if isinstance(task, EngineGemm) and task.dtype != "bf16" else 1)
+            if isinstance(task, EngineGemm) and task.dtype != "bf16":
+                launches += number * QUANTISED_LAUNCHES
+            elif not isinstance(task, Memory):
+                launches += number
         return launches
 
     def attention(self, sequences: Sequences, decodes: bool) -> Parts:

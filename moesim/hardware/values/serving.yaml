@@ -12,15 +12,15 @@ step_request_us: {unit: us, range: [0.01, 1000], prior: 20, fit: {serving_runs: 
   about: Host time for each request of a rank's batch beside the GPU's step}
 draft_gap_us: {unit: us, range: [1, 100000], prior: 400, fit: {serving_runs: [all, sglang]},
   about: The GPU's wait for each draft}
-engine_launch_us: {unit: us, range: [0.1, 2000], prior: 60, fit: {serving_runs: [sglang, vllm, trtllm]},
-  about: Host time for each kernel of a step without a whole CUDA graph}
+engine_launch_us: {unit: us, range: [0.1, 2000], prior: 80, fit: {serving_runs: [sglang, vllm, trtllm]},
+  about: Host time for each library call of a step without a whole CUDA graph}
 request_latency_us: {unit: us, range: [1, 2000000], prior: 10000, fit: {serving_runs: [all]},
   about: A request's way through HTTP and the engine's processes}
 tokenize_us: {unit: us, range: [0.001, 100], prior: 2, fit: {serving_runs: [all]},
   about: Front-end time of one prompt token}
-output_lag_steps: {unit: decode steps, range: [0.01, 100], prior: 3, fit: {serving_runs: [sglang, vllm, trtllm]},
+output_lag_steps: {unit: decode steps, range: [0.01, 100], prior: 5, fit: {serving_runs: [sglang, vllm, trtllm]},
   about: By which scheduling ahead and streaming delay a request's tokens}
-kv_handshake_us: {unit: us, range: [1, 2000000], prior: 70000, fit: {serving_runs: [all]},
+kv_handshake_us: {unit: us, range: [1, 2000000], prior: 100000, fit: {serving_runs: [all]},
   about: Added to each KV transfer between pools}
 old_release_overhead: {unit: share, range: [0.001, 10], prior: 0.3, by_scope: {cdna3: 1}, fit: {serving_runs: [all, cdna3]},
   about: What releases before 2026 add to the time of small kernels and of each request}
