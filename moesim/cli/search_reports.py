@@ -21,6 +21,7 @@ from moesim.search.wording import (
 
 if TYPE_CHECKING:
     from moesim.search.ranking import RankedPlan, Search
+    from moesim.search.sweep_file import Row
     from moesim.search.sweeps import Sweep
     from moesim.search.what_if import WhatIf
 
@@ -145,34 +146,54 @@ def _show_ranking(found: "Search") -> None:
 
 
 def show_sweep(swept: "Sweep", saved: bool) -> None:
-    shown = swept.rows[:ROWS_SHOWN_IF_SAVED] if saved else swept.rows
-    first = next((row for row in swept.rows if not row["error"]), None)
-    names = [name.partition(".")[2] or name for name in swept.fields]
-    simulated = [row for row in shown if not row["error"]]
+    first = next((row for row in swept.rows if not row["error"]), {})
+    simulated = [row for row in _rows_shown(swept, saved) if not row["error"]]
     offloads = any(row["host_memory_gib"] for row in simulated)
-    rows = table(*names, "step", "MFU", *_memory_titles(offloads), "days", "cost", "+days", "+cost", left=len(names))
+
+    def cells(row: "Row") -> list[str]:
+        extra = (
+            _days(row["days"] - first["days"], first["days"], "+"),
+            _usd(row["cost_usd"] - first["cost_usd"], True),
+        )
+        return [
+            *(units.seconds(row["step_time_s"]), f"{row['mfu']:.1%}"),
+            *_memory_cells(row, offloads),
+            *(_days(row["days"], first["days"]), _usd(row["cost_usd"]), *(extra if row is not first else ())),
+        ]
+
+    titles = ["step", "MFU", *_memory_titles(offloads), "days", "cost", "+days", "+cost"]
+    show_points(swept, saved, titles, cells, memory_legend(offloads=offloads))
+
+
+def _rows_shown(swept: "Sweep", saved: bool) -> list["Row"]:
+    return swept.rows[:ROWS_SHOWN_IF_SAVED] if saved else swept.rows
+
+
+def show_points(
+    swept: "Sweep",
+    saved: bool,
+    titles: list[str],
+    cells: Callable[["Row"], list[str]],
+    legend: str,
+    failed: str = "illegal",
+) -> None:
+    """`cells` gives those under `titles`, for a point that has figures."""
+    shown, names = _rows_shown(swept, saved), [name.partition(".")[2] or name for name in swept.fields]
+    simulated = [row for row in shown if not row["error"]]
+    rows = table(*names, *titles, left=len(names))
     marks, caveats = footnotes(row["caveats"] for row in simulated)
     mark_of = {row["point"]: mark for row, mark in zip(simulated, marks, strict=True)}
     notes: dict[str, list[str]] = {}
     for row in shown:
         values = [units.setting(row[name]) for name in swept.fields]
         notes.setdefault(row["error"] or row["simulated_plan"], []).append("/".join(values))
-        if row["error"] or not first:
-            rows.add_row(*values, "illegal")
-            continue
-        extra = (
-            _days(row["days"] - first["days"], first["days"], "+"),
-            _usd(row["cost_usd"] - first["cost_usd"], True),
-        )
-        values[-1] = f"{values[-1]} {mark_of[row['point']]}".strip()
-        rows.add_row(
-            *(*values, units.seconds(row["step_time_s"]), f"{row['mfu']:.1%}"),
-            *_memory_cells(row, offloads),
-            *(_days(row["days"], first["days"]), _usd(row["cost_usd"]), *(extra if row is not first else ())),
-        )
+        if row["error"]:
+            rows.add_row(*values, failed)
+        else:
+            rows.add_row(*values[:-1], f"{values[-1]} {mark_of[row['point']]}".strip(), *cells(row))
     console.print(rows)
     if simulated:
-        console.print(memory_legend(offloads=offloads), style="dim")
+        console.print(legend, style="dim")
     if len(shown) < len(swept.rows):
         console.print(f"and {len(swept.rows) - len(shown):,} more rows, with their caveats, in the file")
     show_footnotes(caveats)

@@ -14,6 +14,7 @@ from moesim.results.simulate import ScenarioSource, as_scenario
 from moesim.scenario.scenario import Scenario
 from moesim.search.effort import DEFAULT_EFFORT
 from moesim.search.explore import Explorer
+from moesim.search.options import PROGRESS_STEPS, check_top, clusters_of
 from moesim.search.preference import RANKED_FIGURES, too_close, with_doubts
 from moesim.search.ranking import RankedPlan, Search, ranked_plan
 from moesim.search.remedies import Remedies, with_changes
@@ -23,11 +24,8 @@ from moesim.search.wording import describe_plan
 from moesim.train.step import NEAR_LIMIT
 
 HEADROOM = NEAR_LIMIT  # any less is within the error of the predicted memory
-MAX_TOP = 200
-MAX_CLUSTERS = 32
 MAX_SIMULATIONS = 1000
 CONTENDERS = 10  # for first place, however few are listed
-PROGRESS_STEPS = 100
 TOO_LARGE, TOO_SLOW = "do not fit in memory", "are slower than those listed"
 
 
@@ -78,7 +76,7 @@ def search_plans(
     """
     _check(top, rank_by, headroom, max_simulations)
     scenario, reopen = as_scenario(scenario), _field_names(reopen)
-    clusters = _clusters(reopened(scenario, reopen), list(gpus), list(topologies))
+    clusters = clusters_of(reopened(scenario, reopen), list(gpus), list(topologies))
     space_of = partial(Space, any_framework=any_framework, also=opened_degrees(scenario, reopen))
     options = _Options(
         top, rank_by, headroom, full_front, max_simulations, exhaustive, keep_switches, progress, best_so_far
@@ -231,22 +229,13 @@ def best_plan(scenario: Scenario, also: Iterable[str] = ()) -> RankedPlan:
 
 
 def _check(top: int, rank_by: str, headroom: float, max_simulations: int) -> None:
-    if not 1 <= top <= MAX_TOP:
-        raise InputError(f"top = {top}. Give a number from 1 to {MAX_TOP}.")
+    check_top(top)
     if rank_by not in RANKED_FIGURES:
         raise InputError(f"plans cannot be ranked by {rank_by!r}. Choose time, cost or calendar_days.")
     if not 0 <= headroom < 1:
         raise InputError(f"headroom = {headroom}. Give a share of memory from 0 to below 1, such as {HEADROOM}.")
     if not 1 <= max_simulations <= 100 * MAX_SIMULATIONS:
         raise InputError(f"max_simulations = {max_simulations}. Give a number from 1 to {100 * MAX_SIMULATIONS:,}.")
-
-
-def _clusters(scenario: Scenario, gpus: list[int], topologies: list[Any]) -> list[Scenario]:
-    if max(len(gpus), 1) * max(len(topologies), 1) > MAX_CLUSTERS:
-        raise InputError(f"the GPU counts and topologies make over {MAX_CLUSTERS} clusters. Name fewer.")
-    clusters = [scenario.override({"topology": each}) for each in topologies] or [scenario]
-    clusters = [each.override({"gpus": count}) for each in clusters for count in gpus] or clusters
-    return list({(each.topology, each.gpus): each for each in clusters}.values())
 
 
 def _merits(plan: RankedPlan) -> tuple[float, float, float]:

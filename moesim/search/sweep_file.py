@@ -17,6 +17,13 @@ FIGURES = (
     *("step_time_s", "step_time_low_s", "step_time_high_s", "tokens_per_s_per_gpu", "mfu", "peak_memory_gib"),
     *("peak_reserved_gib", "fits", "all_to_all_s", "gpu_hours", "days", "cost_usd", "host_memory_gib"),
 )
+LATENCIES = ("tokens_per_s_per_user", "ttft_ms", "tpot_ms", "e2e_ms", "ttft_p99_ms", "tpot_p99_ms")
+"""Each is empty where it has no meaning."""
+SERVING_FIGURES = (
+    *("gpus_used", "tokens_per_s_per_gpu", "requests_per_s", "usd_per_million_tokens", *LATENCIES),
+    *("fits", "overloaded"),
+)
+SWITCHES = ("fits", "overloaded")
 TEXTS = ("simulated_plan", "error", "caveats")
 CAVEAT_SEPARATOR = " | "
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
@@ -41,6 +48,7 @@ class SweepFile:
     inputs: list[Path]
     overwrite: bool
     """Whether the next save discards what the file holds."""
+    figures: tuple[str, ...] = FIGURES
 
     def __post_init__(self) -> None:
         if self.path.suffix.lower() not in (".csv", ".parquet"):
@@ -55,7 +63,7 @@ class SweepFile:
         try:
             rows = _parquet_rows(self.path) if self.is_parquet else _csv_rows(self.path)
             if rows and all(row["sweep_id"] == self.sweep_id for row in rows):
-                outcomes = {int(row["point"]): _outcome(row) for row in rows}
+                outcomes = {int(row["point"]): _outcome(row, self.figures) for row in rows}
                 if len(outcomes) < len(rows) or not all(0 <= point < self.points for point in outcomes):
                     raise ValueError("its point numbers were changed")
                 return outcomes
@@ -115,7 +123,8 @@ def _extended_csv(path: Path, rows: list[Row]) -> str:
     header = next(csv.reader([lines[start - 1].removeprefix("\ufeff")], delimiter=separator, skipinitialspace=True))
     names = [field_name(cell) for cell in header]
     records = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-    has_decimal_commas = any("," in dict(zip(names, cells, strict=False)).get("mfu", "") for cells in records)
+    small = "mfu" if "mfu" in names else "usd_per_million_tokens"  # too small for a comma between thousands
+    has_decimal_commas = any("," in dict(zip(names, cells, strict=False)).get(small, "") for cells in records)
 
     pieces, highest = [(-1, "".join(lines[:start]))], -1
     for row, end in zip(table.rows, table.lines, strict=True):
@@ -144,14 +153,14 @@ def _csv_rows(path: Path) -> list[Row]:
     return [{name: cell.removeprefix("'") or None for name, cell in row.items()} for row in table.rows] if table else []
 
 
-def _outcome(row: Row) -> Row:
+def _outcome(row: Row, figures: tuple[str, ...]) -> Row:
     def figure(name: str) -> float | bool | None:
-        if row["error"]:
+        if row["error"] or (name in LATENCIES and row[name] is None):
             return None
-        if row[name] is None or (name != "fits" and not isfinite(float(row[name]))):
+        if row[name] is None or (name not in SWITCHES and not isfinite(float(row[name]))):
             raise ValueError(f"point {row['point']} has no {name}")
-        return bool(("false", "true").index(str(row[name]).lower())) if name == "fits" else float(row[name])
+        return bool(("false", "true").index(str(row[name]).lower())) if name in SWITCHES else float(row[name])
 
     texts = {name: row[name] or "" for name in TEXTS}
     caveats = texts["caveats"].split(CAVEAT_SEPARATOR) if texts["caveats"] else []
-    return {name: figure(name) for name in FIGURES} | texts | {"caveats": caveats}
+    return {name: figure(name) for name in figures} | texts | {"caveats": caveats}

@@ -18,12 +18,16 @@ from moesim.base import units
 from moesim.base.documents import parse_yaml
 from moesim.base.errors import InputError
 from moesim.base.files import is_confined, shipped
-from moesim.results.simulate import ScenarioSource, as_scenario, simulate
+from moesim.results.simulate import simulate
 from moesim.routing.placement import Placement
+from moesim.scenario.either import AnyScenario, as_any_scenario
 from moesim.scenario.overrides import dotted_name
-from moesim.scenario.scenario import Scenario, require_field
+from moesim.scenario.scenario import Scenario, ScenarioFile, require_field
+from moesim.scenario.written import Source
+from moesim.search.either import refuse_option
 from moesim.search.plans import best_plan, opened_degrees
-from moesim.search.sweep_file import FIGURES, TEXTS, Row, SweepFile, flat
+from moesim.search.sweep_file import FIGURES, SWITCHES, TEXTS, Row, SweepFile, flat
+from moesim.search.sweep_kind import SweepKind
 from moesim.search.wording import describe_changes, describe_plan
 from moesim.search.workers import run_locally, run_on_dask
 
@@ -48,12 +52,14 @@ class Sweep:
     """One for each point, the last field changing fastest. A point that cannot run has an `error` and no figures."""
     resumed: int
     """Rows that were read from the output file."""
+    figures: tuple[str, ...] = FIGURES
+    """The columns between the fields and the texts."""
 
     def table(self) -> "pd.DataFrame":
         import pandas as pd
 
-        kinds = dict.fromkeys(FIGURES, "float64") | {"fits": "boolean"}
-        return pd.DataFrame(map(flat, self.rows), columns=["point", *self.fields, *FIGURES, *TEXTS]).astype(kinds)
+        kinds = {name: "boolean" if name in SWITCHES else "float64" for name in self.figures}
+        return pd.DataFrame(map(flat, self.rows), columns=["point", *self.fields, *self.figures, *TEXTS]).astype(kinds)
 
     def to_dict(self) -> dict[str, Any]:
         return {"fields": self.fields, "rows": self.rows, "resumed": self.resumed}
@@ -86,11 +92,14 @@ def parse_axes(assignments: Iterable[str]) -> Axes:
 
 
 def sweep(
-    scenario: ScenarioSource,
+    scenario: AnyScenario | Source,
     vary: Mapping[str, Iterable[Any]],
     *,
     search: bool = False,
     also_search: Iterable[str] = (),
+    ttft_ms: float | None = None,
+    tpot_ms: float | None = None,
+    p99: bool = False,
     output: str | Path | None = None,
     overwrite: bool = False,
     workers: int | None = None,
@@ -99,18 +108,20 @@ def sweep(
 ) -> Sweep:
     """`vary` maps dotted fields to values: `{"plan.ep": [8, 16]}`. With `search`, each point gets its best plan.
 
-    `also_search` names degrees that a search would hold at 1, as `ep` under `transformers`.
+    `also_search` names degrees that a search would hold at 1, as `ep` under `transformers`. `ttft_ms`, `tpot_ms`
+    and `p99` are the limits of a serving scenario's search.
     `output` (.csv or .parquet) is saved as rows finish and on Ctrl-C, and the same call resumes from it. `dask` is a
     scheduler's address or a Client.
     """
-    base, axes = as_scenario(scenario), _checked_axes(vary)
+    base, limits = as_any_scenario(scenario), {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "p99": p99}
+    kind = _kind_of(base, search, also_search, limits)
+    axes = _checked_axes(vary, kind)
     if dask is not None and workers is not None:
         raise InputError("workers counts local processes, and Dask has its own. Give only one of them.")
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     inputs = _input_files(base, axes)
-    also = opened_degrees(base, also_search)
-    identify = partial(_identity, base, axes, search, also, inputs)
-    file = SweepFile(Path(output), identify(), len(points), inputs, overwrite) if output else None
+    identify = partial(_identity, base, axes, kind.settings, inputs)
+    file = SweepFile(Path(output), identify(), len(points), inputs, overwrite, kind.figures) if output else None
     outcomes = file.outcomes() if file else {}
     resumed, shown = len(outcomes), {name: _shown(values) for name, values in axes.items()}
     labels = [dict(zip(axes, values, strict=True)) for values in product(*shown.values())]
@@ -118,7 +129,7 @@ def sweep(
     def rows() -> list[Row]:
         return [{"point": at, **labels[at], **outcomes[at]} for at in sorted(outcomes)]
 
-    run, jobs = partial(_run_point, base, search, also), [each for each in enumerate(points) if each[0] not in outcomes]
+    run, jobs = partial(_run_point, base, kind), [each for each in enumerate(points) if each[0] not in outcomes]
     results = run_locally(run, jobs, workers) if dask is None else run_on_dask(run, jobs, dask, identify)
     save_at_s = time.monotonic() + SAVE_EVERY_S
     try:
@@ -131,24 +142,36 @@ def sweep(
                 if progress:
                     progress(len(outcomes), len(points))
     except KeyboardInterrupt:
-        raise SweepInterrupted(Sweep(list(axes), rows(), resumed)) from None
+        raise SweepInterrupted(Sweep(list(axes), rows(), resumed, kind.figures)) from None
     finally:
         if file:
             file.save(rows())
-    return Sweep(list(axes), rows(), resumed)
+    return Sweep(list(axes), rows(), resumed, kind.figures)
 
 
-def _checked_axes(vary: Mapping[str, Iterable[Any]]) -> Axes:
+def _kind_of(base: AnyScenario, search: bool, also_search: Iterable[str], limits: dict[str, Any]) -> SweepKind:
+    if not isinstance(base, Scenario):
+        from moesim.search.serving.sweeps import serving_sweep
+
+        return serving_sweep(base, search, list(also_search), **limits)
+    for name in (name for name, value in limits.items() if value is not None and value is not False):
+        raise refuse_option(name, serves=False)
+    also = opened_degrees(base, also_search)
+    settings = [base.plan.given(), base.train_tokens, base.budget.given(), search, also]
+    return SweepKind(ScenarioFile, FIGURES, "plan.ep=8,16,32", settings, partial(_trained_row, search, also))
+
+
+def _checked_axes(vary: Mapping[str, Iterable[Any]], kind: SweepKind) -> Axes:
     axes: Axes = {}
     for written, values in vary.items():
-        require_field(name := dotted_name(written))
+        require_field(name := dotted_name(written), kind.file)
         if name in axes:
             raise InputError(f"{name} is varied twice. List its values once.")
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise InputError(f"{name} needs a list of values to sweep, such as [8, 16].")
         axes[name] = [_plain(value) for _, value in zip(range(MAX_POINTS + 1), values, strict=False)]
     if not axes or not all(axes.values()):
-        raise InputError("there is nothing to sweep. Name a field and its values, as in --vary plan.ep=8,16,32.")
+        raise InputError(f"there is nothing to sweep. Name a field and its values, as in --vary {kind.example}.")
     if prod(map(len, axes.values())) > MAX_POINTS:
         raise InputError(f"the sweep is over the limit of {MAX_POINTS:,} points. Use fewer values, or split it.")
     return axes
@@ -167,7 +190,7 @@ def _shown(values: list[Any]) -> list[Any]:
     return [json.dumps(value, default=str) if isinstance(value, Mapping) else units.setting(value) for value in values]
 
 
-def _input_files(base: Scenario, axes: Axes) -> list[Path]:
+def _input_files(base: AnyScenario, axes: Axes) -> list[Path]:
     """Those of the scenario and those that swept values name."""
     files = base.input_files()
     for name, values in axes.items():
@@ -196,12 +219,15 @@ def _program_digest() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in _program_files())).digest()
 
 
-def _identity(base: Scenario, axes: Axes, search: bool, also: list[str], inputs: list[Path]) -> str:
+def _identity(base: AnyScenario, axes: Axes, settings: list[Any], inputs: list[Path]) -> str:
     digest = hashlib.sha256(_program_digest())
-    resolved = [base.model.model_dump(), base.topology.model_dump(), base.plan.given(), base.routing.model_dump()]
-    placement = base.placement.slots.tolist() if isinstance(base.placement, Placement) else base.placement
+    resolved = [base.model.model_dump(), base.topology.model_dump(), base.routing.model_dump()]
+    placements = [
+        each.slots.tolist() if isinstance(each, Placement) else each
+        for each in (base.placement, getattr(base, "prefill_placement", None))
+    ]
     outlasting = sorted(item for item in base.overrides.items() if item[0].partition(".")[0] in axes)
-    job = [resolved, outlasting, base.gpus, placement, base.train_tokens, base.budget.given(), axes, search, also]
+    job = [resolved, outlasting, base.gpus, placements, axes, settings]
     digest.update(json.dumps(job, default=str).encode())
     for path in inputs:
         if path != base.path and path not in _program_files():  # a preset is read, and so listed, only at first use
@@ -210,15 +236,19 @@ def _identity(base: Scenario, axes: Axes, search: bool, also: list[str], inputs:
     return f"v{FORMAT_VERSION}-{digest.hexdigest()[:16]}"
 
 
-def _run_point(base: Scenario, search: bool, also: list[str], job: tuple[int, dict[str, Any]]) -> tuple[int, Row]:
+def _run_point(base: AnyScenario, kind: SweepKind, job: tuple[int, dict[str, Any]]) -> tuple[int, Row]:
     at, changes = job
     try:
-        scenario = base.override(changes)
-        best = best_plan(scenario, also) if search else None
-        result = best.result if best else simulate(scenario)
+        return at, kind.row_of(base.override(changes))
     except InputError as error:
-        return at, dict.fromkeys(FIGURES) | {"simulated_plan": "", "error": " ".join(str(error).split()), "caveats": []}
+        texts: Row = {"simulated_plan": "", "error": " ".join(str(error).split()), "caveats": []}
+        return at, dict.fromkeys(kind.figures) | texts
+
+
+def _trained_row(search: bool, also: list[str], scenario: Scenario) -> Row:
+    best = best_plan(scenario, also) if search else None
+    result = best.result if best else simulate(scenario)
     figures = vars(result) | dict(zip(FIGURES[1:3], result.step_time_interval_s, strict=True))
     row: Row = {name: bool(figures[name]) if name == "fits" else float(figures[name]) for name in FIGURES}
     needs = [f"fits only with {describe_changes(best.changes)}"] if best and best.changes else []
-    return at, row | {"simulated_plan": describe_plan(result.plan), "error": "", "caveats": needs + result.caveats}
+    return row | {"simulated_plan": describe_plan(result.plan), "error": "", "caveats": needs + result.caveats}

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from moesim.base import units
 from moesim.base.errors import InputError
 from moesim.model.layout import is_layout_string
 from moesim.results.explain import better_fabrics
 from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, as_scenario, summarise
 from moesim.scenario.scenario import Scenario
+from moesim.search.changes import RATES, listed_changes, name_of
 from moesim.search.skew_limit import SkewLimit, skew_limit
 from moesim.search.sweeps import Progress
 from moesim.search.switches import gains, switched_jobs
@@ -20,13 +20,6 @@ from moesim.train.step import Step, prepare
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_CHANGES = 100
-_RATES = {
-    "2x NIC rate": ("nic_gbps",),
-    "2x NVLink rate": ("nvlink_gb_per_s",),
-    "2x FLOPS": ("bf16_tflops", "fp8_tflops"),
-    "2x HBM rate": ("hbm_tb_per_s",),
-}
 _OFFLOAD_RATES = {"2x host link rate": ("host_link_gb_per_s",)}
 
 
@@ -76,14 +69,12 @@ def what_if(
     scenario: ScenarioSource, changes: Iterable[Mapping[str, Any]] = (), progress: Progress | None = None
 ) -> WhatIf:
     """`changes` are tried beside the usual ones, each as `{"topology.nic_gbps": 200}`."""
-    asked = [changes] if isinstance(changes, Mapping) else list(changes)
-    if len(asked) > MAX_CHANGES:
-        raise InputError(f"{len(asked)} changes are over the limit of {MAX_CHANGES}. Use `moesim sweep`.")
+    asked = listed_changes(changes)
     step = prepare(scenario := as_scenario(scenario))
-    trials = [(_name(each), True, _asked_job(scenario, step.job, each)) for each in asked]
+    trials = [(name_of(each), True, _asked_job(scenario, step.job, each)) for each in asked]
     trials += [(name, False, job) for name, job in _usual_jobs(step.job)]
     switched = dict(switched_jobs(step.job))
-    trials += [(name, False, job) for name, job in switched.items() if f"plan.{name}" not in map(_name, asked)]
+    trials += [(name, False, job) for name, job in switched.items() if f"plan.{name}" not in map(name_of, asked)]
     base, found = summarise(step), []
     for done, (name, is_asked, job) in enumerate(trials, 1):
         changed = Step(job)
@@ -97,10 +88,6 @@ def what_if(
     return WhatIf(base, sorted(found, key=lambda change: -change.speedup), limit)
 
 
-def _name(changes: Mapping[str, Any]) -> str:
-    return ", ".join(f"{field}={units.setting(value)}" for field, value in changes.items())
-
-
 def _asked_job(scenario: Scenario, job: Job, changes: Mapping[str, Any]) -> Job:
     """Degrees that were left open stay as they were resolved, so that only the change is measured."""
     held = {f"plan.{name}": getattr(job.plan, name) for name in ("tp", "pp")}
@@ -110,7 +97,7 @@ def _asked_job(scenario: Scenario, job: Job, changes: Mapping[str, Any]) -> Job:
             changed = changed.override(held)
         return prepare(changed, job.shared if changed.model == job.model else None).job
     except InputError as error:
-        raise InputError(f"with {_name(changes)}: {error}") from None
+        raise InputError(f"with {name_of(changes)}: {error}") from None
 
 
 def _varied(job: Job, **changes: Any) -> Job:
@@ -119,7 +106,7 @@ def _varied(job: Job, **changes: Any) -> Job:
 
 def _usual_jobs(job: Job) -> Iterator[tuple[str, Job]]:
     topology = job.topology
-    for name, fields in (_RATES | (_OFFLOAD_RATES if job.plan.offload else {})).items():
+    for name, fields in (RATES | (_OFFLOAD_RATES if job.plan.offload else {})).items():
         doubled = {field: 2 * getattr(topology, field) for field in fields}
         yield name, _varied(job, topology=topology.model_copy(update=doubled))
     for name, changes in better_fabrics(topology).items():

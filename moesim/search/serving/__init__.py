@@ -1,0 +1,1 @@
+"""`search`, `sweep` and `what-if` for serving scenarios."""

@@ -1,0 +1,19 @@
+"""Whether an engine can launch a service, by the rules of its export."""
+
+from moesim.base.errors import InputError
+from moesim.interop.engines.export import EXPORT_ENGINES, _unsupported
+from moesim.interop.engines.nodes import servers_of
+from moesim.serve.service import Service
+
+
+def objections(service: Service) -> list[str]:
+    """An engine without an export has only the rules of its data file, which every service obeys."""
+    if not (engine := EXPORT_ENGINES.get(service.serve.engine)):
+        return []
+    try:
+        list(servers_of(service))
+    except InputError as error:
+        return [str(error)]
+    return [
+        each for pool in service.pools for each in (*_unsupported(service, pool), *engine.unsupported(service, pool))
+    ]
