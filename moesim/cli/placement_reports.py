@@ -8,7 +8,8 @@ from moesim.cli.serving_reports import milliseconds
 from moesim.search.wording import memory_cell, memory_legend
 
 if TYPE_CHECKING:
-    from moesim.placement.result import PlacementResult, Recommendation
+    from moesim.placement.recommendation import Recommendation
+    from moesim.placement.result import PlacementResult
     from moesim.placement.serving.result import ServingPlacementResult
     from moesim.placement.serving.scoring import ServingScore
 

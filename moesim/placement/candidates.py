@@ -30,6 +30,7 @@ class LayerTimes(NamedTuple):
 
     experts_s: Loads
     all_to_all_s: Loads
+    """Zero where it does not matter which experts are near one another."""
     nic_s: Loads
     """That the average NIC spends sending."""
 
@@ -81,14 +82,13 @@ class Problem:
         advance: Callable[[], None],
         further: Iterable[Slots] = (),
     ) -> list[Slots]:
-        """`further` candidates compete with its own."""
+        """`layer_times` allows for other tokens than those fitted. `further` candidates compete with its own."""
         found: list[Slots] = []
         times: list[LayerTimes] = []
 
         def consider(slots: Slots) -> None:
             found.append(slots)
-            timed = layer_times(slots)
-            times.append(timed._replace(experts_s=timed.experts_s * self._risk(slots)))
+            times.append(layer_times(slots))
 
         for slots in self._by_load():
             consider(slots)
@@ -109,7 +109,7 @@ class Problem:
         baselines = [] if self.evidence.tokens else self.baselines().values()
         return [*composed, *filter(self.allows, (self.origin.align(slots, self.domain_of) for slots in baselines))]
 
-    def _risk(self, slots: Slots) -> Loads | float:
+    def risk(self, slots: Slots) -> Loads | float:
         """How much more loaded the most loaded rank is likely to be on other tokens than on those fitted."""
         loads, tokens = self.evidence
         return (

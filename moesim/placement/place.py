@@ -7,7 +7,7 @@ import numpy as np
 
 from moesim.base.schema import parse
 from moesim.cost.dispatch import domains_of
-from moesim.placement.candidates import problem_of
+from moesim.placement.candidates import LayerTimes, problem_of
 from moesim.placement.evidence import Evidence, evidence_of, has_favourites
 from moesim.placement.moves import Origin
 from moesim.placement.options import (
@@ -66,12 +66,17 @@ def place(
     origin = Origin(current, model.experts, plan.ep)
     domain_of = domains_of(job.wiring, job.first_group.ep_groups[0])
     problem = problem_of(_evidence(fitted), slots, domain_of, model, origin, options)
+
+    def layer_times(slots: Slots) -> LayerTimes:
+        timed = fitted.layer_times(slots)
+        return timed._replace(experts_s=timed.experts_s * problem.risk(slots))
+
     baselines = problem.baselines() if lasting else {}
     defaults = [each for each in (current, in_order) if problem.allows(each)]
     if not lasting and slots == current.shape[1] == model.experts:
         best = _fastest_of([], defaults, fitted, whole)
     elif options.objective == "time":
-        found = problem.fastest(fitted.layer_times, options.effort, advance) if lasting else [problem.most_even(False)]
+        found = problem.fastest(layer_times, options.effort, advance) if lasting else [problem.most_even(False)]
         best = _fastest_of(found, defaults, fitted, whole)
     else:
         best = problem.most_even(options.objective == "balance-by-node")

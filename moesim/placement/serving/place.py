@@ -24,7 +24,7 @@ from moesim.placement.serving.pause import pause_of
 from moesim.placement.serving.pool import target_of
 from moesim.placement.serving.result import ServingPlacementResult
 from moesim.placement.serving.scoring import LayerTimer, ServingScore, Trial, score_of
-from moesim.placement.serving.verdict import MADE_UP, NOISE, drawback_of, gain_in_words, speedup_of
+from moesim.placement.serving.verdict import BOTH_POOLS, MADE_UP, NOISE, OUTDONE, drawback_of, gain_in_words, speedup_of
 from moesim.placement.verdict import FLATTERING, LEAST_GAIN, LEFT_OUT, nothing_to_gain, worse_than
 from moesim.results.serving.result import ServingResult
 from moesim.results.serving.simulate import simulate_serving
@@ -32,6 +32,9 @@ from moesim.routing.balancer import Slots, balance
 from moesim.routing.spec import Routing
 from moesim.scenario.serving import ServingScenario
 from moesim.serve.experts import BALANCER, SERVED_PLACEMENTS, place_experts
+
+ANNEALING = 0.25
+"""Of the effort that training spends. On real traces, more moved a step by under half a percent."""
 
 
 def place_serving(
@@ -54,12 +57,11 @@ def place_serving(
     current = target.held(timer.service).slots  # the engine's balancer, too, has seen only the fitted routing
     origin = Origin(current, model.experts, pool.ep)
     problem = problem_of(timer.evidence, slots, timer.domain_of, model, origin, options)
-    rivals = {BALANCER: _engines_own(timer, slots)} if lasting else {}
-    found: Slots | None = None
+    found = None
     if options.objective != "time":
         found = problem.most_even(options.objective == "balance-by-node")
     elif lasting:
-        found = _fastest(problem, timer, fitted, rivals[BALANCER], options.effort, advance)
+        found = _worth_its_slots(problem, timer, fitted, options, advance)
 
     advance()
     source = today.service.placement_of(pool)
@@ -67,7 +69,8 @@ def place_serving(
     own = scored.result(current if source == BALANCER and scored is not whole else None)
     new = own if found is None else scored.result(found)
     before, after = score_of(own_name, own, target, origin), score_of("optimised", new, target, origin)
-    speedup = speedup_of(before, after, today.offered_per_s is not None)
+    is_open_loop = today.offered_per_s is not None
+    speedup = speedup_of(before, after, is_open_loop)
     if found is None:
         verdict = nothing_to_gain(own_name, routing, pool.ep, lasting)
     elif drawback := drawback_of(before, after, speedup, phase):
@@ -75,13 +78,12 @@ def place_serving(
         found = None if options.objective == "time" else found
     else:
         verdict = gain_in_words(before, after, speedup, phase, new.limit)
-    if own_name == BALANCER and rivals:
-        rivals = {f"{BALANCER}, {slots - model.experts} redundant": rivals[BALANCER]}
-    others = [
-        score_of(name, scored.result(each), target, origin)
-        for name, each in rivals.items()
-        if not (own_name == BALANCER and each.shape == current.shape)
-    ]
+    rivals = []
+    if lasting and (source != BALANCER or slots != current.shape[1]):
+        name = BALANCER if source != BALANCER else f"{BALANCER}, {slots - model.experts} redundant"
+        rivals.append(score_of(name, scored.result(_engines_own(timer, slots)), target, origin))
+    chosen = before if found is None else after
+    lead = max((speedup_of(chosen, each, is_open_loop) for each in rivals if each.fits), default=1) - 1
 
     advance()
     promised = whole.result(found)
@@ -93,9 +95,11 @@ def place_serving(
     notes = {
         MADE_UP.format(name=whole.name): lasting and not routing.trace,
         FLATTERING: bool(routing.trace and moves) and scored is fitted,
+        OUTDONE.format(share=lead): lead > NOISE,
+        BOTH_POOLS: len(today.pools) > 1 and "serve.redundant_experts" in target.settings(placement),
         LEFT_OUT: lasting and placement.slot_count < slots,
     }
-    scores = [before, *others, after, _balanced(whole, today, current.shape)]
+    scores = [before, *rivals, after, _balanced(whole, today, current.shape)]
     if progress:
         progress(STAGES, STAGES)
     return ServingPlacementResult(
@@ -109,7 +113,7 @@ def place_serving(
         moves=moves,
         moved_share=moves / placement.slots.size,
         verdict=verdict,
-        recommended=own_name if found is None else after.placement,
+        recommended=chosen.placement,
         caveats=promised.caveats,
         notes=[note for note, applies in notes.items() if applies],
         placement=placement,
@@ -120,7 +124,7 @@ def place_serving(
         field=target.field,
         settings=target.settings(placement),
         before=score_of(own_name, today, target, None),
-        after=score_of(own_name if found is None else after.placement, promised, target, None),
+        after=score_of(chosen.placement, promised, target, None),
         speedup=speedup,
         pause=pause,
         break_even_s=paid_s[1] if paid_s else None,
@@ -135,16 +139,37 @@ def _engines_own(timer: LayerTimer, slots: int) -> Slots:
     return placed.placement.slots
 
 
+def _worth_its_slots(
+    problem: Problem, timer: LayerTimer, fitted: Trial, options: Options, advance: Callable[[], None]
+) -> Slots | None:
+    """The fastest, with today's number of slots unless the further ones beat a plain balance of those."""
+    found, held = _fastest(problem, timer, fitted, options.effort, advance), problem.origin.slots.shape[1]
+    if problem.slots <= held:
+        return found
+    lean = problem_of(problem.evidence, held, problem.domain_of, timer.service.model, problem.origin, options)
+    if found is not None and _beats(fitted, found, lean.most_even(False)):
+        return found
+    return _fastest(lean, timer, fitted, options.effort, advance)
+
+
 def _fastest(
-    problem: Problem, timer: LayerTimer, fitted: Trial, engines_own: Slots, effort: float, advance: Callable[[], None]
+    problem: Problem, timer: LayerTimer, fitted: Trial, effort: float, advance: Callable[[], None]
 ) -> Slots | None:
     """None unless one beats the scenario's placement on the fitted routing."""
     step_rows = timer.group_tokens * timer.service.model.top_k
-    further = [engines_own, *by_weights_read(problem.evidence.loads, problem.slots, problem.ranks, step_rows)]
-    found = {each.tobytes(): each for each in problem.fastest(timer.layer_times, effort, advance, further)}
+    further = [_engines_own(timer, problem.slots)]
+    further += by_weights_read(problem.evidence.loads, problem.slots, problem.ranks, step_rows)
+    composed = problem.fastest(timer.layer_times, ANNEALING * effort, advance, further)
+    found = {each.tobytes(): each for each in composed}
     steps_s = {key: fitted.target.step_time_s(fitted.service(each)) for key, each in found.items()}
     best = min(steps_s, key=steps_s.__getitem__)
     return found[best] if steps_s[best] < (1 - LEAST_GAIN) * fitted.target.step_time_s(timer.service) else None
+
+
+def _beats(trial: Trial, slots: Slots, rival: Slots) -> bool:
+    """In the whole service too, whose KV cache pays for redundant experts."""
+    before, after = (score_of("", trial.result(each), trial.target, None) for each in (rival, slots))
+    return not drawback_of(before, after, speedup_of(before, after, trial.result(slots).offered_per_s is not None), "")
 
 
 def _balanced(whole: Trial, today: ServingResult, shape: tuple[int, ...]) -> ServingScore:

@@ -7,12 +7,12 @@ import numpy as np
 
 from moesim.base.errors import InputError
 from moesim.results.serving.result import ServingResult
+from moesim.results.serving.simulate import mean_shape
 from moesim.routing.placement import Placement
 from moesim.routing.spec import Routing
 from moesim.scenario.serving import ServingScenario
 from moesim.serve.experts import SERVED_PLACEMENTS
 from moesim.serve.pools import Pool
-from moesim.serve.replica import Replica
 from moesim.serve.service import Service
 from moesim.serve.step import StepShape
 
@@ -78,28 +78,11 @@ def target_of(today: ServingResult, phase: Phase | None) -> Target:
     return Target(scenario, phase, index, "placement" if index == last else "prefill_placement", shape, pinned)
 
 
-def mean_shape(replicas: list[Replica], decodes: bool) -> StepShape | None:
-    kind = "decode" if decodes else "prefill"
-
-    def total(name: str) -> float:
-        return sum(getattr(each.totals, f"{kind}_{name}") for each in replicas)
-
-    if not (steps := total("steps")):
-        return None
-    if decodes:
-        batch, group_batch = (round(total(name) / steps) for name in ("batch", "group_batch"))
-        return replicas[0].costs.decode_shape(batch, group_batch, total("context_len") / steps)
-    rank_tokens, group_tokens, sequences = (
-        round(total(name) / steps) for name in ("rank_tokens", "group_tokens", "sequences")
-    )
-    return StepShape(rank_tokens, group_tokens, sequences, total("attention_s") / steps, False)
-
-
 def _costlier_phase(today: ServingResult) -> Phase:
-    """A decode pool is busy whenever it holds a request, so with two pools the prefill pool's share decides."""
+    """A decode pool is busy whenever it holds a request, so a prefill pool that is nearly always busy comes first."""
     prefill, decode, pools = today.pools[0].prefill_step, today.pools[-1].decode_step, today.service.pools
     if not (prefill and decode):
         return "decode" if decode else "prefill"
-    if len(pools) == 1:
-        return "prefill" if prefill.share_of_time > decode.share_of_time else "decode"
-    return "prefill" if pools[0].ep > 1 and (prefill.share_of_time > BUSY or pools[1].ep == 1) else "decode"
+    if (pools[0].ep > 1) != (pools[-1].ep > 1):  # only one has anything to place
+        return "prefill" if pools[0].ep > 1 else "decode"
+    return "prefill" if prefill.share_of_time > min(decode.share_of_time, BUSY) else "decode"

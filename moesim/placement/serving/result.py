@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moesim.placement.result import Recommendation
+from moesim.placement.recommendation import Recommendation
 from moesim.placement.serving.pause import Pause
 from moesim.placement.serving.scoring import ServingScore
 from moesim.scenario.serving import ServingScenario

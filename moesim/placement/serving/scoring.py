@@ -8,13 +8,13 @@ import numpy as np
 
 from moesim.cost.dispatch import SERVING_DISPATCHERS, domains_of, exchanges
 from moesim.placement.candidates import LayerTimes
-from moesim.placement.evidence import Evidence, evidence_of
+from moesim.placement.evidence import OUTLOOKS, Evidence, evidence_of
 from moesim.placement.moves import Origin
 from moesim.placement.serving.pool import Target
 from moesim.placement.verdict import name_of
 from moesim.results.serving.result import ServingResult
 from moesim.results.serving.simulate import MS, simulate_serving
-from moesim.routing.balancer import Loads, Slots
+from moesim.routing.balancer import Loads, Slots, slot_loads
 from moesim.routing.placement import Placement
 from moesim.routing.pool import trace_of
 from moesim.routing.spec import Routing
@@ -23,8 +23,6 @@ from moesim.serve.experts import demand_of
 from moesim.serve.pools import ALL_TO_ALLS
 from moesim.serve.service import Service
 
-LUCKS = 16
-"""Ways in which chance spreads one step's tokens over the ranks. With only one, a candidate could win by suiting it."""
 LOCAL_DISPATCHERS = ("deepep", "nvlink")
 """They send a token once to a node or a GPU, however many of its experts are there."""
 
@@ -111,22 +109,24 @@ class LayerTimer:
     def layer_times(self, slots: Slots) -> LayerTimes:
         traffic = route(self.demand, Placement(slots), self.service.model, self.domain_of, self.tokens)
         name, idle_s = self.prices.dispatcher(self.shape.decodes), np.zeros(len(slots))
-        experts_s = self._experts_s(traffic)
+        experts_s = self._experts_s(slots)
         all_to_all_s = self._all_to_all_s(traffic, name) if name in ALL_TO_ALLS else idle_s
         if name in LOCAL_DISPATCHERS:
             return LayerTimes(experts_s, all_to_all_s, idle_s)
         return LayerTimes(experts_s + all_to_all_s, idle_s, idle_s)  # all of it follows the load
 
-    def _experts_s(self, traffic: Traffic) -> Loads:
-        prices, seconds = copy(self.prices), []
-        for rates in traffic.slot_rows[traffic.sample_of].mean(1, dtype=float) / (self.pool.ep * self.tokens):
-            prices.placed = replace(prices.placed, slot_rates=np.tile(rates, (LUCKS, 1, 1)))
-            seconds.append(sum(prices.experts(self.group_tokens, self.shape.decodes).values()) / LUCKS)
+    def _experts_s(self, slots: Slots) -> Loads:
+        """The mean over the outlooks. Each has its own luck too, so that no candidate wins by suiting one."""
+        (loads, tokens), prices, seconds = self.evidence, copy(self.prices), []
+        outlooks = tokens.outlooks if tokens else np.repeat(loads[..., None], OUTLOOKS, 2)
+        for rates in np.minimum(slot_loads(outlooks, slots) * self.service.model.top_k, 1):
+            prices.placed = replace(prices.placed, slot_rates=rates.T.reshape(OUTLOOKS, self.pool.ep, -1))
+            seconds.append(sum(prices.experts(self.group_tokens, self.shape.decodes).values()) / OUTLOOKS)
         return np.array(seconds)
 
     def _all_to_all_s(self, traffic: Traffic, name: str) -> Loads:
         prices, dispatcher = copy(self.prices), SERVING_DISPATCHERS[name]
-        hops = dispatcher.hops(traffic.copies, self.domain_of, self.tokens) / self.tokens
+        hops = dispatcher.hops(traffic.copies, self.domain_of, self.tokens) / np.float32(self.tokens)
         loads = tuple(each.load() for each in exchanges(dispatcher, hops, self.service.wiring, self.ranks))
         prices.placed = replace(prices.placed, loads={name: loads})
         by_sample_s = np.ravel(prices.exchange(self.rank_tokens, self.shape.decodes)[0]) / prices.moe_layers

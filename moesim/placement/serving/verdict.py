@@ -7,6 +7,8 @@ from moesim.results.serving.simulate import MS
 
 NOISE = 0.005
 """A change of step time reshuffles which requests meet, and that alone moves a service's figures by about this."""
+OUTDONE = "The engine's balancer makes the service {share:.1%} faster than the recommended placement does."
+BOTH_POOLS = "serve.redundant_experts changes too, and a prefill pool with a named placement follows it."
 MADE_UP = "{name} makes up which experts are hot, so this shows what a trace could gain. Do not deploy the file."
 
 
