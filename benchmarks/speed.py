@@ -99,6 +99,22 @@ def scenario_of(model: str, gpus: int, **plan: object) -> dict[str, object]:
     return {"model": model, "topology": "h100", "gpus": gpus, "plan": plan}
 
 
+def serving_of(gpus: int, workload: dict[str, object], **serve: object) -> dict[str, object]:
+    return {"model": "deepseek-v3", "topology": "h200", "gpus": gpus, "serve": serve, "workload": workload}
+
+
+def request_trace(folder: Path) -> Callable[[], object]:
+    """Chat-like lengths at 15 requests a second."""
+    import numpy as np
+
+    random, path = np.random.default_rng(0), folder / "requests.csv"
+    lengths = np.clip(random.lognormal((7, 5.3), 0.8, (100_000, 2)), 2, 30_000)
+    rows = np.column_stack([np.cumsum(random.exponential(1 / 15, len(lengths))), lengths])
+    np.savetxt(path, rows, ["%.4f", "%d", "%d"], ",", header="arrival_s,input_len,output_len", comments="")
+    return simulation(serving_of(48, {"trace": path}, dp=32, draft_tokens=1, prefill_gpus=16))(folder)
+
+
+CLOSED_LOOP = {"input_len": 1024, "output_len": 1024, "concurrency": 32, "requests": 320}
 MANY_CHUNKS = scenario_of("qwen3-235b-a22b", 256, global_batch=8192, tp=2, pp=8, vp=12, ep=32, a2a_overlap=True)
 CASES = {
     "DeepSeek-V3, balanced": (0.29, simulation(EXAMPLE, routing="balanced")),
@@ -121,6 +137,9 @@ CASES = {
     "Qwen3-30B, FSDP, natural": (None, simulation(scenario_of("qwen3-30b-a3b", 64, global_batch=512, ep=8, zero=3))),
     "Kimi K2, EP384, natural": (None, simulation(scenario_of("kimi-k2", 3072, global_batch=12288, pp=8, ep=384))),
     "DeepSeek-V3, one slow NIC": (None, simulation(EXAMPLE, topology__slow={"part": "nic", "rank": 3, "speed": 0.5})),
+    "serving, 320 equal requests": (0.2, simulation(serving_of(8, CLOSED_LOOP))),
+    "serving, 320 unequal requests": (0.2, simulation(serving_of(8, CLOSED_LOOP | {"length_spread": 0.11}))),
+    "serving, 100,000 requests, two pools": (60, request_trace),
     "trace info, per-token trace": (None, call("trace_info", "trace.npy")),
     **dict.fromkeys(CSV_CASES, (None, call("read_trace", "trace.csv"))),
     "place, Granite": (None, call("place", EXAMPLES / "granite-trace.yaml")),

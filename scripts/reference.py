@@ -17,6 +17,8 @@ from moesim.model.layers import KINDS
 from moesim.model.load import Derivation, model_presets
 from moesim.routing.spec import POLICIES, Routing
 from moesim.scenario.scenario import ScenarioFile
+from moesim.scenario.serving import ServingFile
+from moesim.serve.fields import Deployment, Workload
 from moesim.software.frameworks import FRAMEWORKS, release_of
 from moesim.train.budget.fields import Budget, Phase, Ramp
 from moesim.train.plan.fields import SWITCHES, Plan
@@ -162,8 +164,15 @@ def _schemas() -> tuple[dict[str, Any], dict[str, Any]]:
     budget["ramp"] = {"description": budget["ramp"]["description"]} | _object(ramp, ("start_batch", "tokens"))
     budget["phases"]["items"] = _object(phase)
     top["budget"] = {"description": top["budget"]["description"]} | _object(budget)
+    serve = _properties(Deployment)
+    serve["release"]["type"] = ["string", "integer"]
+    serving = _properties(ServingFile) | {name: top[name] for name in ("model", "topology", "routing")}
+    serving |= {"serve": _object(serve), "workload": _object(_properties(Workload))}
+    needed = ("model", "topology", "gpus")
+    is_serving = {"anyOf": [{"required": ["serve"]}, {"required": ["workload"]}]}
+    scenario = {"if": is_serving, "then": _object(serving, needed), "else": _object(top, (*needed, "plan"))}
     draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
-    return draft | _object(top, ("model", "topology", "gpus", "plan")), draft | _object(cluster)
+    return draft | scenario, draft | _object(cluster)
 
 
 def pages() -> dict[Path, str]:
@@ -179,6 +188,9 @@ def pages() -> dict[Path, str]:
         ramp=_fields(Ramp),
         phase=_fields(Phase),
         topology=_fields(Topology),
+        serving=_fields(ServingFile, without=("version", "name", "model", "topology")),
+        serve=_fields(Deployment),
+        workload=_fields(Workload),
         slow=_fields(Slowdown),
         models=", ".join(f"`{name}`" for name in model_presets()),
         topologies=", ".join(f"[`{name}`](../topologies/{name}.yaml)" for name in topology_presets()),

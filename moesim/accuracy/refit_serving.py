@@ -34,7 +34,7 @@ def is_small(row: Row) -> bool:
 
 
 def refit_serving(say: Callable[[str], None] = print) -> ServingRefit:
-    """Starts from the shipped values. A fold is solved on the full fit's slopes, and its own rows are then simulated."""
+    """Starts from the shipped values. A fold is solved on the full fit's slopes, and its rows are then simulated."""
     rows, _ = read_rows([shipped("validation") / "serving_runs.csv"])
     free = [each._replace(spread=PRIOR_SPREAD) for each in shipped_free("serving_runs")]
     problem = Problem(list(filter(is_small, rows)), free, {})

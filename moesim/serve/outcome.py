@@ -14,7 +14,8 @@ from moesim.serve.workload import Arrivals, arrivals_of, requests_of
 LIFETIMES = 10  # of a request, for which Poisson arrivals go on
 WARM_UP = 0.2  # of the requests, left out at either end of a steady state
 OVERBOOKING = 1.25  # users for each place in the batch, so that a queue always stands
-SATURATED_ROUNDS = 4
+SATURATED_ROUNDS = 3
+MOST_USERS = 2**15  # a larger batch gains little more
 LEAST_SATURATED_REQUESTS = 1000
 MOST_OWN_REQUESTS = 400_000  # where the workload does not say how many
 
@@ -103,7 +104,7 @@ def places(service: Service) -> int:
 
 def saturated_run(service: Service, concurrency: int | None = None) -> tuple[Run, int]:
     """A closed loop over the workload's lengths, by default with more users than places."""
-    concurrency = concurrency or min(ceil(OVERBOOKING * places(service)), MOST_OWN_REQUESTS // SATURATED_ROUNDS)
+    concurrency = concurrency or min(ceil(OVERBOOKING * places(service)), MOST_USERS)
     number = min(max(SATURATED_ROUNDS * concurrency, LEAST_SATURATED_REQUESTS), MAX_REQUESTS)
     source = service.requests
     if source.blocks:  # in their order, which the prefix cache depends on

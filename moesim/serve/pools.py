@@ -12,6 +12,7 @@ from moesim.serve.fields import Deployment
 from moesim.software.engines import ENGINES
 
 Role = Literal["both", "prefill", "decode"]
+MAX_EP = 512
 ALL_TO_ALLS = ("alltoall", "nvlink", "deepep", "deepep-low-latency")
 
 
@@ -145,6 +146,8 @@ def _check_degrees(degrees: Degrees, given: Choices, model: Model) -> None:
     if not splits_heads(model, tp):
         legal = [each for each in divisors(size) if splits_heads(model, each)]
         raise InputError(f"{name}tp = {tp} does not divide the heads of {model.name}. {suggest_number(tp, legal)}")
+    if ep > MAX_EP:
+        raise InputError(f"{name}ep = {ep} is over the limit of {MAX_EP}. Use more replicas.")
     if pp > model.layers:
         raise InputError(f"serve.pp = {pp} is more than the {model.layers} layers. Lower it.")
     if not model.experts and ep > 1:
