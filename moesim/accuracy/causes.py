@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from scipy.optimize import brentq
 
+from moesim.base import units
 from moesim.hardware.unexplained import FAULT_SIZES, FAULT_TITLES
 from moesim.results.accounting import imbalance_of
 from moesim.scenario.scenario import Scenario
@@ -15,6 +16,9 @@ from moesim.train.job import Setup
 from moesim.train.step import Step, prepare
 
 TOLERANCE = 0.002  # of the step
+# A step that is as predicted may still hide a fault, such as a slow GPU behind a busy host. These are the ratios at
+# which causes are sized to add 1% all the same.
+AS_PREDICTED = (0.98, 1.01)
 
 
 class Cause(NamedTuple):
@@ -91,7 +95,7 @@ def _host_words(plain: Step, slowed: Step, slowdown: float) -> str:
 def _memory_words(plain: Step, stalled: Step, stall_s: float) -> str:
     spare_gib = plain.memory_limit_gib - plain.peak_reserved_gib
     needs = f", which takes {spare_gib:.1f} GiB more than predicted" if spare_gib >= 0.05 else ""
-    return f"the allocator stalls for {stall_s:.3g} s a step on a full GPU{needs}"
+    return f"the allocator stalls for {units.seconds(stall_s)} a step on a full GPU{needs}"
 
 
 _CAUSES = (
@@ -135,8 +139,9 @@ def explanations(scenario: Scenario, step_time_s: float) -> list[Explanation]:
     return [explain_step(cause, plain, step_time_s) for cause in CAUSES.values()]
 
 
-def explanation(cause: Cause, scenario: Scenario, step_time_s: float) -> Explanation:
-    return explain_step(cause, prepare(without_unexplained(scenario)), step_time_s)
+def step_to_explain_s(plain: Step, measured_s: float) -> float:
+    is_as_predicted = AS_PREDICTED[0] < measured_s / plain.simulated_s < AS_PREDICTED[1]
+    return AS_PREDICTED[1] * plain.simulated_s if is_as_predicted else measured_s
 
 
 def explain_step(cause: Cause, plain: Step, step_time_s: float) -> Explanation:
@@ -161,6 +166,6 @@ def explain_step(cause: Cause, plain: Step, step_time_s: float) -> Explanation:
         return outcome(None, "it cannot make a step faster")
     if miss(limit) * miss(usual) > 0:
         extreme = cause.words(plain, step_at(limit), limit)
-        return outcome(None, f"the step takes {step_at(limit).simulated_s:.3g} s even if {extreme}")
+        return outcome(None, f"the step takes {units.seconds(step_at(limit).simulated_s)} even if {extreme}")
     size = float(brentq(miss, usual, limit, xtol=1e-4))
     return outcome(size, cause.words(plain, step_at(size), size))

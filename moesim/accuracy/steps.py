@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import log
 from typing import NamedTuple
 
-from moesim.accuracy.causes import CAUSES, explain_step
+from moesim.accuracy.causes import CAUSES, explain_step, step_to_explain_s
 from moesim.accuracy.rows import Row
 from moesim.accuracy.tables.runs import job_of
 from moesim.base.documents import parse_yaml
@@ -21,9 +21,6 @@ from moesim.train.job import Setup
 from moesim.train.likeness import run_traits
 from moesim.train.step import Step, prepare
 
-# A step that is as predicted may still hide a fault, such as a slow GPU behind a busy host. These are the ratios at
-# which causes are sized to add 1% all the same.
-AS_PREDICTED = (0.98, 1.01)
 CLEAR_MISS = 0.05  # in logarithms: the simulation's own error makes a true cause miss by this much
 
 
@@ -83,9 +80,7 @@ def unexplained_of(timed: Sequence[TimedStep], benchmarked: Collection[str] = ()
 
 
 def _sized_causes(furthest: TimedStep, timed: Sequence[TimedStep], benchmarked: Collection[str]) -> list[Candidate]:
-    step, target_s, sized = furthest.step, furthest.measured_s, []
-    if AS_PREDICTED[0] < target_s / step.simulated_s < AS_PREDICTED[1]:
-        target_s = AS_PREDICTED[1] * step.simulated_s
+    step, target_s, sized = furthest.step, step_to_explain_s(furthest.step, furthest.measured_s), []
     for cause in CAUSES.values():
         if (fault := cause.fault(step.job.setup)) in benchmarked:
             continue

@@ -1,5 +1,6 @@
 """The terminal report of diagnose."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rich.text import Text
@@ -7,6 +8,7 @@ from rich.text import Text
 from moesim.base import units
 from moesim.cli.common import console, show_caveats, show_footnotes, table
 from moesim.cli.reports import plan_summary
+from moesim.hardware.unexplained import FAULT_TITLES
 
 if TYPE_CHECKING:
     from moesim.diagnosis.parts import Part
@@ -26,8 +28,7 @@ def show_diagnosis(diagnosis: "Diagnosis") -> None:
         )
     elif diagnosis.scenario:
         console.print("Known so far", style="bold")
-        for name, value in diagnosis.scenario.items():
-            console.print(f"  {name}: {units.setting(value)}")
+        _show_labelled((f"  {name}", units.setting(value)) for name, value in diagnosis.scenario.items() if value)
     _show_totals(diagnosis)
     if diagnosis.profile:
         _show_profile(diagnosis.profile)
@@ -35,11 +36,18 @@ def show_diagnosis(diagnosis: "Diagnosis") -> None:
     _show_findings(diagnosis)
     _show_switches(diagnosis)
     console.print()
-    for note in diagnosis.notes:
-        console.print(f"Note: {note}", style="dim")
+    _show_labelled((("Note", note) for note in diagnosis.notes), "dim")
     show_caveats(diagnosis.predicted.caveats if diagnosis.predicted else ())
     console.print(diagnosis.verdict, style="bold")
     show_footnotes(diagnosis.missing)
+
+
+def _show_labelled(lines: Iterable[tuple[str, str]], style: str = "") -> None:
+    rows = table("", "", left=2)
+    for line in lines:
+        rows.add_row(*line, style=style)
+    if rows.row_count:
+        console.print(rows)
 
 
 def _seconds(value: float | None) -> str:
@@ -66,9 +74,10 @@ def _show_totals(diagnosis: "Diagnosis") -> None:
 
 def _show_profile(profile: "Profile") -> None:
     mean, first, unsorted, ranks = profile.mean, profile.first, profile.unsorted(), len(profile.ranks)
+    steps = "1 marked step" if first.step_count == 1 else f"{first.step_count} marked steps"
     console.print(
         f"\nProfile: {ranks} of {first.world_size or ranks} ranks on {first.device or 'a GPU'}, "
-        f"{first.step_count} marked step(s) in {units.seconds(mean.span_s)}. Idle for {units.seconds(mean.idle_s)}; "
+        f"{steps} in {units.seconds(mean.span_s)}. Idle for {units.seconds(mean.idle_s)}; "
         f"communication is exposed for {units.seconds(mean.exposed_communication_s)}."
     )
     if unsorted:
@@ -114,20 +123,25 @@ def _show_findings(diagnosis: "Diagnosis") -> None:
         cost = f", {bound}{units.seconds(finding.seconds)}" if finding.seconds else ""
         label = "Found" if finding.has_evidence else "Could be"
         console.print(("" if at else "\n") + f"{label}: {finding.title}{cost}", style="bold")
-        rows = table("", "", left=2)
-        rows.add_row("  Seen" if finding.has_evidence or diagnosis.profile else "  If", finding.detail)
-        rows.add_row("  Try" if finding.has_evidence else "  Check", finding.next_step)
-        console.print(rows)
-    for cause, reason in diagnosis.ruled_out.items():
-        console.print(f"Not {cause} alone: {reason}", style="dim")
+        detail = "  Seen" if finding.has_evidence or diagnosis.profile else "  If", finding.detail
+        _show_labelled([detail, ("  Try" if finding.has_evidence else "  Check", finding.next_step)])
+    if diagnosis.ruled_out:
+        console.print("\nNot the whole reason", style="bold")
+        _show_labelled(((f"  {cause}", reason) for cause, reason in diagnosis.ruled_out.items()), "dim")
 
 
 def _show_switches(diagnosis: "Diagnosis") -> None:
     if not diagnosis.switches:
         return
-    rows = table("Switches left off", "simulated gain", "reserved")
+    causes = diagnosis.switches[0].gain_by_cause_s
+    likeliest = [cause for cause in causes if cause == diagnosis.cause and len(causes) > 1]
+    rows = table("Switches left off", "simulated gain", *(f"if {cause}" for cause in likeliest), "reserved")
     for switch in diagnosis.switches:
-        memory = f"{switch.peak_reserved_gib:.1f} GiB" + ("" if switch.fits else ", does not fit")
-        rows.add_row(switch.name, units.seconds(switch.gain_s), memory)
+        gain = " to ".join(dict.fromkeys(map(units.seconds, (switch.gain_s, switch.most_gain_s))))
+        memory = f"{switch.peak_reserved_gib:.1f} GiB" + ("" if switch.fits else ", too much")
+        rows.add_row(switch.name, gain, *(units.seconds(switch.gain_by_cause_s[cause]) for cause in likeliest), memory)
     console.print()
     console.print(rows)
+    if causes:
+        each = FAULT_TITLES[next(iter(causes))] if len(causes) == 1 else "each cause that the inputs leave open"
+        console.print(f"The gains are simulated with {each}.", style="dim")

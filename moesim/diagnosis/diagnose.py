@@ -1,10 +1,9 @@
 """`diagnose`: sets a real job beside its prediction."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
-from moesim.accuracy.causes import CAUSES, explain_step
+from moesim.accuracy.causes import CAUSES, Explanation, explain_step, explanations, step_to_explain_s
 from moesim.base import units
 from moesim.diagnosis.evidence import from_profile
 from moesim.diagnosis.findings import Finding, from_step_time, retries_in_words, shown
@@ -14,6 +13,7 @@ from moesim.diagnosis.observed import Observed
 from moesim.diagnosis.parts import mixed_parts, side_by_side
 from moesim.diagnosis.result import Diagnosis, Predicted
 from moesim.diagnosis.switches import switches_left_off
+from moesim.diagnosis.timers import from_timers
 from moesim.hardware.topology import TopologySource
 from moesim.interop.discover import preset_of_gpu
 from moesim.results.result import Result
@@ -42,34 +42,47 @@ def diagnose(
     inputs = gather([files] if isinstance(files, str | Path | Scenario | Mapping) else files, overrides, topology)
     measured = measured_of(inputs, step_time_s)
     result = simulate(without_unexplained(inputs.scenario)) if inputs.scenario else None
-    profile, notes, missing = inputs.profile, [*inputs.notes, *_disagreements(inputs)], [*inputs.missing]
+    notes, missing = [*inputs.notes, *_about_memory(result, measured)], [*inputs.missing]
     if result and result.scenario is not inputs.scenario:
         notes.append("the prediction leaves out what the topology's calibration could not explain")
     is_slower = bool(result and (measured.step_time_s or 0) > AS_PREDICTED * result.step_time_s)
     parts, findings, ruled_out = side_by_side(None, result.breakdown_s if result else None), [], dict[str, str]()
-    if profile:
+    if profile := inputs.profile:
         steps, about_steps = steps_in(profile, measured.step_time_s)
-        notes += about_steps if steps else ["the profile marks no steps, so its seconds are those of its whole span"]
+        notes += about_steps
         compared = result if steps and not _is_another_job(result, measured) else None
         observed = Observed(profile, steps or 1, compared)
         mixed = mixed_parts(profile, compared.step.job.plan) if compared else []
-        parts, findings = side_by_side(observed.measured_s, observed.predicted_s or None, mixed), from_profile(observed)
+        parts = side_by_side(observed.measured_s, observed.predicted_s or None, mixed)
+        findings = from_profile(observed) if steps or not measured.step_time_s else []
         if compared and not is_slower:
             findings = [finding for finding in findings if finding.cause in _SEEN_DIRECTLY and finding.has_evidence]
-    if result and is_slower and not findings:
-        findings, ruled_out = from_step_time(result, measured)
-    elif measured.allocator_retries and not profile:
-        findings = [shown("memory", 0.0, f"{retries_in_words(measured)}; a profile would show what they cost")]
-    elif measured.allocator_retries:
-        notes.append(retries_in_words(measured))
+    possible = _possible_causes(result, measured, findings) if result else []
+    if not findings:
+        findings = from_timers(result if is_slower else None, measured)
+        if result and is_slower:
+            by_step_time, ruled_out = from_step_time(result, measured, possible)
+            seen = {finding.cause for finding in findings}
+            findings += [finding for finding in by_step_time if finding.cause not in seen]
+            ruled_out = {cause: reason for cause, reason in ruled_out.items() if cause not in seen}
+    if measured.allocator_retries and not any(finding.cause == "memory" for finding in findings):
+        if profile:
+            notes.append(retries_in_words(measured))
+        else:
+            findings.append(shown("memory", 0.0, f"{retries_in_words(measured)}; a profile would show what they cost"))
     if not measured.step_time_s:
         missing.append("For the measured step time, add a log that has some steps, or give --step SECONDS.")
-    elif is_slower and not profile:
+    elif not profile and not all(finding.has_evidence for finding in findings):
         missing.append(
             "One measurement tells all these apart: a PyTorch profile of two steps on every rank. Add its folder."
         )
-    diagnosis = Diagnosis(
-        verdict=_verdict(result, measured, findings),
+    switches = []
+    if result:
+        faults = {CAUSES[each.cause].fault(result.scenario): each.size for each in possible if each.size is not None}
+        is_short = any(finding.cause == "memory" and finding.has_evidence for finding in findings)
+        switches = switches_left_off(result.step, faults, is_short)
+    return Diagnosis(
+        verdict=" ".join([_verdict(result, measured, findings), *_disagreements(inputs, result)]),
         scenario=inputs.document,
         measured=measured,
         predicted=Predicted.of(result) if result else None,
@@ -77,13 +90,12 @@ def diagnose(
         parts=parts,
         findings=findings,
         ruled_out=ruled_out,
-        switches=[],
+        switches=switches,
         missing=missing,
         notes=notes,
         result=result,
         files=inputs.files,
     )
-    return _with_switches(diagnosis, result) if result else diagnosis
 
 
 def _is_another_job(result: Result | None, measured: Measured) -> bool:
@@ -92,29 +104,58 @@ def _is_another_job(result: Result | None, measured: Measured) -> bool:
     return bool(result and seconds and seconds * IMPLAUSIBLY_FASTER < result.step_time_interval_s[0])
 
 
-def _disagreements(inputs: Inputs) -> Iterable[str]:
-    if not (inputs.profile and inputs.scenario):
+def _possible_causes(result: Result, measured: Measured, in_profile: list[Finding]) -> list[Explanation]:
+    """Each sized. A switch's gain depends on which it is: CUDA graphs help a slow host, and not a slow GPU."""
+    if in_profile:
+        open_ones = in_profile[:1] if in_profile[0].has_evidence else in_profile
+        return [
+            explain_step(CAUSES[each.cause], result.step, result.step_time_s + each.seconds)
+            for each in open_ones
+            if each.cause in CAUSES
+        ]
+    if not measured.step_time_s:
+        return []
+    return explanations(result.scenario, step_to_explain_s(result.step, measured.step_time_s))
+
+
+def _about_memory(result: Result | None, measured: Measured) -> list[str]:
+    if result and not result.fits and measured.step_time_s:
+        return ["the job ran, so it needs less memory than predicted: check its recomputation and kernels"]
+    return []
+
+
+def _disagreements(inputs: Inputs, result: Result | None) -> Iterable[str]:
+    """Signs that the files are not of one job, which would void the verdict."""
+    if not result:
         return
-    trace, scenario = inputs.profile.first, inputs.scenario
+    scenario, reserved_gib = result.scenario, inputs.log and inputs.log.peak_reserved_gib
+    if reserved_gib and reserved_gib > (size_gib := scenario.topology.memory_gib):
+        yield f"But the log reserves {reserved_gib:.0f} GiB, and a GPU of {scenario.topology.name} has {size_gib:.0f}."
+    if not inputs.profile:
+        return
+    trace = inputs.profile.first
     if trace.world_size not in (None, scenario.gpus):
-        yield f"the profile is of a job of {trace.world_size} ranks, and the scenario has {scenario.gpus} GPUs"
+        yield f"But the profile is of a job of {trace.world_size} ranks, and the scenario has {scenario.gpus} GPUs."
     seen, stated = ((name or "").partition("-")[0] for name in (preset_of_gpu(trace.device), scenario.topology.preset))
     is_other_kind = (trace.device == "CPU") != (scenario.topology.generation == "cpu")
     if is_other_kind or (seen and stated and seen not in scenario.topology.name.lower() and seen != stated):
-        yield f"the profile ran on {trace.device}, and the scenario on {scenario.topology.name}"
+        yield f"But the profile ran on {trace.device}, and the scenario on {scenario.topology.name}."
 
 
 def _verdict(result: Result | None, measured: Measured, findings: list[Finding]) -> str:
     seconds, first = measured.step_time_s, findings[0] if findings else None
     if not result:
-        said = f"A step takes {units.seconds(seconds)}. There is" if seconds else "There is"
-        said += " too little to predict it from."
+        said = "The inputs tell too little for a prediction."
+        said = f"A step takes {units.seconds(seconds)}. {said}" if seconds else said
     elif not seconds:
         said = f"A step is predicted to take {units.seconds(result.step_time_s)}, and none was measured."
     else:
         ratio, predicted = seconds / result.step_time_s, f"the predicted {units.seconds(result.step_time_s)}"
         if ratio > AS_PREDICTED:
-            said = f"A step takes {units.seconds(seconds)}, {ratio - 1:.0%} longer than {predicted}."
+            longer = f"{ratio - 1:.0%} longer than" if ratio < 2 else f"{ratio:,.1f} times"
+            said = f"A step takes {units.seconds(seconds)}, {longer} {predicted}."
+            if not findings:
+                return f"{said} No one cause gives that. Check that it is in seconds, and the batch and the GPUs."
         elif ratio >= 1 / AS_PREDICTED:
             said = f"The job is as fast as predicted: a step takes {units.seconds(seconds)} against {predicted}."
         else:
@@ -124,16 +165,3 @@ def _verdict(result: Result | None, measured: Measured, findings: list[Finding])
     if first and first.has_evidence:
         return f"{said} The evidence points to {first.title}."
     return f"{said} The inputs do not show why." if first and result else said
-
-
-def _with_switches(diagnosis: Diagnosis, result: Result) -> Diagnosis:
-    """A switch's gain depends on what is wrong: CUDA graphs help a slow host, and not a slow GPU."""
-    step, notes = result.step, diagnosis.notes
-    if diagnosis.profile and (cause := CAUSES.get(diagnosis.cause or "")):
-        found = explain_step(cause, step, result.step_time_s + diagnosis.findings[0].seconds)
-        if found.size is not None:
-            step = step.with_fault(cause.fault(result.scenario), found.size)
-            notes = [*notes, f"the switches are simulated with {cause.title}: {found.words}"]
-    if step is result.step and diagnosis.findings:
-        notes = [*notes, "the switches are simulated on the job as predicted, and leave the gap to it as it is"]
-    return replace(diagnosis, switches=switches_left_off(step), notes=notes)

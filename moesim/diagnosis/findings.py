@@ -1,8 +1,9 @@
 """What a diagnosis concludes, and what a step time allows it to say without a profile."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from moesim.accuracy.causes import CAUSES, explanations
+from moesim.accuracy.causes import CAUSES, Explanation
 from moesim.base import units
 from moesim.diagnosis.measured import Measured
 from moesim.results.result import Result
@@ -53,11 +54,13 @@ def retries_in_words(measured: Measured) -> str:
     return f"the log reports {measured.allocator_retries} retries of the allocator, each of which empties its cache"
 
 
-def from_step_time(result: Result, measured: Measured) -> tuple[list[Finding], dict[str, str]]:
+def from_step_time(
+    result: Result, measured: Measured, explanations: Iterable[Explanation]
+) -> tuple[list[Finding], dict[str, str]]:
     """The causes that could each account for the whole gap, in no order of merit; and why the others could not."""
     assert measured.step_time_s
     gap_s, found, ruled_out = measured.step_time_s - result.step_time_s, {}, {}
-    for each in explanations(result.scenario, measured.step_time_s):
+    for each in explanations:
         if each.explains:
             found[each.cause] = candidate(each.cause, gap_s, each.words, each.measurement)
         else:
@@ -73,6 +76,8 @@ def from_step_time(result: Result, measured: Measured) -> tuple[list[Finding], d
             "memory": replace(found.pop("memory"), has_evidence=True, detail=evidence, next_step=REMEDIES["memory"])
         } | found
     if measured.step_time_s <= (high_s := result.step_time_interval_s[1]):
-        detail = f"its 90% interval reaches {units.seconds(high_s)}"
-        found["prediction"] = candidate("prediction", gap_s, detail, "check what `moesim simulate --assumptions` lists")
+        detail = f"nothing is wrong: the prediction's 90% interval reaches {units.seconds(high_s)}"
+        found["prediction"] = candidate(
+            "prediction", gap_s, detail, "compare what `moesim simulate --assumptions` lists with the job"
+        )
     return list(found.values()), ruled_out

@@ -89,12 +89,14 @@ def _kind_of(source: Source) -> str:
     if path.suffix.lower() != ".gz" and path.stat().st_size <= MOST_SCRIPT_BYTES:
         if is_trainer_config(path, text := read_text(path)):
             keys = tidy_keys(read_document(path)).keys()
+            if keys & {"base", "gpus_per_node"}:
+                raise InputError(f"{path} is a topology. Give it as --topology, with a log, a profile or a scenario.")
             return "scenario" if keys & {"plan", "topology", "gpus", "model_type"} else "launch"
         if path.suffix.lower() in _SCRIPT_SUFFIXES or text.startswith("#!") or "--num-layers" in text:
             return "launch"
     raise InputError(
         f"{path} is not a training log, a PyTorch profile, a scenario or a launch script. For another trainer's log, "
-        "give a scenario and --step SECONDS."
+        "give a scenario and --step SECONDS. Tables and nccl-tests logs go to `moesim validate`."
     )
 
 

@@ -1,6 +1,6 @@
 """The measured step and memory, from whichever inputs tell them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite
 
 from moesim.base import units
@@ -10,6 +10,7 @@ from moesim.interop.profiles import Profile
 
 STEP_TIMES_S = (1e-4, 1e5)
 AGREEING_RATIO = 1.1
+LEAST_SHARE_OF_STEP = 0.05  # a shorter profile says nothing of the rest of the step
 WHOLE_STEP_RATIO = 2.0  # beyond it, the marks in a profile are not those of training steps
 
 
@@ -22,6 +23,8 @@ class Measured:
     peak_allocated_gib: float | None = None
     peak_reserved_gib: float | None = None
     allocator_retries: int | None = None
+    timers_s: dict[str, float] = field(default_factory=dict)
+    """Megatron's, by name."""
 
 
 def require_step_time(step_time_s: float | None) -> None:
@@ -37,14 +40,20 @@ def measured_of(inputs: Inputs, step_time_s: float | None) -> Measured:
     if not log:
         return Measured(seconds, source)
     spread_s = log.step_time_spread_s if source == "log" else None
-    return Measured(seconds, source, spread_s, log.peak_allocated_gib, log.peak_reserved_gib, log.allocator_retries)
+    memory = log.peak_allocated_gib, log.peak_reserved_gib, log.allocator_retries
+    return Measured(seconds, source, spread_s, *memory, log.timers_s)
 
 
 def steps_in(profile: Profile, step_time_s: float | None) -> tuple[float | None, list[str]]:
     """How many steps the profile covers, if that can be told; and what the user should know about it."""
     own_s = profile.step_time_s
     if not step_time_s:
-        return None, []
+        return None, ["the profile marks no steps, so its seconds are those of its whole span"]
+    if profile.marked_s < LEAST_SHARE_OF_STEP * step_time_s:
+        return None, [
+            f"the profile covers only {units.seconds(profile.marked_s)} of a step of {units.seconds(step_time_s)}, "
+            "so it is shown as it is, and is no evidence"
+        ]
     if not own_s or own_s * WHOLE_STEP_RATIO < step_time_s:
         steps = profile.marked_s / step_time_s
         return steps, [

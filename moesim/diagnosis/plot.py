@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from html import escape
+from textwrap import wrap
 
 import plotly.graph_objects as go
 
@@ -9,19 +10,20 @@ from moesim.diagnosis.parts import Part
 
 MEASURED_COLOUR, PREDICTED_COLOUR = "#D55E00", "#3B8BC4"
 ROW_PIXELS = 44
+TITLE_COLUMNS = 95
 
 
 def parts_figure(parts: Sequence[Part], title: str) -> go.Figure:
     figure = go.Figure(
         layout={
-            "title": {"text": escape(title), "font": {"size": 15}},
+            "title": {"text": "<br>".join(map(escape, wrap(title, TITLE_COLUMNS))), "font": {"size": 15}},
             "height": 170 + ROW_PIXELS * len(parts),
             "template": "plotly_white",
             "barmode": "group",
             "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
             "xaxis": {"title": {"text": "seconds"}},
-            "yaxis": {"autorange": "reversed", "automargin": True},
+            "yaxis": {"autorange": "reversed", "automargin": True, "ticklabelstandoff": 6},
         }
     )
     sides = (

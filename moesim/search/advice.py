@@ -11,6 +11,7 @@ from moesim.model.layout import AUTO
 from moesim.results.explain import better_fabrics
 from moesim.results.result import Result
 from moesim.results.simulate import ScenarioSource, simulate
+from moesim.results.unexplained import assured_seconds
 from moesim.search.space import Fields
 from moesim.search.switches import switched_plan, wider_graphs
 from moesim.train.job import Job
@@ -29,6 +30,7 @@ class Advice:
     changes: dict[str, Any]
     """Dotted fields, as `--set` takes them."""
     step_time_s: float
+    """Where a calibration leaves several causes open, under the one that favours the change least."""
     speedup: float
     """In tokens a second."""
     peak_reserved_gib: float
@@ -51,10 +53,11 @@ def advise(scenario: ScenarioSource | Result) -> list[Advice]:
                 continue
         except InputError:  # a placement or a trace was made for the plan as it is
             continue
-        speedup = job.plan.global_batch * job.plan.seq_len / step.seconds / result.tokens_per_s
+        seconds = assured_seconds(step, result.step)
+        speedup = job.plan.global_batch * job.plan.seq_len / seconds / result.tokens_per_s
         if speedup >= LEAST_SPEEDUP or not result.fits:
             changes_training = any(f"plan.{name}" in changes for name in _CHANGE_THE_TRAINING)
-            found.append(Advice(changes, step.seconds, speedup, step.peak_reserved_gib, changes_training))
+            found.append(Advice(changes, seconds, speedup, step.peak_reserved_gib, changes_training))
     return sorted(found, key=lambda each: (each.changes_training, -each.speedup))[:MOST_OFFERED]
 
 

@@ -77,6 +77,8 @@ def _no_skew(step: "Step") -> str:
         return "no experts are spread over ranks"
     if job.routing.trace:
         return "the routing is a measured trace"
+    if job.routing.pad_to_capacity:
+        return "every expert is padded to its capacity"
     return "the routing is forced to be even" if job.routing.policy == "balanced" else ""
 
 

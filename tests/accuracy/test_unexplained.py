@@ -105,6 +105,8 @@ def test_a_gain_that_only_a_slow_host_would_give_is_not_assured(one_run):
     base, graphed = (simulate(one_run["host"] | plan).step for plan in ({}, GRAPHS))
     assert graphed.seconds < 0.95 * base.seconds
     assert assured_seconds(graphed, base) > 0.98 * base.seconds
+    offered = [moesim.advise(moesim.load(JOB, cluster)) for cluster in ({}, one_run["host"])]
+    assert [any("plan.cuda_graphs" in advice.changes for advice in own) for own in offered] == [True, False]
 
 
 def test_a_switch_that_does_nothing_gains_nothing(one_run):

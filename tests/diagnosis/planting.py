@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 import moesim
-from moesim.accuracy.causes import CAUSES, explanation
+from moesim.accuracy.causes import CAUSES, explain_step
 from moesim.hardware.topology import constants_for
 from moesim.results.timeline import gpu_spans
 from moesim.train.job import Job
@@ -81,7 +81,7 @@ def plant(document, cause, rng, model_error=0.0):
     healthy, longer = prepare(real), rng.uniform(1.25, 1.8)
     if cause in (None, "memory"):
         return Case(document, cause, healthy, (longer - 1) * healthy.seconds if cause else 0.0)
-    if (size := explanation(CAUSES[cause], real, longer * healthy.seconds).size) is None:
+    if (size := explain_step(CAUSES[cause], healthy, longer * healthy.seconds).size) is None:
         return None
     if cause == "straggler":
         slow = [{"part": "gpu", "rank": rng.randrange(real.gpus), "speed": 1 / size}]

@@ -51,6 +51,31 @@ def test_retries_in_a_log_are_evidence(job, predicted_s, tmp_path):
     found = moesim.diagnose([job, write_log(tmp_path / "full.log", 1.5 * predicted_s, RETRIES)])
     assert found.cause == "memory" and found.measured.step_time_s == pytest.approx(1.5 * predicted_s, abs=1e-4)
     assert not any(finding.has_evidence for finding in found.findings[1:])
+    assert "recompute=full" in [switch.name for switch in found.switches]
+
+
+@pytest.mark.parametrize(
+    ("timer", "share", "cause"),
+    [("batch-generator", 0.4, "data_loader"), ("all-grads-sync", 0.5, "fabric"), ("all-grads-sync", 0.01, None)],
+)
+def test_megatrons_timers_are_evidence(job, predicted_s, tmp_path, timer, share, cause):
+    report = f"(min, max) time across ranks (ms):\n    {timer} ..........: (1.00, {1e3 * share * predicted_s:.2f})\n"
+    found = moesim.diagnose([job, write_log(tmp_path / "train.log", 1.5 * predicted_s, report)])
+    assert found.cause == cause and found.measured.timers_s.keys() == {timer}
+    assert sum(finding.cause == "fabric" for finding in found.findings) == 1
+
+
+@pytest.mark.parametrize("ratio", [1, 1.4])
+def test_a_step_time_alone_promises_no_gain_that_a_straggler_would_take_away(predicted_s, ratio):
+    found = moesim.diagnose(JOB, step_time_s=ratio * predicted_s)
+    graphs = next(switch for switch in found.switches if "cuda_graphs" in switch.name)
+    assert graphs.gain_s <= graphs.gain_by_cause_s["straggler"] < 0.9 * graphs.gain_by_cause_s["host"]
+    assert graphs.most_gain_s >= graphs.gain_by_cause_s["host"]
+
+
+def test_milliseconds_typed_as_seconds_are_questioned():
+    found = moesim.diagnose(JOB, step_time_s=5000)
+    assert "in seconds" in found.verdict and found.missing == []
 
 
 @pytest.mark.parametrize(
@@ -116,9 +141,16 @@ def test_a_launch_script_takes_its_gpu_from_the_profile(trace, tmp_path):
     assert (found.scenario["topology"], found.result.plan["ep"]) == ("h200", 16)
 
 
-def test_a_profile_of_another_job_is_noted(trace, job):
+def test_a_profile_of_another_job_puts_the_verdict_in_doubt(trace, job):
     found = moesim.diagnose([trace([(GEMM, 0, 100)], ranks=8, gpu="NVIDIA A100-SXM4-80GB"), job])
-    assert sum("8 ranks" in note or "A100" in note for note in found.notes) == 2
+    assert "8 ranks" in found.verdict and "A100" in found.verdict
+
+
+def test_a_sliver_of_a_step_is_not_scaled_up_into_evidence(trace):
+    path = trace([(GEMM, 0, 1), (GEMM, 9, 1)], [("ProfilerStep#1", 0, 10)], ranks=16)
+    assert moesim.diagnose([path, JOB], step_time_s=0.01).cause == "host"
+    found = moesim.diagnose([path, JOB], step_time_s=0.5)
+    assert found.cause is None and sum(part.measured_s for part in found.parts) == pytest.approx(0.01)
 
 
 def test_the_plot_holds_both_sides_and_replaces_nothing(cli, job, tmp_path):
@@ -139,6 +171,7 @@ def test_the_plot_holds_both_sides_and_replaces_nothing(cli, job, tmp_path):
         (["a.log", "b.log"], "both logs"),
         (["a.log", "--set", "plan.epp=2"], "unknown key"),
         (["notes.txt"], "is not a training log"),
+        (["cluster.yaml"], "as --topology"),
         (["absent.log"], "no such file"),
     ],
 )
@@ -147,5 +180,6 @@ def test_bad_input_is_refused_with_its_cause(cli, job, monkeypatch, arguments, c
     for name in ("a.log", "b.log"):
         write_log(job.parent / name, 1)
     (job.parent / "notes.txt").write_text("the job was slow\n")
+    (job.parent / "cluster.yaml").write_text("base: h100\n")
     refused = cli("diagnose", *arguments)
     assert refused.code == 2 and cause in refused.err

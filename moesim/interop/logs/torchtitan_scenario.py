@@ -75,6 +75,10 @@ def _switches(facts: Settings, notes: list[str]) -> dict[str, Any]:
             notes.append("selective recomputation is priced by operator, though it may be of every few layers")
     if "compile" in facts:
         plan["compile"] = True
+    elif facts.get("compile.enable") is True:
+        notes.append(
+            "only parts of the model are compiled, and it is priced as eager; plan.compile=true is the other end"
+        )
     if "mxfp8" in facts:
         plan["precision"] = "mxfp8"
     elif "fp8" in facts or "fp8_layers" in facts:
