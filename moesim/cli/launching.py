@@ -26,16 +26,19 @@ OutputOption = Annotated[Path | None, typer.Option("--output", "-o", help="Write
 
 def export(
     scenario: ScenarioArgument,
-    framework: Annotated[str | None, typer.Option(help="megatron or torchtitan. Default: the plan's.")] = None,
-    allow_oom: Annotated[bool, typer.Option("--allow-oom", help="Export a plan that does not fit in memory.")] = False,
+    framework: Annotated[
+        str | None,
+        typer.Option("--framework", "--to", help="megatron, torchtitan, sglang or vllm. Default: the scenario's."),
+    ] = None,
+    allow_oom: Annotated[bool, typer.Option("--allow-oom", help="Export what does not fit in memory.")] = False,
     output: OutputOption = None,
     changes: SetOption = None,
     overwrite: OverwriteOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a plan as a Megatron launch script or as torchtitan overrides."""
+    """Write a plan's launch for Megatron or torchtitan, or a deployment's for SGLang or vLLM."""
     from moesim.interop.export import export_launch
-    from moesim.scenario.scenario import load
+    from moesim.scenario.either import load
 
     loaded = load(scenario, changes or ())
     require_unset(changes, "--framework", "plan.framework", [framework.lower()] if framework else [])

@@ -328,3 +328,15 @@ def test_another_engine_keeps_the_degrees_and_says_what_was_priced(cluster):
     (call,) = cluster.run(launch.text, 2, "node", 0)
     assert launch.framework == "vllm" and value(call, "data-parallel-size") == "16"
     assert "priced for trtllm" in launch.notes[0] and "# Note: it was priced for trtllm" in launch.text
+
+
+def test_the_command_writes_the_script_and_keeps_its_input(cli, tmp_path):
+    path, text = tmp_path / "service.yaml", "{model: deepseek-v3, topology: h200, gpus: 8, serve: {engine: trtllm}}"
+    path.write_text(text)
+    refused = cli("export", path)
+    assert refused.code == 2 and "--to" in refused.err
+    assert cli("export", path, "--to", "megatron").code == 2
+    assert cli("export", path, "--to", "vllm", "-o", path, "--overwrite").code == 2 and path.read_text() == text
+    assert cli("export", path, "--to", "vllm", "-o", tmp_path / "launch.sh").code == 0
+    launch = cli("export", path, "--to", "vllm", "--json").json
+    assert launch["framework"] == "vllm" and launch["text"] == (tmp_path / "launch.sh").read_text()
