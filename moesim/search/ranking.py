@@ -1,23 +1,15 @@
 """What a search returns."""
 
-import json
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moesim.base import units
-from moesim.base.documents import to_comments
 from moesim.base.errors import InputError
-from moesim.base.files import is_stream, write_text
-from moesim.hardware.topology import topology_presets
-from moesim.model.load import model_presets
 from moesim.results.result import Result
 from moesim.results.simulate import summarise
-from moesim.routing.placement import NAMED_PLACEMENTS
-from moesim.routing.spec import POLICIES
 from moesim.scenario.scenario import Scenario
+from moesim.search.saving import write_scenario
 from moesim.search.wording import describe_changes, describe_plan, describe_switches
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.step import Step
@@ -93,16 +85,9 @@ class RankedPlan:
 
     def write(self, path: str | Path) -> None:
         """As a scenario file, whose paths lead from its own folder."""
-        target = Path(path)
-        folder = Path.cwd() if is_stream(target) else target.absolute().parent.resolve()
-        moved = replace(self.scenario, document=_moved(self.scenario, folder))
-        if target.suffix.lower() == ".json":
-            text = json.dumps({"version": 1, **moved.document}, indent=2) + "\n"
-        else:
-            notes = [f"To fit, it needs {describe_changes(self.changes)}."] if self.changes else []
-            notes += [describe_switches(self.switches)] if self.switches else []
-            text = to_comments([*notes, *(f"Caveat: {caveat}" for caveat in self.result.caveats)]) + moved.to_yaml()
-        write_text(target, text, self.scenario.input_files())
+        notes = [f"To fit, it needs {describe_changes(self.changes)}."] if self.changes else []
+        notes += [describe_switches(self.switches)] if self.switches else []
+        write_scenario(self.scenario, Path(path), [*notes, *(f"Caveat: {caveat}" for caveat in self.result.caveats)])
 
 
 def ranked_plan(step: Step, switches: tuple[Switch, ...] = ()) -> RankedPlan:
@@ -111,30 +96,6 @@ def ranked_plan(step: Step, switches: tuple[Switch, ...] = ()) -> RankedPlan:
         job.costs(group).chunks.clear()  # their explanations take up to 200 MB, and a timeline can make them again
     objections = tuple(result.scenario.unsupported(step.job.plan))
     return RankedPlan(result, result.scenario, objections=objections, switches=switches)
-
-
-def _moved(scenario: Scenario, folder: Path) -> dict[str, Any]:
-    def named(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: named(each) if str(key).lower() in ("base", "trace") else each for key, each in value.items()}
-        if not isinstance(value, str | Path):
-            raise InputError(f"the scenario holds a {type(value).__name__} made in memory. Save it, and name its file.")
-        source = scenario.folder / os.path.expanduser(text := str(value).strip())
-        if os.path.isabs(os.path.expanduser(text)) or text.lower() in _presets() or not os.path.exists(source):
-            return text
-        return os.path.join(os.curdir, os.path.relpath(source.parent.resolve() / source.name, folder))
-
-    document = dict(scenario.document)
-    if not isinstance(scenario.placement, str):
-        named(scenario.placement)
-    return document | {key: named(document[key]) for key in _NAMING_KEYS if document.get(key) is not None}
-
-
-_NAMING_KEYS = ("model", "topology", "routing", "placement")
-
-
-def _presets() -> set[str]:
-    return {*model_presets(), *topology_presets(), *POLICIES, *NAMED_PLACEMENTS}
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from moesim.serve.workload import Arrivals, arrivals_of, requests_of
 
 LIFETIMES = 10  # of a request, for which Poisson arrivals go on
 WARM_UP = 0.2  # of the requests, left out at either end of a steady state
+STEADY_GROWTH = 1.05  # from the third quarter of a run to the last; a growing queue gives up to 1.4
 OVERBOOKING = 1.25  # users for each place in the batch, so that a queue always stands
 SATURATED_ROUNDS = 3
 MOST_USERS = 2**15  # a larger batch gains little more
@@ -52,7 +53,7 @@ def outcome_of(service: Service) -> Outcome:
         wanted = ceil(1.5 * LIFETIMES * offered_per_s * _lifetime_s(run))
         run = Server(service).run(requests_of(workload, min(wanted, MOST_OWN_REQUESTS)), None)
     capacity_per_s = None
-    if _is_short(run) or not _drains(run):
+    if not _drains(run) or (_is_short(run) and _may_still_grow(run)):
         full, concurrency = saturated_run(service)
         capacity_per_s = steady_rate_per_s(full, concurrency)
         if offered_per_s >= capacity_per_s:
@@ -79,6 +80,13 @@ def _lifetime_s(run: Run) -> float:
 
 def _is_short(run: Run) -> bool:
     return run.sent_s[-1] < LIFETIMES * _lifetime_s(run)
+
+
+def _may_still_grow(run: Run) -> bool:
+    """Before any queue forms, too much load shows as a batch that keeps growing."""
+    moments_s = run.sent_s[-1] * np.linspace(0.5, 1, 20)
+    held = np.searchsorted(run.sent_s, moments_s) - np.searchsorted(np.sort(run.done_s), moments_s)
+    return bool(held[10:].mean() > STEADY_GROWTH * held[:10].mean())
 
 
 def _drains(run: Run) -> bool:

@@ -214,7 +214,10 @@ def _dispatcher(serve: Deployment, degrees: Degrees, model: Model, topology: Top
         raise InputError(f"serve.dispatcher: {serve.dispatcher} {errors[serve.dispatcher]}. {suggest_name('', legal)}")
     if degrees.dp == 1 or not model.experts:
         return "allreduce" if errors["none"] else "none"
-    usual = [name for name in (*ENGINES[serve.engine].dispatchers, "allgather") if not errors[name]]
+    engine = ENGINES[serve.engine]
+    usual = [name for name in (*engine.dispatchers, "allgather") if not errors[name]]
+    if serve.phase == "both" and not serve.prefill_gpus and not engine.switches_deepep_mode:
+        return "deepep" if serve.two_batch_overlap and "deepep" in usual else usual[0]
     if "deepep-low-latency" in usual:  # it stands for the normal mode in prefill
         usual = [name for name in usual if name != "deepep"]
     if serve.two_batch_overlap or degrees.stage_gpus > max(topology.gpus_per_node, 8):  # wide EP

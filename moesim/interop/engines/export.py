@@ -45,7 +45,7 @@ def export_service(scenario: ServingScenario, to: str | None = None, allow_oom: 
         degrees = service.serve.model_dump(include=_DEGREES)
         service = Service(scenario.with_serve(scenario.serve.replace(engine=name, release="latest", **degrees)))
     reasons = [
-        each for pool in service.pools for each in (*_unsupported(service, pool), *engine.unsupported(service, pool))
+        each for pool in service.pools for each in (*unsupported(service, pool), *engine.unsupported(service, pool))
     ]
     if reasons:
         raise InputError(
@@ -61,7 +61,7 @@ def export_service(scenario: ServingScenario, to: str | None = None, allow_oom: 
     return ServiceLaunch(name, script, list(dict.fromkeys([*notes, *load.notes])))
 
 
-def _unsupported(service: Service, pool: Pool) -> Iterator[str]:
+def unsupported(service: Service, pool: Pool) -> Iterator[str]:
     """In either engine."""
     model = service.model
     if service.drafts and not model.mtp_layers:

@@ -1,7 +1,7 @@
 """Whether an engine can launch a service, by the rules of its export."""
 
 from moesim.base.errors import InputError
-from moesim.interop.engines.export import EXPORT_ENGINES, _unsupported
+from moesim.interop.engines.export import EXPORT_ENGINES, unsupported
 from moesim.interop.engines.nodes import servers_of
 from moesim.serve.service import Service
 
@@ -15,5 +15,5 @@ def objections(service: Service) -> list[str]:
     except InputError as error:
         return [str(error)]
     return [
-        each for pool in service.pools for each in (*_unsupported(service, pool), *engine.unsupported(service, pool))
+        each for pool in service.pools for each in (*unsupported(service, pool), *engine.unsupported(service, pool))
     ]

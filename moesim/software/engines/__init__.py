@@ -28,6 +28,8 @@ class Engine(NamedTuple):
     dispatchers: Sequence[str]
     """Under DP attention, the default first."""
     two_batch_overlap: bool
+    switches_deepep_mode: bool = True
+    """One server can prefill in DeepEP's normal mode and decode in its low-latency one."""
     window_share: float = 0
     """Of a request's tokens, for which a windowed layer has room whatever its window."""
     prefill_wait_steps: int = 0

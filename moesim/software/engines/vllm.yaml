@@ -10,3 +10,4 @@ max_step_tokens: {0: 2048, 70: 8192, 160: 16384}  # an A100 keeps 2048
 memory_share: 0.92  # where the KV cache is sized ahead; an extensible one takes all that is free
 dispatchers: [allgather, deepep, deepep-low-latency, nvlink]
 two_batch_overlap: true
+switches_deepep_mode: false
