@@ -44,10 +44,7 @@ def export_service(scenario: ServingScenario, to: str | None = None, allow_oom: 
     if name != own:  # the same GPUs do the same work; what else is open takes this engine's defaults
         degrees = service.serve.model_dump(include=_DEGREES)
         service = Service(scenario.with_serve(scenario.serve.replace(engine=name, release="latest", **degrees)))
-    reasons = [
-        each for pool in service.pools for each in (*unsupported(service, pool), *engine.unsupported(service, pool))
-    ]
-    if reasons:
+    if reasons := unsupported(service):
         raise InputError(
             f"{name} cannot run this deployment:\n"
             + "".join(f"  - {reason}\n" for reason in dict.fromkeys(reasons))
@@ -61,7 +58,13 @@ def export_service(scenario: ServingScenario, to: str | None = None, allow_oom: 
     return ServiceLaunch(name, script, list(dict.fromkeys([*notes, *load.notes])))
 
 
-def unsupported(service: Service, pool: Pool) -> Iterator[str]:
+def unsupported(service: Service) -> list[str]:
+    """Why its engine, which must have an export, cannot run it as it is priced."""
+    rules = (_unsupported_by_all, EXPORT_ENGINES[service.serve.engine].unsupported)
+    return [reason for pool in service.pools for rule in rules for reason in rule(service, pool)]
+
+
+def _unsupported_by_all(service: Service, pool: Pool) -> Iterator[str]:
     """In either engine."""
     model = service.model
     if service.drafts and not model.mtp_layers:

@@ -29,7 +29,7 @@ def interval_class(service: Service) -> str:
 def traits_of(service: Service) -> list[str]:
     serve, topology = service.serve, service.topology
     traits = [f"{serve.engine} on {topology.generation}", f"{serve.weights} weights on {topology.generation}"]
-    traits += [f"the dispatcher {pool.dispatcher}" for pool in service.pools]
+    traits += [f"{pool.dispatcher} on {topology.generation}" for pool in service.pools if pool.stage_gpus > 1]
     traits += [f"layers of the kind {part.kind}" for part in service.model.used_parts]
     options = {
         "pipeline stages": serve.pp != 1,

@@ -8,12 +8,10 @@ from moesim.serve.service import Service
 
 def objections(service: Service) -> list[str]:
     """An engine without an export has only the rules of its data file, which every service obeys."""
-    if not (engine := EXPORT_ENGINES.get(service.serve.engine)):
+    if service.serve.engine not in EXPORT_ENGINES:
         return []
     try:
         list(servers_of(service))
     except InputError as error:
         return [str(error)]
-    return [
-        each for pool in service.pools for each in (*unsupported(service, pool), *engine.unsupported(service, pool))
-    ]
+    return unsupported(service)
