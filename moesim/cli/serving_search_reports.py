@@ -35,7 +35,7 @@ def _show_plans(found: "ServingSearch", plans: list["ServingPlan"], numbers: lis
     marks, caveats = footnotes(plan.result.caveats for plan in plans)
     for number, plan, mark in zip(numbers, plans, marks, strict=True):
         result = plan.result
-        where = f"{result.gpus:,} x {plan.scenario.topology.name}: " if names_gpu else ""
+        where = f"{result.gpus * plan.copies:,} x {plan.scenario.topology.name}: " if names_gpu else ""
         rows.add_row(
             *(
                 number,
@@ -49,14 +49,20 @@ def _show_plans(found: "ServingSearch", plans: list["ServingPlan"], numbers: lis
     show_footnotes(caveats)
 
 
+def _cluster(plan: "ServingPlan") -> tuple[object, int]:
+    """Without users, the table has a column for the GPUs."""
+    scenario = plan.scenario
+    return scenario.topology, scenario.gpus * plan.copies if scenario.workload.concurrency else 0
+
+
 def show_search(found: "ServingSearch") -> None:
     for at, line in enumerate(found.why_none()):
         console.print(line, style=None if at else "bold")
-    shown = [plan.scenario for plan in (*found.plans, *found.front)]
-    names_gpu = len({(each.topology, each.gpus if each.workload.concurrency else 0) for each in shown}) > 1
+    shown = [*found.plans, *found.front]
+    names_gpu = len(set(map(_cluster, shown))) > 1
     if found.plans:
         best, limits = found.best.result, found.limits
-        where = "" if names_gpu else f" on {best.gpus:,} x {best.service.topology.name}"
+        where = "" if names_gpu else f" on {best.gpus * found.best.copies:,} x {best.service.topology.name}"
         kept = f"{best.serve['engine']}, {best.serve['weights']} weights, {best.serve['kv_cache']} KV"
         within = f"within {limits.describe()}" if limits.given() else "no limit on latency"
         console.print(f"{best.service.model.name}{where}: {kept}; {within}", style="bold")

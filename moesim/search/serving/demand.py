@@ -11,8 +11,6 @@ from moesim.serve.workload import ROUNDS, arrivals_of, requests_of
 Kind = Literal["rate", "users", "batch", "open"]
 """Arrivals that do not wait for answers; a closed loop; an offline batch; or a closed loop of any size."""
 LENGTH_CLASSES = 4
-MOST_REQUESTS = 40_000  # of a closed loop whose size the search chooses, unless that leaves under `LEAST_ROUNDS`
-LEAST_ROUNDS = 3
 BURST_WINDOW_S = 20.0  # about a request's life
 SAMPLED_REQUESTS = 2000
 
@@ -84,8 +82,4 @@ class Demand:
 
     def requests_for(self, users: float) -> float:
         """That a run of a closed loop sends."""
-        if self.workload.requests or self.workload.trace:
-            return self.number
-        if self.kind == "open":
-            return max(min(ROUNDS * users, MOST_REQUESTS), LEAST_ROUNDS * users)
-        return ROUNDS * users
+        return self.number if self.workload.requests or self.workload.trace else ROUNDS * users

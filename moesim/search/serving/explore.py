@@ -36,7 +36,7 @@ EXHAUSTIVE = Effort(3_000_000, breadth=4, tuned=24, layouts=48, variants=8, marg
 LEADER_SHARE = 0.7  # of the work
 DARING = 1.2
 HOPELESS = 1.5  # times a limit, by estimate
-LEAST_FRONT_POINTS = 3
+SLIGHT_SHARE = 0.1  # of the work, which the front's fast half may take for a point even when all is spent
 FASTEST_MS = 1e-3  # no deployment is this fast, so the closest to it is the fastest
 
 
@@ -112,8 +112,10 @@ class Explorer:
             pursuit = self._pursuit(replace(limits, tpot_ms=tpot_ms), guesses_at(tpot_ms))
             for _ in range(2):  # once more if its first token comes too late
                 guess = next(pursuit.promising(), None)
-                share = 1 if done >= LEAST_FRONT_POINTS else 1.3
-                if not guess or guess.excess > 1 or not self._affords(guess, share):
+                if not guess or guess.excess > 1:
+                    break
+                is_slight = self.trials.expected_work(guess) <= SLIGHT_SHARE * self.effort.work
+                if not self._affords(guess) and not (is_slight and done <= self.effort.front_points / 2):
                     break
                 result = pursuit.run(guess)
                 self.report()

@@ -42,6 +42,8 @@ def describe_choices(result: ServingResult) -> str:
 class ServingPlan:
     result: ServingResult
     """What `simulate` gives for `scenario`."""
+    copies: int = 1
+    """Of it, that fill the cluster. Above 1 only where no load is stated, and the cluster is large."""
 
     @property
     def scenario(self) -> ServingScenario:
@@ -49,7 +51,8 @@ class ServingPlan:
 
     @property
     def summary(self) -> str:
-        return describe_choices(self.result)
+        words = describe_choices(self.result)
+        return words if self.copies == 1 else f"{self.copies} copies, each on {self.result.gpus:,} GPUs: {words}"
 
     def describe(self) -> str:
         result = self.result
@@ -61,6 +64,7 @@ class ServingPlan:
         scenario = self.scenario
         return {
             "summary": self.summary,
+            "copies": self.copies,
             "topology": scenario.topology.name,
             **{
                 name: getattr(self.result, name) for name in (*FIGURES, "intervals", "uncalibrated", "caveats", "serve")
@@ -72,7 +76,8 @@ class ServingPlan:
 
     def write(self, path: str | Path) -> None:
         """As a scenario file, whose paths lead from its own folder."""
-        write_scenario(self.scenario, Path(path), [f"Caveat: {caveat}" for caveat in self.result.caveats])
+        notes = [f"{self.copies} copies of this fill the cluster."] if self.copies > 1 else []
+        write_scenario(self.scenario, Path(path), [*notes, *(f"Caveat: {caveat}" for caveat in self.result.caveats)])
 
 
 @dataclass(frozen=True)

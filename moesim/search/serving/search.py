@@ -119,18 +119,28 @@ def _merged(explorers: list[Explorer], limits: Limits, top: int) -> ServingSearc
         raise InputError(_why_empty(explorers[0], rejected))
     plans = in_order(result for explorer in explorers for result in _within(explorer, top))
 
+    cluster_gpus = {
+        id(result): each.space.gpus
+        for each in explorers
+        if each.space.demand.kind == "open"
+        for result in each.trials.simulated()
+    }
+
+    def plan_of(result: ServingResult) -> ServingPlan:
+        return ServingPlan(result, cluster_gpus.get(id(result), result.gpus) // result.gpus)
+
     def shortfall(result: ServingResult) -> tuple[bool, float]:
         return result.overloaded, -result.requests_per_s if result.overloaded else limits.excess(result)
 
     return ServingSearch(
-        plans=list(map(ServingPlan, plans)),
-        front=list(map(ServingPlan, front_of(filter(replace(limits, tpot_ms=None).are_met, simulated)))),
+        plans=list(map(plan_of, plans)),
+        front=list(map(plan_of, front_of(filter(replace(limits, tpot_ms=None).are_met, simulated)))),
         limits=limits,
         plans_considered=sum(explorer.space.considered for explorer in explorers),
         plans_simulated=len(simulated),
         rejected=dict(rejected.most_common()),
         is_cut_short=any(explorer.is_cut_short for explorer in explorers),
-        closest=ServingPlan(min(by_cost(simulated), key=shortfall)) if simulated and not plans else None,
+        closest=plan_of(min(by_cost(simulated), key=shortfall)) if simulated and not plans else None,
     )
 
 

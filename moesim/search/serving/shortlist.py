@@ -3,10 +3,12 @@
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from math import inf
+from typing import NamedTuple
 
 from moesim.search.serving.limits import Limits
 from moesim.search.serving.sizing import Correction, Guess, Sizer, largest
 from moesim.search.serving.space import Design, Fields, Space
+from moesim.search.serving.steady import Steady
 
 
 def best_of_layouts(guesses: Iterable[Guess], each: int = 1) -> list[Guess]:
@@ -20,13 +22,24 @@ def best_of_layouts(guesses: Iterable[Guess], each: int = 1) -> list[Guess]:
     return kept
 
 
+class Prefilling(NamedTuple):
+    layout: Fields
+    pool: Steady
+
+    def rate_per_gpu(self) -> float:
+        return self.pool.prefills_per_s / self.pool.gpus
+
+    def single_s(self) -> float:
+        return self.pool.prefill_s(0)
+
+
 class Shortlist:
     def __init__(self, space: Space, breadth: int) -> None:
         """`breadth` is how many of each kind go on to the next stage."""
         self.space, self.breadth, serve = space, breadth, space.serve
         self._shared = [] if serve.prefill_gpus else list(space.starts(serve.phase))
         self._decoding = list(space.starts("decode")) if serve.phase == "both" and serve.prefill_gpus != 0 else []
-        self._prefill_layouts: dict[Hashable, list[Fields]] = {}
+        self._prefill_pools: dict[Hashable, dict[int, list[Prefilling]]] = {}
 
     def _guesses(self, designs: Iterable[Design], limits: Limits) -> Iterator[Guess]:
         return filter(None, (Sizer(self.space, design, limits, Correction()).best() for design in designs))
@@ -34,7 +47,7 @@ class Shortlist:
     def guesses(self, limits: Limits, tuned: int) -> list[Guess]:
         """Best first. The first `tuned` layouts, of one pool and of two, come with their variants."""
         found: list[Guess] = []
-        for designs in (self._shared, self._pairs(limits)):
+        for designs in (self._shared, dict.fromkeys(self._pairs(limits))):
             leaders = best_of_layouts(self._guesses(designs, limits), self.breadth)
             for guess in leaders[:tuned]:
                 found += self._tuned(guess, limits)
@@ -75,17 +88,31 @@ class Shortlist:
         return max(state.tpot_s / tpot_s, 1), -state.requests_per_s
 
     def _prefill_layouts_for(self, design: Design) -> list[Fields]:
-        """Of each size, the one that takes the most prompts and the one that is fastest with a single prompt.
+        """The smallest, the sizes that take the most prompts for each GPU, and the fastest with a single prompt.
 
         The pools share a dispatcher and the overlap, so the choice depends on those.
         """
-        pool, room = design.last.pool, self.space.gpus - design.last.gpus
-        if (key := (pool.dispatcher, pool.two_batch_overlap, room)) not in self._prefill_layouts:
-            chosen = self._prefill_layouts[key] = []
-            for size in self.space.sizes("prefill_"):
-                layouts = self.space.layouts(size, "prefill_") if size <= room else ()
-                paired = [(layout, self.space.with_prefill(design, layout)) for layout in layouts]
-                if pools := [(layout, each.prefill) for layout, each in paired if each and each.prefill]:
-                    chosen.append(max(pools, key=lambda each: each[1].prefills_per_s)[0])
-                    chosen.append(min(pools, key=lambda each: each[1].prefill_s(0))[0])
-        return self._prefill_layouts[key]
+        space, pool = self.space, design.last.pool
+        known = self._prefill_pools.setdefault((pool.dispatcher, pool.two_batch_overlap), {})
+        sizes: list[list[Prefilling]] = []
+        for size in space.sizes("prefill_"):
+            if size + design.last.gpus > space.gpus or (sizes and size > self._widest_prefill(sizes[0][0].pool.gpus)):
+                break
+            if size not in known:
+                paired = [(layout, space.with_prefill(design, layout)) for layout in space.layouts(size, "prefill_")]
+                known[size] = [Prefilling(layout, each.prefill) for layout, each in paired if each and each.prefill]
+            if known[size]:
+                sizes.append(known[size])
+        if not sizes:
+            return []
+        best = [max(pools, key=Prefilling.rate_per_gpu) for pools in sizes]
+        fastest = [min(pools, key=Prefilling.single_s) for pools in sizes]
+        chosen = [
+            *(best[0], *sorted(best, key=Prefilling.rate_per_gpu, reverse=True)[: self.breadth + 1]),
+            *(fastest[0], *sorted(fastest, key=Prefilling.single_s)[: self.breadth]),
+        ]
+        return [each.layout for each in chosen]
+
+    def _widest_prefill(self, smallest: int) -> int:
+        """Prefill gains nothing from the memory that wider EP frees."""
+        return max(4 * smallest, self.space.scenario.topology.gpus_per_node) * self.breadth

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import ceil, inf, sqrt
+from math import ceil, gcd, inf, sqrt
 from typing import NamedTuple
 
+from moesim.base.errors import divisors
 from moesim.search.serving.limits import Limits
 from moesim.search.serving.space import Design, Space
 from moesim.search.serving.steady import State
@@ -13,6 +14,9 @@ PRECISION = 1.015
 AIM = 0.985  # of a limit, where the load is free, so that most simulations end within it
 MOST_UTILISATION = 0.97
 MOST_USERS = 2**17
+MOST_USERS_AT_ONCE = 10_000  # beyond them, where no load is stated, a plan is one of several equal parts of the cluster
+UNWIELDY = 1.05  # what a larger one must gain, to be simulated first
+SPLIT_TOLERANCE = 0.04
 SPLITS = (0.06, 0.125, 0.19, 0.25, 0.33, 0.42, 0.5, 0.62, 0.75, 0.87)
 """Shares of the GPUs that prefill."""
 TPOT_P99_OVER_MEAN = 1.2
@@ -55,7 +59,8 @@ class Guess:
 
     @property
     def rank(self) -> tuple[float, float, float]:
-        return max(self.excess, 1), self.cost * self.design.doubt, self.state.tpot_s
+        unwieldy = UNWIELDY if (self.size.users or 0) > MOST_USERS_AT_ONCE else 1
+        return max(self.excess, 1), self.cost * self.design.doubt * unwieldy, self.state.tpot_s
 
 
 def largest(most: int, holds: Callable[[int], bool]) -> int:
@@ -69,6 +74,11 @@ def largest(most: int, holds: Callable[[int], bool]) -> int:
     return low
 
 
+def _nearest_split(legal: list[tuple[int, int]], wanted: float, most: float) -> tuple[int, int]:
+    """To the `wanted` prefill replicas. Of those that are near, the one that makes the most equal parts."""
+    return min(legal, key=lambda each: (abs(each[1] - wanted) // (SPLIT_TOLERANCE * most), -gcd(*each)))
+
+
 class Sizer:
     def __init__(self, space: Space, design: Design, limits: Limits, correction: Correction) -> None:
         self.space, self.demand, self.serve, self.design = space, space.demand, space.serve, design
@@ -79,7 +89,7 @@ class Sizer:
         """The cheapest within the limits, or else the closest. None if its replicas cannot make up the cluster."""
         if self.demand.kind == "rate":
             return self._fewest_gpus()
-        guesses = [self._closed(*split) for split in self._splits()]
+        guesses = (self._part_of(self._closed(*split)) for split in self._splits())
         return min(guesses, key=lambda guess: guess.rank, default=None)
 
     def _splits(self) -> Iterator[tuple[int, int]]:
@@ -97,8 +107,18 @@ class Sizer:
             and rest == (serve.prefill_gpus or rest) == other * (serve.prefill_replicas or rest // other)
         ]
         if len(legal) > len(SPLITS):
-            legal = sorted({min(legal, key=lambda each: abs(each[1] * other - share * gpus)) for share in SPLITS})
+            legal = sorted({_nearest_split(legal, share * gpus / other, gpus / other) for share in SPLITS})
         yield from legal
+
+    def _part_of(self, guess: Guess) -> Guess:
+        """Equal parts of a cluster serve alike, and one takes less time to simulate."""
+        (replicas, prefill_replicas, users, _), serve = guess.size, self.serve
+        if not users or self.demand.workload.trace or serve.replicas or serve.prefill_replicas or serve.prefill_gpus:
+            return guess
+        counts = divisors(gcd(replicas, prefill_replicas))
+        parts = next((count for count in counts if users <= count * MOST_USERS_AT_ONCE), counts[-1])
+        state = guess.state._replace(requests_per_s=guess.state.requests_per_s / parts)
+        return self._guess(Size(replicas // parts, prefill_replicas // parts, users // parts), state)
 
     def _guess(self, size: Size, state: State, load: float = 0) -> Guess:
         gpus = size.replicas * self.last.gpus + (size.prefill_replicas * self.prefill.gpus if self.prefill else 0)
@@ -129,7 +149,10 @@ class Sizer:
         asking = users or held
         rounds = 1 if self.demand.kind == "batch" else max(self.demand.requests_for(asking) / asking, 1)
         # All start at once, and those without a place wait for the first answers.
-        start_s, queue_s = min(asking, held) / prefills_per_s, max(asking - held, 0) / rate_per_s
+        start_s, queue_s = (
+            min(asking, held) / prefills_per_s * self.last.start_slowdown(batch),
+            max(asking - held, 0) / rate_per_s,
+        )
         if self.limits.p99:
             ttft_s = max(start_s, ttft_s) + queue_s
         else:

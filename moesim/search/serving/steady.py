@@ -11,6 +11,7 @@ from moesim.serve.step import StepCosts
 
 DRIFT = 7  # standard deviations of the answers' lengths, over which users who started together have come apart
 ITERATIONS = 3
+WAVE_STEPS = 2.5
 BUSIEST = 0.9  # beyond it a queue is taken to grow no further, as in a closed loop
 
 
@@ -95,6 +96,13 @@ class Steady:
         shape = (rank_tokens, rank_tokens * self.pool.dp, ceil(prompts), prompts * self._prompt_attention_s, False)
         return prompts * self.pool.dp / sum(self.costs.time(*shape))
 
+    def start_slowdown(self, users: int) -> float:
+        """While users who started at once are prefilled, the first of them already decode in the same steps."""
+        if self.pool.role != "both" or not self.engine.mixes_phases or users <= self._full_prompts:
+            return 1
+        prompts = 4 * self._full_prompts  # so that whole steps round little
+        return self.bout(prompts, users // 2).seconds / self.bout(prompts).seconds
+
     def prefill_s(self, rate_per_s: float) -> float:
         """In a pool that only prefills: a step takes the prompts that came during the last one."""
         prompts = 1
@@ -147,7 +155,11 @@ class Steady:
         if is_open:
             ttft_s += (busy * bout.seconds + (1 - busy) * step_s) / 2
         elif window > 1:
-            ttft_s += (bout.seconds / bout.steps if mixes and not self.evenness else step_s) / 2
+            ttft_s += step_s / 2
+            if mixes:  # a wave of users comes back a little faster than full steps take it in
+                ttft_s += (
+                    (1 - self.evenness) * min(users / self._full_prompts / 8, WAVE_STEPS) * bout.seconds / bout.steps
+                )
         ttft_s += gathered / per_step / 2 * step_s
         decode_s = max(life_s - (bout.mean_wait_s if is_open else ttft_s), self._steps * step_s)
         return State(users / life_s, ttft_s, decode_s / max(self.demand.output_len - 1, 1))

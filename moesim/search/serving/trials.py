@@ -12,7 +12,6 @@ from moesim.search.serving.space import TOO_LARGE, Design, Space
 from moesim.serve.experts import BALANCER
 from moesim.serve.outcome import LIFETIMES, MOST_OWN_REQUESTS, OVERBOOKING, SATURATED_ROUNDS, outcome_of
 from moesim.serve.service import Service
-from moesim.serve.workload import ROUNDS
 
 # Work is counted in requests of a closed loop through two pools, so that a search gives the same answer on any machine.
 PRICING_WORK = 3000
@@ -39,9 +38,6 @@ def scenario_of(space: Space, guess: Guess) -> ServingScenario:
         changes["placement"] = BALANCER
     if size.users:
         changes["workload.concurrency"] = size.users
-        requests = round(space.demand.requests_for(size.users))
-        if requests < ROUNDS * size.users and not space.scenario.workload.trace:
-            changes["workload.requests"] = requests
     return space.scenario.override(changes | {"gpus": guess.gpus})
 
 

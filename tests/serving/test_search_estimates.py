@@ -1,0 +1,44 @@
+"""The search ranks by shared prices and a steady state, which must keep following the simulation."""
+
+import pytest
+
+import moesim
+from moesim.search.serving.demand import Demand
+from moesim.search.serving.limits import Limits
+from moesim.search.serving.sizing import Correction, Sizer
+from moesim.search.serving.space import Space
+from moesim.search.serving.trials import scenario_of
+
+MODEL = {"base": "deepseek-v3", "layers": 6}
+
+
+def space_of(serve, workload, gpus=8):
+    scenario = moesim.load({"model": MODEL, "topology": "h200", "gpus": gpus, "serve": serve, "workload": workload})
+    return Space(scenario, Demand(scenario.workload), any_framework=False)
+
+
+def test_shared_prices_are_each_designs_own():
+    space = space_of({"replicas": 1}, {"concurrency": 8})
+    starts = [design for design in space.starts("both") if design.last.gpus == 8]
+    designs = [*starts, *space.neighbours(starts[3])]
+    assert len({design.last.pool.dispatcher for design in designs}) > 3
+    for design in designs:
+        shared, own = design.last.costs, design.service.costs(design.last.pool)
+        for costs in (shared, own):
+            costs.shapes = [
+                costs.decode_shape(16, 64, 1024),
+                (512, 1024, 1, costs.chunk_attention_s(512, 0, True), False),
+            ]
+        assert [shared.time(*shape) for shape in shared.shapes] == [own.time(*shape) for shape in own.shapes]
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+@pytest.mark.parametrize("load", [{"concurrency": 64}, {"rate_per_s": 60, "requests": 600}], ids=["closed", "open"])
+@pytest.mark.parametrize("prefill", [{}, {"prefill_tp": 4, "prefill_dp": 1}], ids=["one pool", "two pools"])
+def test_the_steady_state_is_close_to_the_simulation(engine, load, prefill):
+    space = space_of({"engine": engine}, {"output_len": 256, "length_spread": 0.5} | load)
+    guess = Sizer(space, space.design({"tp": 1, "dp": 4, "ep": 4} | prefill), Limits(), Correction()).best()
+    result = moesim.simulate(scenario_of(space, guess))
+    assert guess.state.tpot_s * 1e3 == pytest.approx(result.tpot_ms, rel=0.25)
+    assert guess.state.ttft_s * 1e3 == pytest.approx(result.ttft_ms, rel=0.5)
+    assert guess.state.requests_per_s == pytest.approx(result.requests_per_s, rel=0.25)
