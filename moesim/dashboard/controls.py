@@ -1,15 +1,20 @@
 """A control for any field of the scenario, made from the field's own type and description."""
 
-from collections.abc import Callable, Mapping, Sequence
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
+import pandas as pd
 import streamlit as st
 
 from moesim.base import units
 from moesim.base.schema import Record
+from moesim.dashboard import offers, text
 from moesim.dashboard.text import messages
-from moesim.dashboard.uploads import save
+from moesim.dashboard.uploads import save, without_server_paths
 from moesim.dashboard.visit import Visit
 from moesim.train.plan.fields import Plan
 
@@ -61,7 +66,22 @@ LABELS = {
     "mtp_layers": "MTP layers",
     "top_k": "Top-k",
     "adapt": "Adapt another model's trace",
+    "failures_per_1000_node_days": "Failures per 1,000 node-days",
+    "detection_s": "Detection (s)",
+    "restart_s": "Restart (s)",
+    "checkpoint_interval_s": "Checkpoint every (s)",
+    "checkpoint_stall_s": "Its stall (s)",
+    "async_save": "Save in the background",
+    "save_gb_per_s": "Save (GB/s)",
+    "load_gb_per_s": "Load (GB/s)",
+    "repair_hours": "Repair (hours)",
+    "pxn": "PXN",
+    "qps_per_connection": "QPs a connection",
+    "nvlink_kind": "Scale-up links",
+    "quantized_experts": "Quantise the experts too",
 }
+# Text that a spreadsheet would run. A signed figure, such as +3.1%, is none.
+_FORMULA = re.compile(r"(?![-+][\d.,]+%?\Z) *[-=+@\t\r']")
 Setter = Callable[[Any], None]
 
 
@@ -70,6 +90,17 @@ def bound(key: str, value: Any, apply: Setter) -> dict[str, Any]:
     if key not in st.session_state or st.session_state[key] != value:
         st.session_state[key] = value
     return {"key": key, "on_change": lambda: apply(st.session_state[key])}
+
+
+def setting(visit: Visit, key: str, default: Any, among: Sequence[Any] = ()) -> dict[str, Any]:
+    """Arguments for a widget outside the scenario, whose value lasts through other tabs, other pages and a reload."""
+    settings = visit.store.settings
+    value = settings.get(key, default)
+    if among and isinstance(value, list):
+        value = [each for each in value if each in among]
+    elif among and value not in among:
+        value = among[0]
+    return bound(key, value, partial(settings.__setitem__, key))
 
 
 def _widget(key: str, kind: type[Record], value: Any, options: Sequence[Any] | None, apply: Setter) -> None:
@@ -88,28 +119,27 @@ def _widget(key: str, kind: type[Record], value: Any, options: Sequence[Any] | N
     else:  # as typed in a file, so 1e3 works and an empty box restores the default
         shown = "" if value is None else f"{value:.10g}" if isinstance(value, float) else units.setting(value)
         st.text_input(
-            label, help=about, placeholder="default", **bound(key, shown, lambda text: apply(text.strip() or None))
+            label, help=about, placeholder="default", **bound(key, shown, lambda typed: apply(typed.strip() or None))
         )
 
 
 def plan_control(visit: Visit, name: str) -> None:
     is_open = name not in visit.plan.model_fields_set
     value = getattr(visit.result.step.job.plan if visit.result and is_open else visit.plan, name)
-    options = visit.offered(name)
+    options = offers.plan_values(visit, name)
 
     def typed(entered: Any) -> None:
         plan = {key: value for key, value in (visit.plan.given() | {name: entered}).items() if value is not None}
         visit.change(f"plan.{name}", {"plan": plan})
 
-    _widget(f"plan.{name}", Plan, value, options, typed if options is None else partial(visit.choose, name))
+    _widget(f"plan.{name}", Plan, value, options, typed if options is None else partial(offers.choose, visit, name))
 
 
 def record_control(visit: Visit, section: str, name: str) -> None:
     """A field of the model, the topology or the routing."""
     record, key = getattr(visit.scenario, section), f"{section}.{name}"
-    value = getattr(record, name)
-    options = get_args(type(record).model_fields[name].annotation) if isinstance(value, str) else None
-    _widget(key, type(record), value, options, lambda entered: visit.change(key, {key: entered}))
+    options = offers.record_values(visit, section, name)
+    _widget(key, type(record), getattr(record, name), options, partial(offers.set_field, visit, key))
 
 
 def control_rows(visit: Visit, section: str, rows: Sequence[str]) -> None:
@@ -124,17 +154,55 @@ def control_rows(visit: Visit, section: str, rows: Sequence[str]) -> None:
 def uploader(
     visit: Visit, kind: str, label: str, about: str, use: Callable[[str], None], several: bool = False
 ) -> None:
-    """`use` gets the name of what was saved. The box then empties, so it never shows a file that is not in use."""
+    """`use` gets the name of what was saved."""
+    file_box(visit, kind, label, about, lambda files: use(save(visit.folder, kind, files)), several)
+
+
+def file_box(
+    visit: Visit, kind: str, label: str, about: str, use: Callable[[Mapping[str, bytes]], None], several: bool = False
+) -> None:
+    """`use` gets the contents by name. The box then empties, so it never shows a file that is not in use."""
     control = f"upload-{kind}"
-    key = f"{control}-{visit.kept.setdefault(control, 0)}"
+    key = f"{control}-{st.session_state.setdefault(f'{control}-count', 0)}"
 
     def received() -> None:
         if entered := st.session_state[key]:
-            visit.kept[control] += 1
+            st.session_state[f"{control}-count"] += 1
             files: Mapping[str, bytes] = {each.name: each.getvalue() for each in (entered if several else [entered])}
             with visit.attempt(control):
-                use(save(visit.folder, kind, files))
+                use(files)
 
     with st.container(key=control):
         st.file_uploader(label, help=about, key=key, on_change=received, accept_multiple_files=several)  # type: ignore[call-overload]
         messages(visit, control)
+
+
+def as_csv(data: pd.DataFrame) -> bytes:
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return "" if value is pd.NA or value != value else value
+        return f"'{without_server_paths(value)}" if _FORMULA.match(value) else without_server_paths(value)
+
+    csv.writer(lines := io.StringIO()).writerows(map(cell, row) for row in (data.columns, *data.to_numpy(object)))
+    return lines.getvalue().encode("utf-8-sig")  # without the mark, Excel takes it for another encoding
+
+
+def download_table(name: str, data: pd.DataFrame, label: str = "CSV") -> None:
+    """A button for `name`.csv. No two on a page may have one name."""
+    content, icon = partial(as_csv, data), ":material/download:"
+    st.download_button(label, content, f"{name}.csv", key=f"csv-{name}", icon=icon, type="tertiary", on_click="ignore")
+
+
+def table(
+    name: str,
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    left: int = 1,
+    bold: Sequence[str] = (),
+    data: pd.DataFrame | None = None,
+) -> None:
+    """As `text.table`, with a download: of `data`, which has the unrounded figures, or else of the cells as shown."""
+    rows = list(rows)
+    with st.container(gap=None, horizontal_alignment="right"):
+        text.table(headers, rows, left, bold)
+        download_table(name, pd.DataFrame(rows, columns=list(headers)) if data is None else data)

@@ -1,7 +1,5 @@
 """What one visitor may ask of the server. The command line has far wider limits."""
 
-import ctypes
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
@@ -25,11 +23,9 @@ MAX_RANK_PAIRS = 2**25
 MAX_SWEEP_POINTS = 200
 MAX_TABLE_ROWS = 5000
 MAX_TABLE_RUNS = 200
-QUICK_S = 30
-"""For what a link or a control starts."""
+MAX_RUNNING_JOBS = 2
+MAX_WAITING_JOBS = 32
 LONG_S = 300
-"""For what a button starts."""
-_LONG_JOBS = threading.BoundedSemaphore(2)
 
 
 class TooLarge(InputError):
@@ -87,41 +83,16 @@ def check_tables(paths: Sequence[Path], topology: Any = None, hints: Any = None)
         check_size(scenario)
 
 
-class _Overtime(BaseException):
-    """Not an Exception, so that no handler on the way swallows it."""
-
-
 @contextmanager
-def bounded(folder: Path, seconds: float = QUICK_S) -> Iterator[None]:
-    """Work that reads nothing outside `folder`, and is stopped after `seconds`, as sizes cannot foresee all costs."""
-    thread = ctypes.c_ulong(threading.get_ident())
-    # Signals reach only the main thread, and every visitor has another.
-    alarm = threading.Timer(seconds, ctypes.pythonapi.PyThreadState_SetAsyncExc, (thread, ctypes.py_object(_Overtime)))
-    alarm.daemon = True
+def guarded(folder: Path) -> Iterator[None]:
+    """Work that reads nothing outside `folder`, and fails in words."""
     try:
-        try:
-            alarm.start()
-            with confined_to(folder):
-                yield
-        finally:
-            alarm.cancel()
-            alarm.join()
-    except _Overtime:
-        raise TooLarge(
-            f"stopped at the dashboard's limit of {seconds:g} s. Ask for less, or use the command line."
-        ) from None
+        with confined_to(folder):
+            yield
     except MemoryError:
         raise TooLarge("the server has too little memory for this. Ask for less.") from None
     except OSError as error:
         raise InputError(f"a file cannot be used: {error.strerror}. Check its name.") from None
 
 
-@contextmanager
-def long_job(folder: Path) -> Iterator[None]:
-    if not _LONG_JOBS.acquire(blocking=False):
-        raise InputError("the server is busy with other long jobs. Try again in a minute.")
-    try:
-        with bounded(folder, LONG_S):
-            yield
-    finally:
-        _LONG_JOBS.release()
+long_job = guarded

@@ -1,7 +1,9 @@
 """A scenario as a URL's parameters, which read as `--set` does: ?model=deepseek-v3&plan.ep=32."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlencode
 
 import yaml
 
@@ -12,6 +14,8 @@ from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import ScenarioFile
 
 MAX_LINK_CHARACTERS = 30_000
+KEPT = "kept"
+MAX_LONG_LINKS = 50
 _GIVE_MODEL = {"model", "model.base", "model.vocab"}
 _GIVE_TOPOLOGY = {"topology", "topology.base", "topology.generation"}
 
@@ -28,6 +32,17 @@ def to_link(document: Mapping[str, Any]) -> dict[str, str]:
         )
         parameters |= {name: _typed(each) for name, each in section.items()}
     return parameters
+
+
+def to_url(document: dict[str, Any], long_links: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """Its link. One that is too long to open, as after a calibration on many runs, is kept in `long_links` instead."""
+    written = urlencode(parameters := to_link(document))
+    if len(written) <= MAX_LINK_CHARACTERS:
+        return parameters
+    long_links[name := hashlib.sha256(written.encode()).hexdigest()[:16]] = document
+    for oldest in list(long_links)[:-MAX_LONG_LINKS]:
+        del long_links[oldest]
+    return {KEPT: name}
 
 
 def from_link(parameters: Mapping[str, str], start: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,31 +3,28 @@
 import re
 import secrets
 import sys
-from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import streamlit as st
 
-from moesim.base import units
 from moesim.base.files import confined_to, shipped
-from moesim.dashboard import sidebar
-from moesim.dashboard.link import to_link
-from moesim.dashboard.portable import bundle, named_files, served_document
-from moesim.dashboard.text import caveats, errors_shown, messages, plain, sentence
-from moesim.dashboard.uploads import folder_of, mark_visit
-from moesim.dashboard.visit import LINK, MAX_PINS, Visit, choices_of
-from moesim.results.result import Result
+from moesim.dashboard import header, outcomes, sidebar
+from moesim.dashboard.link import to_url
+from moesim.dashboard.portable import served_document
+from moesim.dashboard.text import caveats, errors_shown, messages, sentence
+from moesim.dashboard.uploads import folder_of
+from moesim.dashboard.visit import LINK, Visit, choices_of
 from moesim.scenario.scenario import Scenario, load
-from moesim.search.wording import describe_fine_tuning, describe_plan
 
 HERE = Path(__file__).parent
 COOKIE = "moesim_visitor"
+COOKIE_DAYS = 30
 FROM_HISTORY = "from_history"
 # A quick second click still carries the last URL, just as Back does, so Back marks its own.
 _SCRIPT = f"""<script>
-document.cookie = "{COOKIE}=%s; path=/; SameSite=Strict";
+document.cookie = "{COOKIE}=%s; path=/; max-age={COOKIE_DAYS * 24 * 3600}; SameSite=Strict";
 window.onpopstate = event => {{
     if (!event.isTrusted) return;
     history.replaceState(history.state, "", (location.search || "?") + "&{FROM_HISTORY}=1");
@@ -72,9 +69,9 @@ def _visit() -> Visit:
         folder = folder_of(st.session_state.secret)
         visit = Visit(folder, served_document(_served(), folder))
         visit.follow(st.query_params.to_dict())
-        visit.earlier.clear()
+        last = visit.store.history
+        visit.earlier = last[:-1] if last and last[-1].document == visit.scenario.document else []
         st.session_state.visit = visit
-    mark_visit(st.session_state.visit.folder)
     return st.session_state.visit
 
 
@@ -82,15 +79,17 @@ def _keep_in_url(visit: Visit) -> None:
     """The URL leads after Back, and otherwise follows. A change of page empties it."""
     found = st.query_params.to_dict()
     if FROM_HISTORY in found:
-        visit.follow(found)
-    if found != (link := to_link(visit.scenario.document)):
+        visit.step_through_history(found)
+    visit.store.history = [*visit.earlier, visit.scenario]
+    if found != (link := to_url(visit.scenario.document, visit.store.long_links)):
         st.query_params.from_dict(link)
 
 
 def _page(visit: Visit, path: str) -> None:
-    with st.container():
+    active = visit.store.active()
+    with (top := st.container()):
         if visit.result:
-            _header(visit, visit.result)
+            header.show(visit, visit.result)
             caveats(visit.result.caveats)
         messages(visit, LINK)
         if visit.error:
@@ -98,53 +97,8 @@ def _page(visit: Visit, path: str) -> None:
     if visit.result:
         with st.container(key=f"{'stale' if visit.error else 'page'}-{path}"), errors_shown():
             import_module(f"moesim.dashboard.views.{path}").show(visit, visit.result)
-
-
-def _details(result: Result) -> Iterator[str]:
-    """Whatever the title leaves unsaid, so that a screen shared in a meeting tells what it shows."""
-    scenario = result.scenario
-    files = named_files(scenario)
-    yield from (describe_plan(result.plan), result.plan["precision"], *describe_fine_tuning(result.plan))
-    if scenario.model.experts:
-        yield f"trace {files['routing'].name}" if "routing" in files else f"{scenario.routing.policy} routing"
-    if scenario.placement != "contiguous":
-        yield f"placement {Path(str(scenario.placement)).name}"
-    for entry in (scenario.document["model"], scenario.document["topology"]):
-        if isinstance(entry, dict) and "base" in entry:
-            for name, value in entry.items():
-                if name not in ("base", "name", "assumptions", "notes"):
-                    yield (
-                        f"{name} changed"
-                        if isinstance(value, list | dict)
-                        else f"{name} {units.setting(value)}".removesuffix(".0")
-                    )
-
-
-def _header(visit: Visit, result: Result) -> None:
-    scenario = result.scenario
-    files = named_files(scenario)
-    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
-        with st.container(gap=None, key="title"):
-            title = plain(f"{scenario.model.name} on {scenario.gpus:,} x {scenario.topology.name}")
-            st.subheader(title if result.fits else f"{title} :red-badge[✕ does not fit]", anchor=False)
-            st.caption(plain(" · ".join(_details(result))))
-        st.button("Undo", icon=":material/undo:", on_click=visit.undo, disabled=not visit.earlier)
-        pinned = visit.is_pinned(result)
-        st.button(
-            "Pinned" if pinned else "Pin",
-            icon=":material/push_pin:",
-            help=f"Keep up to {MAX_PINS} plans side by side, under Search and compare.",
-            on_click=partial(visit.pin, result),
-            disabled=pinned or len(visit.pins) >= MAX_PINS,
-        )
-        st.download_button(
-            "Scenario",
-            partial(bundle, scenario) if files else scenario.to_yaml(),
-            "scenario.zip" if files else "scenario.yaml",
-            icon=":material/download:",
-            help=f"{'Unzip it, and ' if files else ''}`moesim simulate scenario.yaml` gives these numbers.",
-            on_click="ignore",
-        )
+    with top:  # last, since the page may have started a job
+        outcomes.watch(visit.store, active)
 
 
 def _plan_error(visit: Visit, reason: str) -> None:

@@ -2,9 +2,7 @@
 
 import hashlib
 import re
-import shutil
 import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +11,6 @@ from moesim.base.errors import InputError
 MAX_VISITOR_BYTES = 2**30
 MAX_TOTAL_BYTES = 2**33
 MAX_FILES = 1024
-KEPT_S = 24 * 3600
 _ROOT = tempfile.TemporaryDirectory(prefix="moesim-")  # private to this user, and removed at exit
 _SERVER_PATH = re.compile(re.escape(_ROOT.name) + r"[/\\]\w+[/\\](\w+-[0-9a-f]{8}[/\\](?=\w))?")
 
@@ -27,30 +24,25 @@ def without_server_paths(text: str) -> str:
     return _SERVER_PATH.sub("", text)
 
 
-def mark_visit(folder: Path) -> None:
-    if folder.is_dir():
-        folder.touch()
-
-
 def _used_bytes(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*"))
 
 
-def _safe_name(name: str) -> str:
+def check_room(folder: Path, size: int) -> None:
+    if _used_bytes(folder) + size > MAX_VISITOR_BYTES or _used_bytes(Path(_ROOT.name)) + size > MAX_TOTAL_BYTES:
+        raise InputError("there is no room left for uploads. Restart the dashboard, or use the command line.")
+
+
+def safe_name(name: str) -> str:
     return re.sub(r"[^\w.+-]", "_", re.split(r"[/\\]", name)[-1])[-60:].lstrip(".") or "file"
 
 
 def save(folder: Path, kind: str, files: Mapping[str, bytes]) -> str:
     """Returns what a scenario calls them: the file, or the folder of several. Other contents get another name."""
-    named = {_safe_name(name): content for name, content in sorted(files.items())}
+    named = {safe_name(name): content for name, content in sorted(files.items())}
     if len(named) < len(files) or len(named) > MAX_FILES:
         raise InputError(f"upload at most {MAX_FILES:,} files at once, each with a name of its own.")
-    for other in folder.parent.iterdir():
-        if other != folder and time.time() - other.stat().st_mtime > KEPT_S:
-            shutil.rmtree(other, ignore_errors=True)
-    size = sum(map(len, named.values()))
-    if _used_bytes(folder) + size > MAX_VISITOR_BYTES or _used_bytes(folder.parent) + size > MAX_TOTAL_BYTES:
-        raise InputError("there is no room left for uploads. Restart the dashboard, or use the command line.")
+    check_room(folder, sum(map(len, named.values())))
     digest = hashlib.sha256()
     for content in named.values():
         digest.update(content)

@@ -8,21 +8,19 @@ from typing import Any, NamedTuple, TypeVar
 
 from moesim.base import units
 from moesim.base.errors import InputError
-from moesim.dashboard.limits import bounded, check_size
-from moesim.dashboard.link import from_link
+from moesim.dashboard.limits import check_size, guarded
+from moesim.dashboard.link import KEPT, from_link
 from moesim.dashboard.portable import portable_document
+from moesim.dashboard.store import Store, store_of
 from moesim.results.result import Result
 from moesim.results.simulate import simulate
 from moesim.routing.placement import count_slots
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import Scenario, from_document
-from moesim.search.switches import switched_plan
-from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.choices import Choices
-from moesim.train.plan.fields import SWITCHES, Plan
+from moesim.train.plan.fields import Plan
 from moesim.train.plan.legality import IllegalPlan
 
-MAX_PINS = 6
 MAX_UNDO = 50
 LINK = "link"
 T = TypeVar("T")
@@ -46,10 +44,7 @@ class Visit:
     """Why the present one cannot."""
     message: Message | None = None
     """About the last change."""
-    pins: list[Result] = field(default_factory=list)
     earlier: list[Scenario] = field(default_factory=list)
-    kept: dict[str, Any] = field(default_factory=dict)
-    """What a button computed, by its name."""
     _tried: Scenario | None = None
     _derived: dict[str, Any] = field(default_factory=dict)
 
@@ -57,8 +52,16 @@ class Visit:
         with self.work():
             self.scenario = from_document(self.start, self.folder)
 
+    @property
+    def store(self) -> Store:
+        return store_of(self.folder)
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        return self.store.kept
+
     def work(self) -> AbstractContextManager[None]:
-        return bounded(self.folder)
+        return guarded(self.folder)
 
     @contextmanager
     def attempt(self, control: str) -> Iterator[None]:
@@ -70,7 +73,7 @@ class Visit:
         except InputError as error:
             self.message = Message(control, str(error))
 
-    def _checked(self, document: Mapping[str, Any]) -> Scenario:
+    def checked(self, document: Mapping[str, Any]) -> Scenario:
         scenario = from_document(portable_document(from_document(document, self.folder)), self.folder)
         check_size(scenario)
         count_slots(scenario.placement, scenario.model)
@@ -78,9 +81,13 @@ class Visit:
 
     def adopt(self, document: Mapping[str, Any]) -> None:
         """Call it inside `attempt`."""
-        scenario = self._checked(document)
+        scenario = self.checked(document)
         if scenario.document != self.scenario.document:
             self.earlier, self.scenario = [*self.earlier[1 - MAX_UNDO :], self.scenario], scenario
+
+    def open(self, document: Mapping[str, Any]) -> None:
+        with self.attempt(LINK):
+            self.adopt(document)
 
     def change(self, control: str, changes: Mapping[str, Any]) -> None:
         with self.attempt(control):
@@ -91,17 +98,6 @@ class Visit:
         document = apply_changes(self.scenario.document, changes)
         changed = from_document(document, self.folder)
         self._adopt_plan(control, document, changed.plan, choices_of(changed).repaired(changed.plan))
-
-    def offered(self, name: str) -> list[Any] | None:
-        """The legal values of a plan field; of a software switch, only those that the framework runs with this plan."""
-        legal = choices_of(self.scenario).legal_values(self.plan, name)
-        if legal and name in SWITCHES and name != "unfused" and self.result and not self.error:
-            return [value for value in legal if switched_plan(self.result.step.job, **{name: value})]
-        runs = FRAMEWORKS[self.plan.framework].runs
-        if legal and name in ("offload", "base_weights", "optimizer"):
-            has = runs.offload if name == "offload" else runs.switches.get(name, legal)
-            return [value for value in legal if value in has]
-        return legal
 
     def choose(self, name: str, value: Any) -> None:
         """One of the legal values of a plan field."""
@@ -130,10 +126,23 @@ class Visit:
         if self.earlier:
             self.scenario, self.message = self.earlier.pop(), None
 
+    def step_through_history(self, parameters: Mapping[str, str]) -> None:
+        """The browser's Back is an Undo, and its Forward a change like any other."""
+        earlier = self.earlier
+        self.follow(parameters)
+        if self.earlier is not earlier:
+            found = [at for at, each in enumerate(earlier) if each.document == self.scenario.document]
+            self.earlier = earlier[: found[-1]] if found else self.earlier
+
     def follow(self, parameters: Mapping[str, str]) -> None:
         """Open a link. Uploads do not travel with one."""
         with self.attempt(LINK):
-            document = from_link(parameters, self.start)
+            if KEPT in parameters:
+                if parameters[KEPT] not in self.store.long_links:
+                    raise InputError("Its scenario is too long for a link. Ask the sender for the Scenario file.")
+                document = self.store.long_links[parameters[KEPT]]
+            else:
+                document = from_link(parameters, self.start)
             try:
                 self.adopt(document)
             except InputError:
@@ -149,11 +158,7 @@ class Visit:
             self.message = Message(LINK, f"The link was not opened. {self.message.text}")
 
     def pin(self, result: Result) -> None:
-        if not self.is_pinned(result) and len(self.pins) < MAX_PINS:
-            self.pins.append(result)
-
-    def is_pinned(self, result: Result) -> bool:
-        return any(each.scenario == result.scenario for each in self.pins)
+        self.store.pin(result)
 
     @property
     def plan(self) -> Plan:

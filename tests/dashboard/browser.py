@@ -16,6 +16,9 @@ PATIENCE_S = 120
 IDLE = """() => document.querySelector('[data-test-script-state=notRunning][data-test-connection-state=CONNECTED]')
     && !document.querySelector('[data-stale=true], [data-testid=stSkeleton]')
     && [...document.querySelectorAll('[data-testid=stPlotlyChart]')].every(chart => chart.querySelector('.main-svg'))"""
+NOTE_SOCKET = (
+    "window.WebSocket = class extends WebSocket { constructor(...all) { super(...all); window.socket = this } }"
+)
 expect.set_options(timeout=PATIENCE_S * 1000)
 
 
@@ -26,6 +29,7 @@ def serving(*arguments, command=("moesim", "dashboard", "--no-browser", "--port"
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    environment["STREAMLIT_SERVER_DISCONNECTED_SESSION_TTL"] = "0"  # so that every dropped connection is a long one
     server = subprocess.Popen(
         [sys.executable, "-m", *command, str(port), *map(str, arguments)], cwd=cwd, env=environment
     )
@@ -63,6 +67,7 @@ class Visitor:
         self.address, self.requests = address, []
         self.page = browser.new_context(**{"viewport": {"width": 1366, "height": 800}} | context).new_page()
         self.page.set_default_timeout(PATIENCE_S * 1000)
+        self.page.add_init_script(NOTE_SOCKET)
         self.page.on("request", lambda request: self.requests.append(request.url))
         self.main, self.sidebar = self.page.get_by_test_id("stMain"), self.page.get_by_test_id("stSidebar")
 
@@ -78,6 +83,17 @@ class Visitor:
 
     def sees(self, text):
         expect(self.main).to_contain_text(text)
+        return self.settle()
+
+    def reload(self):
+        self.page.reload()
+        expect(self.sidebar).to_contain_text("Upload or edit")
+        return self.settle()
+
+    def lose_connection(self):
+        """Until it is back, and the page has run again."""
+        self.page.evaluate("""() => { window.lost = socket; socket.close() }""")
+        self.page.wait_for_function("() => socket !== lost && socket.readyState === WebSocket.OPEN")
         return self.settle()
 
     def go(self, title):
@@ -105,10 +121,11 @@ class Visitor:
         self.offer(key, option)
         self.page.get_by_role("option", name=str(option), exact=True).click()
 
-    def type(self, key, text):
+    def type(self, key, text, confirm=True):
         box = self.control(key).locator("input")
         box.fill(str(text))
-        box.press("Enter")
+        if confirm:
+            box.press("Enter")
 
     def upload(self, kind, *paths):
         self.control(f"upload-{kind}").locator("input[type=file]").set_input_files(paths)

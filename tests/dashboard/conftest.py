@@ -22,8 +22,8 @@ def browser(driver):
         yield running
 
 
-@pytest.fixture(scope="module")
-def address(driver, browser):
+@pytest.fixture(scope="session")
+def address(driver):
     with driver.serving() as address:
         yield address
 

@@ -156,7 +156,7 @@ def test_calibration_on_an_upload_is_used_at_once(visitor, tmp_path):
     user.tab("Your measurements")
     user.sees("Upload measurements").upload("tables", table)
     user.sees("runs:2").press("Calibrate")
-    user.sees("Constants that moved")
+    user.sees("Left unexplained")
     calibrated = user.download("Topology file", tmp_path)
     user.press("Use this cluster")
     user.sees("h100 (calibrated)").go("Plan")

@@ -1,7 +1,6 @@
 """What a link or an upload cannot do."""
 
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -109,19 +108,6 @@ def test_sweeps_and_tables_are_bounded_before_they_run(visit):
         limits.check_sweep(visit.scenario, {"routing.seed": range(1000)})
     with pytest.raises(limits.TooLarge, match="layers"):
         limits.check_sweep(visit.scenario, {"model.layers": [8, 999]})
-
-
-def test_work_is_stopped_at_its_time_limit(tmp_path):
-    with pytest.raises(limits.TooLarge, match="stopped"), limits.bounded(tmp_path, 0.05):
-        for _ in range(6000):
-            time.sleep(0.01)
-
-
-def test_only_two_long_jobs_run_at_once(tmp_path):
-    with limits.long_job(tmp_path), limits.long_job(tmp_path), pytest.raises(moesim.InputError, match="busy"):
-        limits.long_job(tmp_path).__enter__()
-    with limits.long_job(tmp_path):
-        pass
 
 
 def test_uploads_stay_in_their_folder_and_within_its_room(monkeypatch):

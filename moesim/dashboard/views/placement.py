@@ -1,83 +1,106 @@
 """The placement: choose one, optimise one, and see before and after."""
 
 from functools import partial
-from typing import NamedTuple
 
 import streamlit as st
 
 from moesim.base import units
+from moesim.base.errors import InputError
+from moesim.base.files import locate
+from moesim.dashboard import outcomes
 from moesim.dashboard.charts.style import heat_map
-from moesim.dashboard.controls import bound, uploader
+from moesim.dashboard.controls import bound, table, uploader
+from moesim.dashboard.jobs import Job
 from moesim.dashboard.portable import named_files, written
-from moesim.dashboard.text import caveats, chart, heading, messages, plain, running, table
+from moesim.dashboard.sidebar.pickers import free_label, own_entries
+from moesim.dashboard.tasks.placing import Optimised, Place
+from moesim.dashboard.text import caveats, chart, heading, headline, messages, plain, sentence
 from moesim.dashboard.uploads import save
 from moesim.dashboard.visit import Visit
-from moesim.placement.place import place
-from moesim.placement.result import PlacementResult
-from moesim.results.loads import Loads, loads_of
 from moesim.results.result import Result
 from moesim.routing.placement import NAMED_PLACEMENTS, resolve_placement
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import Scenario, from_document
-from moesim.train.step import prepare
+from moesim.train.plan.fields import Plan
 
 FILES = {"moesim": "placement.yaml", "sglang": "placement.json", "trtllm": "placement-trtllm.yaml"}
 
 
-class Optimised(NamedTuple):
-    start: Scenario
-    found: PlacementResult
-    before: Loads
-    after: Loads
-
-
 def show(visit: Visit, result: Result) -> None:
-    job = result.step.job
+    plan = result.step.job.plan
     controls, outcome = st.columns([1, 2.6], gap="medium")
     with controls:
-        file = named_files(visit.scenario).get("placement")
-        current = f"file {file.name}" if file else str(visit.scenario.placement)
-        picked = bound("placement", current, lambda name: visit.change("placement", {"placement": name}))
-        st.selectbox(
-            "Placement",
-            list(dict.fromkeys([*NAMED_PLACEMENTS, current])),
-            help="Which GPU holds which expert.",
-            **picked,
-        )
-        messages(visit, "placement")
+        _picker(visit, plan)
         about = "A file of moesim, SGLang or TensorRT-LLM."
-        uploader(visit, "placement", "Or upload a placement", about, partial(_use_file, visit, job.plan.ep))
+        uploader(visit, "placement", "Or upload a placement", about, partial(_use_file, visit, plan))
         about = "Extra copies of busy experts in each layer. They even out load, and take memory."
-        redundant = st.selectbox("Redundant experts", [n * job.plan.ep for n in range(3)], help=about)
-        asked = st.button("Optimise placement", type="primary", width="stretch", disabled=job.plan.ep == 1)
+        counts = [-result.scenario.model.experts % plan.ep + n * plan.ep for n in range(3)]
+        picked = outcomes.option(visit, Place(), "redundant", counts)
+        task = Place(redundant=st.selectbox("Redundant experts", counts, help=about, **picked))
+        if st.button("Optimise placement", type="primary", width="stretch", disabled=plan.ep == 1):
+            visit.store.start(task, visit.scenario)
     with outcome:
         heading(
             "Before and after",
             "The placement is fitted on one part of the routing and, where possible, scored on another.",
         )
-        if asked:
-            with running(visit, "Placing experts") as progress:
-                found = place(result.scenario, redundant=redundant, progress=progress)
-                visit.kept["placed"] = Optimised(
-                    result.scenario, found, loads_of(job), loads_of(prepare(found.scenario).job)
-                )
-        placed: Optimised | None = visit.kept.get("placed")
-        if placed and {**placed.start.document, "placement": 0} == {**result.scenario.document, "placement": 0}:
-            _outcome(visit, placed)
+        with outcomes.outcome(visit, task, visit.scenario) as job:
+            if job:
+                _outcome(job.value)
+                _buttons(visit, job, plan)
+            else:
+                st.caption("Optimise the placement to see what moving experts between GPUs would gain on this routing.")
+
+
+def _picker(visit: Visit, plan: Plan) -> None:
+    files, current = own_entries(visit, "placement"), visit.scenario.document["placement"]
+    if path := named_files(visit.scenario).get("placement"):
+        name = current
+        current = free_label(f"file {path.name}", lambda label: files.get(label, name) == name)
+        files[current] = name
+
+    def pick(label: str) -> None:
+        if label in files:
+            with visit.attempt("placement"):
+                _use_file(visit, plan, files[label])
         else:
-            st.caption("Optimise the placement to see what moving experts between GPUs would gain on this routing.")
+            visit.change("placement", {"placement": label})
+
+    usable = [label for label, name in files.items() if label == current or _suits(visit.scenario, plan, name)]
+    picked = bound("placement", current, pick)
+    st.selectbox("Placement", [*NAMED_PLACEMENTS, *usable], help="Which GPU holds which expert.", **picked)
+    messages(visit, "placement")
 
 
-def _use_file(visit: Visit, ep: int, name: str) -> None:
-    document = apply_changes(visit.scenario.document, {"placement": name, "plan.ep": ep})
+def _suits(scenario: Scenario, plan: Plan, name: str) -> bool:
+    try:
+        resolve_placement(str(locate(str(name), scenario.folder)), scenario.model, plan.ep)
+    except InputError:
+        return False
+    return True
+
+
+def _use_file(visit: Visit, plan: Plan, name: str) -> None:
+    """A placement needs EP named, and once it is, TP and PP are no longer chosen to fit. So all three are held."""
+    degrees = {f"plan.{degree}": getattr(plan, degree) for degree in ("tp", "pp", "ep")}
+    document = apply_changes(visit.scenario.document, {"placement": name, **degrees})
     scenario = from_document(document, visit.folder)
-    resolve_placement(scenario.placement, scenario.model, ep)
+    resolve_placement(scenario.placement, scenario.model, plan.ep)
     visit.adopt(document)
 
 
-def _outcome(visit: Visit, placed: Optimised) -> None:
+def _outcome(placed: Optimised) -> None:
     found = placed.found
-    st.info(plain(found.verdict))
+    about = "On the whole routing, as the other pages and `moesim simulate` give it."
+    before, after = st.columns(2)
+    with before:
+        headline("Step before", units.seconds(placed.before_s), "with the placement that was open", about)
+    with after:
+        note = f"{found.step_time_s / placed.before_s - 1:+z.1%}, with {found.redundant} redundant experts"
+        headline("Step with this placement", units.seconds(found.step_time_s), note, about)
+    part = f"Scored on {found.scored_on} alone, which was not fitted. " if found.unseen else ""
+    anew = "The open placement has more redundant experts than were asked for, so this one starts from contiguous. "
+    st.info(sentence(f"{anew if placed.starts_anew else ''}{part}{found.verdict}"))
     rows = [
         (
             *(score.placement, units.seconds(score.step_time_s), units.seconds(score.layer_time_s)),
@@ -91,9 +114,19 @@ def _outcome(visit: Visit, placed: Optimised) -> None:
         for score in found.scores
     ]
     table(
-        ("Placement", "Step", "MoE layer", "Most loaded rank", "Cross-node", "Reserved", "Allocated"),
+        "placements",
+        (
+            "Placement",
+            "Step, as scored" if found.unseen else "Step",
+            "MoE layer",
+            "Most loaded rank",
+            "Cross-node",
+            "Reserved",
+            "Allocated",
+        ),
         rows,
         bold=[found.recommended],
+        data=found.table(),
     )
     caveats(found.caveats)
     scored = f"scored on {found.scored_on}" if found.unseen else "scored on the same"
@@ -106,13 +139,20 @@ def _outcome(visit: Visit, placed: Optimised) -> None:
             )
             chart(drawn, f"ranks-{name}")
 
+
+def _buttons(visit: Visit, job: Job, plan: Plan) -> None:
+    found = job.value.found
+
     def use() -> None:
-        with visit.attempt("placement"):
-            files = {FILES["moesim"]: written(found.write, FILES["moesim"])}
-            _use_file(visit, found.ep, save(visit.folder, "placement", files))
+        if outcomes.differences(job, visit.scenario):  # by a value that was typed just now
+            raise InputError("the scenario has changed since this placement was made. Optimise it again.")
+        files = {FILES["moesim"]: written(found.write, FILES["moesim"])}
+        _use_file(visit, plan, save(visit.folder, "placement", files))
 
     with st.container(horizontal=True):
-        st.button("Use this placement", on_click=use)
+        is_outdated = bool(outcomes.differences(job, visit.scenario))
+        used = partial(outcomes.use, visit, job, "placement", use)
+        st.button("Use this placement", on_click=used, disabled=is_outdated)
         for format, name in FILES.items():
             content = partial(written, partial(found.write, format=format), name)
             st.download_button(f"For {format}", content, name, icon=":material/download:", on_click="ignore")

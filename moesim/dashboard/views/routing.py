@@ -2,14 +2,16 @@
 
 from functools import partial
 
+import pandas as pd
 import streamlit as st
 
 from moesim.base import units
 from moesim.base.errors import InputError
 from moesim.dashboard.charts.style import heat_map
-from moesim.dashboard.controls import bound, control_rows, uploader
+from moesim.dashboard.controls import control_rows, download_table, uploader
 from moesim.dashboard.portable import named_files
-from moesim.dashboard.text import bullets, chart, heading, headline, messages, plain
+from moesim.dashboard.sidebar.routing import picker, rerouted
+from moesim.dashboard.text import bullets, chart, heading, headline, messages, sentence
 from moesim.dashboard.views import placement
 from moesim.dashboard.visit import Visit
 from moesim.results.loads import loads_of
@@ -17,7 +19,7 @@ from moesim.results.result import Result
 from moesim.routing.formats import SUFFIXES
 from moesim.routing.info import trace_info
 from moesim.routing.pool import trace_of
-from moesim.routing.spec import APPLIES_TO, POLICIES, Routing
+from moesim.routing.spec import APPLIES_TO, Routing
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import from_document
 
@@ -41,13 +43,7 @@ def show(visit: Visit, result: Result) -> None:
 def _controls(visit: Visit) -> None:
     routing = visit.scenario.routing
     trace = named_files(visit.scenario).get("routing")
-    current = f"trace {trace.name}" if trace else routing.policy
-    picked = bound("routing", current, lambda policy: visit.change("routing", {"routing": policy}))
-    about = (
-        "How tokens choose experts. `natural` is a trained router, `young` one in its first hundreds of steps or on "
-        "one narrow data set, and `balanced` is perfectly even."
-    )
-    st.selectbox("Routing", [current, *POLICIES] if trace else POLICIES, help=about, **picked)
+    picker(visit)
     messages(visit, "routing")
     about = f"A recording of real routing: {', '.join(SUFFIXES)}. Choose the files of all ranks together."
     uploader(visit, "trace", "Or upload a trace", about, partial(_use_trace, visit), several=True)
@@ -60,7 +56,7 @@ def _controls(visit: Visit) -> None:
 
 def _use_trace(visit: Visit, name: str) -> None:
     """A trace that cannot be replayed is an error here, so that the routing in use stays."""
-    routing = {"trace": name, "adapt": bool(st.session_state.get("adapt"))}
+    routing = rerouted(visit.scenario.routing, {"trace": name, "adapt": bool(st.session_state.get("adapt"))})
     document = apply_changes(visit.scenario.document, {"routing": routing})
     scenario = from_document(document, visit.folder)
     try:
@@ -115,10 +111,12 @@ def _loads(visit: Visit, result: Result) -> None:
         heat_map(loads.by_expert.astype("float32"), "Expert", "Layer", "x mean load", 300, y=loads.layer_ids, **scale),
         "loads",
     )
+    by_layer = pd.DataFrame(loads.by_expert, pd.Index(loads.layer_ids, name="layer"))
+    download_table("loads", by_layer.add_prefix("expert_").reset_index())
     if job.routing.trace:
         info = visit.derived("trace", lambda: trace_info(trace_of(job.routing, job.model)))
         for doubt in info.suspect:
-            st.warning(plain(doubt))
+            st.warning(sentence(doubt))
         tokens = f", {info.tokens:,} tokens" if info.tokens else ""
         with st.expander(f"The trace: {info.layers} layers of {info.experts} experts{tokens}"):
             bullets(job.demand.notes)

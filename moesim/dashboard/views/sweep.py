@@ -1,21 +1,25 @@
 """One or two fields swept, and the usual changes ranked by what they gain."""
 
+from collections.abc import Iterator
 from typing import get_args
 
 import streamlit as st
 
 from moesim.base import units
 from moesim.base.schema import Record
+from moesim.dashboard import outcomes
 from moesim.dashboard.charts import plans
-from moesim.dashboard.limits import check_sweep
-from moesim.dashboard.text import bullets, caveats, chart, plain, running, table
+from moesim.dashboard.controls import download_table, setting, table
+from moesim.dashboard.offers import plan_values
+from moesim.dashboard.tasks.plans import RunSweep, TryChanges
+from moesim.dashboard.text import bullets, caveats, chart, plain
 from moesim.dashboard.visit import Visit
 from moesim.hardware.topology import Topology, topology_presets
 from moesim.model.architecture import Model
 from moesim.results.result import Result
 from moesim.routing.spec import Routing
-from moesim.search.sweeps import Sweep, parse_axes, sweep
-from moesim.search.what_if import Change, what_if
+from moesim.search.sweeps import Sweep
+from moesim.search.what_if import Change, WhatIf
 from moesim.search.wording import SWITCH_LEGEND, describe_skew_limit, footnotes
 from moesim.train.plan.fields import Plan
 
@@ -34,7 +38,7 @@ SUGGESTED = 8
 def _suggested(visit: Visit, result: Result, field: str) -> str:
     section, _, name = field.rpartition(".")
     value = getattr(getattr(result.step.job, section) if section else result.scenario, name)
-    if section == "plan" and (legal := visit.offered(name)):
+    if section == "plan" and (legal := plan_values(visit, name)):
         values = legal[-SUGGESTED:]
     elif field == "topology":
         values = list(topology_presets())
@@ -53,40 +57,35 @@ def _suggested(visit: Visit, result: Result, field: str) -> str:
     return ", ".join(map(units.setting, values))
 
 
-def show(visit: Visit, result: Result) -> None:
-    assignments = []
-    for column, label, default in zip(st.columns(2), ("Vary", "And"), ("plan.ep", None), strict=True):
+def _axes(visit: Visit, result: Result) -> Iterator[str]:
+    """Until they are touched, the controls show the last sweep."""
+    last = visit.store.jobs.get(RunSweep)
+    varied = last.task.vary if last and isinstance(last.task, RunSweep) else ()
+    swept = {field: values for field, _, values in (each.partition("=") for each in varied) if field in FIELDS}
+    defaults = [*(swept or ["plan.ep"]), None]
+    for column, label, default in zip(st.columns(2), ("Vary", "And"), defaults, strict=False):
         with column.container(horizontal=True):
-            index = FIELDS.index(default) if default else None
-            field = st.selectbox(
-                label, FIELDS, index, placeholder="nothing else", key=f"sweep-{label}", persist_state="session"
-            )
-            typed = st.text_input(
-                "Values",
-                _suggested(visit, result, field) if field else "",
-                key=f"sweep-{label}-{field}",
-                help="With commas between them.",
-                disabled=not field,
-                persist_state="session",
-            )
-            if field:
-                assignments.append(f"{field}={typed}")
+            picked = setting(visit, f"sweep-{label}", default)
+            field = st.selectbox(label, FIELDS, None, placeholder="nothing else", **picked)
+            values = (swept.get(field) or _suggested(visit, result, field)) if field else ""
+            entered = setting(visit, f"sweep-{label}-{field}", values)
+            typed = st.text_input("Values", help="With commas between them.", disabled=not field, **entered)
+        if field:
+            yield f"{field}={typed}"
         if field in ("model", "topology") and isinstance(visit.scenario.document[field], dict):
             column.caption(f"Each value replaces the open {field} and its changes. To keep one, vary that field too.")
+
+
+def show(visit: Visit, result: Result) -> None:
+    task = RunSweep(vary=tuple(_axes(visit, result)))
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        name = st.selectbox("Show", list(plans.FIGURES), format_func=plans.FIGURES.__getitem__, width=260)
-        asked = st.button("Run sweep", type="primary")
-    if asked:
-        with running(visit, "Sweeping") as progress:
-            scenario, axes = result.scenario, parse_axes(assignments)
-            check_sweep(scenario, axes)
-            # One worker is this thread, which alone is confined to the visitor's folder.
-            visit.kept["sweep"] = (scenario, sweep(scenario, axes, workers=1, progress=progress))
-    if "sweep" in visit.kept:
-        scenario, swept = visit.kept["sweep"]
-        if scenario != result.scenario:
-            st.warning("The scenario has changed since this sweep. Run it again to follow.")
-        _swept(swept, name)
+        shown = setting(visit, "sweep-figure", next(iter(plans.FIGURES)))
+        name = st.selectbox("Show", list(plans.FIGURES), format_func=plans.FIGURES.__getitem__, width=260, **shown)
+        if st.button("Run sweep", type="primary"):
+            visit.store.start(task, visit.scenario)
+    with outcomes.outcome(visit, task, visit.scenario) as job:
+        if job:
+            _swept(job.value, name)
 
 
 def _swept(swept: Sweep, name: str) -> None:
@@ -96,12 +95,13 @@ def _swept(swept: Sweep, name: str) -> None:
     else:
         chart(plans.grid(points, swept.fields[0], swept.fields[1], name), "swept")
         st.caption("✕ does not fit in memory. An empty cell cannot run.")
+    download_table("sweep", points, "Every point, as CSV")
     simulated = [row for row in swept.rows if not row["error"]]
     marks, lines = footnotes(row["caveats"] for row in simulated)
     if any(marks):
         cells = [[*(units.setting(row[field]) for field in swept.fields), f"{row[name]:,.2f}"] for row in simulated]
         marked = [(*row, mark) for row, mark in zip(cells, marks, strict=True) if mark]
-        table((*swept.fields, plans.FIGURES[name], "Caveats"), marked, left=len(swept.fields))
+        table("sweep-caveats", (*swept.fields, plans.FIGURES[name], "Caveats"), marked, left=len(swept.fields))
     caveats(lines)
     if failed := [row for row in swept.rows if row["error"]]:
         with st.expander(f"{len(failed)} of {len(swept.rows)} points cannot run", len(failed) == len(swept.rows)):
@@ -113,8 +113,14 @@ def _memory(of: Change | Result) -> tuple[str, str]:
 
 
 def what_would_help(visit: Visit, result: Result) -> None:
-    with st.spinner("Trying each change"):
-        found = visit.derived("what_if", lambda: what_if(result.scenario))
+    outcomes.keep_current(visit, TryChanges(), result.scenario)
+    with outcomes.outcome(visit, TryChanges(), result.scenario) as job:
+        if job:
+            _changes(job.value)
+
+
+def _changes(found: WhatIf) -> None:
+    result = found.base
     (own_mark, *marks), lines = footnotes([result.caveats, *(each.caveats for each in found.changes)])
     rows = [
         (
@@ -136,9 +142,11 @@ def what_would_help(visit: Visit, result: Result) -> None:
         f"${units.count(result.cost_usd)}",
     )
     table(
+        "what-if",
         ("The same plan with", "Step", "Throughput", "Reserved", "Allocated", "Days", "Cost"),
         [*rows, now],
         bold=now[:1],
+        data=found.table(),
     )
     caveats(lines)
     st.caption(plain(f"The memory limit is {result.memory_limit_gib:.1f} GiB. {SWITCH_LEGEND}"))
