@@ -8,35 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from moesim.accuracy.fit import Free, Problem, fitted_columns, scopes_of, with_constants
+from moesim.accuracy.fit import fitted_columns, with_constants
+from moesim.accuracy.free import fitted_values, free_constants, leaves_its_domain
 from moesim.accuracy.rows import LogHints, Row, read_rows, step_row
 from moesim.accuracy.steps import timed_step, unexplained_of, with_stored_steps
 from moesim.accuracy.tables import KINDS
-from moesim.accuracy.tables.network import SMALL, wiring_of
+from moesim.accuracy.tables.network import SMALL
 from moesim.accuracy.tables.runs import SCENARIO_RUN
-from moesim.accuracy.validate import Progress, Score, Tables, as_paths, report_row, score
+from moesim.accuracy.validate import Progress, Score, Tables, as_sources, named, report_row, score
+from moesim.accuracy.work import check_fitted_work
 from moesim.base.documents import to_yaml
 from moesim.base.errors import InputError
 from moesim.base.files import check_output, noting_reads, write_text
-from moesim.hardware.constants import ENGINE_SCOPES, declared, resolve_constants
 from moesim.hardware.topology import Topology, TopologySource, load_topology
 from moesim.hardware.unexplained import MAX_MEASURED_RUNS, Unexplained
+from moesim.interop.bench_results import is_bench_result
 from moesim.interop.logs import is_training_log
-from moesim.results.simulate import ScenarioSource, as_scenario
+from moesim.results.simulate import ScenarioSource
+from moesim.scenario.either import as_any_scenario
 from moesim.scenario.overrides import Overrides, apply_changes, changes_of
-from moesim.software.frameworks import FRAMEWORKS
+from moesim.scenario.scenario import Scenario
+from moesim.scenario.serving import ServingScenario
 
-# How far, in logarithms, a user's hardware may plausibly be from the shipped constants.
-BENCHMARK_SPREAD = 0.4
-RUN_SPREAD = 0.25
-CPU_SPREAD = 3.0
-# A run's memory tells this. Its step time tells no constant from the others, and goes to `unexplained`.
-FITTED_TO_RUNS = "allocator_slack"
-# A lone run that is far from its prediction is the user's cluster, and no outlier. Among many runs it may be one.
-NOISE_PER_RUN = 0.005
 CAUSE_MEASURED_BY = {"gemm": "kernels", "gemm_by_gpu": "kernels", "launch": "host"}
-# Traffic that crosses NICs cannot tell these from the fabric, which is far more often the slow part.
-INSIDE_A_DOMAIN = ("nvlink_efficiency", "nccl_copy_gb_per_s", "switch_reduce_efficiency", "nccl_ll_gb_per_s")
 SMALLEST_CHANGE = 0.002
 POOR_FIT = 0.2
 FAILED_FIT = 2  # the mean factor between a file's measurements and their predictions after the fit
@@ -87,25 +81,31 @@ def calibrate(
     steps: Iterable[tuple[ScenarioSource, float | str]] = (),
     overrides: Overrides = (),
 ) -> Calibration:
-    """`steps` are scenarios with their measured step times in seconds. `overrides` change those and the logs'.
+    """`steps` are scenarios with their measured step times in seconds. `overrides` change those, and the
+    scenarios of logs and benchmarks.
 
     Start from `topology`, or else from that of the first scenario, or else from the hardware that most rows name.
     """
-    timed, typed = [(as_scenario(scenario), seconds) for scenario, seconds in steps], changes_of(overrides)
+    timed, typed = [(_trained(scenario), seconds) for scenario, seconds in steps], changes_of(overrides)
     if typed:
         timed = [(scenario.override(typed), seconds) for scenario, seconds in timed]
-    if not (paths := as_paths(tables)) and not timed:
-        raise InputError("there is nothing to fit. Give a log, a table, or --step SCENARIO=SECONDS.")
+    if not (sources := as_sources(tables)) and not timed:
+        raise InputError(
+            "there is nothing to fit. Give a log, a table, a benchmark's result, or --step SCENARIO=SECONDS."
+        )
     if not topology and len({scenario.topology for scenario, _ in timed}) > 1:
         raise InputError("the scenarios name different topologies, and a file describes one. Give --topology.")
     with noting_reads() as inputs:
         start = timed[0][0].topology if timed else None
         if topology:
             start = load_topology(apply_changes({"topology": topology}, typed)["topology"])
-        for_logs = typed if not timed or any(path.is_file() and is_training_log(path) for path in paths) else {}
-        every_row, notes = read_rows(paths, start, hints, for_logs) if paths else ([], [])
+        paths = [each for each in sources if isinstance(each, Path)]
+        has_scenario = (path.is_file() and (is_bench_result(path) or is_training_log(path)) for path in paths)
+        for_files = typed if not timed or any(has_scenario) else {}
+        every_row, notes = read_rows(sources, start, hints, for_files) if sources else ([], [])
     every_row += [step_row(scenario, seconds, start or scenario.topology) for scenario, seconds in timed]
-    inputs += [path for scenario, _ in timed for path in scenario.input_files()] + paths
+    scenarios = [row.inputs for row in every_row if isinstance(row.inputs, Scenario | ServingScenario)]
+    inputs += [path for scenario in scenarios for path in scenario.input_files()] + paths
     if output:
         check_output(Path(output), inputs)
     usable = [row for row in every_row if fitted_columns(row)]
@@ -118,23 +118,26 @@ def calibrate(
         notes.append(
             f"a file describes one cluster, here {base.name}; rows skipped: {counts}. --topology chooses another"
         )
-    before = score([report_row(row, details=False) for row in rows])
+    check_fitted_work(rows)
+    first_reports = [report_row(row, details=row.kind.name == "serving_runs") for row in rows]
+    before = score(first_reports)
     notes += [f"{row.id} was skipped: {row.error}" for row in every_row if row.error]
     if not any(map(fitted_columns, rows)):
         raise InputError(f"no row can be fitted. {_why_not(rows)}")
 
     _check_step_times(rows)
+    _check_token_times(rows, first_reports)
     notes += _cautions(rows, base)
+    if crowded := [report["id"] for report in first_reports if report.get("fits") is False]:
+        notes.append(f"{named(crowded)} ran, but would not fit as described: check the GPUs, weights and degrees")
 
     changes: dict[str, tuple[float, float]] = {}
     benchmarked: set[str] = set()
     for done, table in enumerate(KINDS, 1):
         own = [row for row in rows if row.kind.name == table and set(fitted_columns(row)) - {"step_time_s"}]
-        if free := [each for each in _free(table, own, base) if each.key not in benchmarked]:
-            most_noise = NOISE_PER_RUN * len(own) if table == "runs" else np.inf
-            problem = Problem(own, free, {key: new for key, (_, new) in changes.items()}, most_noise=most_noise)
-            values = problem.values(problem.solve(problem.best_start() if table == "collectives" else None))
-            moved = [each for each in free if abs(values[each.key] / each.prior - 1) > SMALLEST_CHANGE]
+        if free := [each for each in free_constants(table, own, base) if each.key not in benchmarked]:
+            values = fitted_values(table, own, free, {key: new for key, (_, new) in changes.items()})
+            moved = [each for each in free if abs(values.get(each.key, each.prior) / each.prior - 1) > SMALLEST_CHANGE]
             changes |= {each.key: (each.prior, float(f"{values[each.key]:.4g}")) for each in moved}
             benchmarked |= {each.key for each in moved}
         if progress:
@@ -149,10 +152,19 @@ def calibrate(
         for each in after
         if each.mean_error > POOR_FIT and each.section != SMALL
     ]
-    calibration = Calibration(calibrated, changes, before, after, notes, sorted(inputs))
+    calibration = Calibration(calibrated, changes, before, after, notes, sorted(set(inputs)))
     if output:
         calibration.write(output)
     return calibration
+
+
+def _trained(source: ScenarioSource) -> Scenario:
+    if isinstance(scenario := as_any_scenario(source), ServingScenario):
+        raise InputError(
+            f"--step takes the time of a training step, and {scenario.name} is a serving scenario. Name it among the "
+            "files instead, beside the result of `vllm bench serve` or `sglang.bench_serving`."
+        )
+    return scenario
 
 
 def _timed_runs(rows: Sequence[Row]) -> list[Row]:
@@ -175,12 +187,8 @@ def _unexplained(rows: Sequence[Row], calibrated: Topology, notes: list[str]) ->
 
 def _cause_measured_by(row: Row, base: Topology) -> str | None:
     if row.kind.name == "collectives" and row.section != SMALL:
-        return "fabric" if _leaves_its_domain(row, base) else "nvlink"
+        return "fabric" if leaves_its_domain(row, base) else "nvlink"
     return CAUSE_MEASURED_BY.get(row.kind.name)
-
-
-def _leaves_its_domain(row: Row, base: Topology) -> bool:
-    return bool(wiring_of(base, row.inputs.gpus, row.inputs.gpus_per_domain).domain(row.inputs.gpus - 1))
 
 
 def _check_step_times(rows: Sequence[Row]) -> None:
@@ -193,11 +201,28 @@ def _check_step_times(rows: Sequence[Row]) -> None:
             )
 
 
+def _check_token_times(rows: Sequence[Row], reports: Sequence[dict[str, Any]]) -> None:
+    """The constants of serving could make up for a wrong unit or deployment, so it is caught before the fit."""
+    ratios = defaultdict(list)
+    for row, report in zip(rows, reports, strict=True):
+        for column, sign in (("tpot_ms", -1), ("tokens_per_s_per_gpu", 1)):
+            if column in fitted_columns(row) and column in report["error"]:
+                ratios[row.path, column].append((1 + report["error"][column]) ** sign)
+    for (path, column), own in ratios.items():
+        if not PLAUSIBLE_RATIO[0] < (slowdown := float(np.median(own))) < PLAUSIBLE_RATIO[1]:
+            raise InputError(
+                f"{path}: by {column}, its runs are {max(slowdown, 1 / slowdown):,.1f} times "
+                f"{'slower' if slowdown > 1 else 'faster'} than predicted, which is too far to be explained. Check the "
+                "units, the model, the GPUs and the deployment."
+            )
+
+
 def _check_fit(rows: Sequence[Row], reports: Sequence[dict[str, Any]], limit: float) -> None:
     """Each file and section stands alone, so that many good rows cannot hide a bad log."""
     groups = defaultdict(list)
     for row, report in zip(rows, reports, strict=True):
-        for column in filter(report["predicted"].get, fitted_columns(row)):
+        steady = [column for column in fitted_columns(row) if column not in row.kind.noisier]
+        for column in filter(report["predicted"].get, steady):
             groups[row.path, row.section].append((report["predicted"][column] / row.measured[column], row, column))
     for (path, section), cells in groups.items():
         ratios = np.array([ratio for ratio, _, _ in cells])
@@ -233,24 +258,3 @@ def _why_not(rows: Sequence[Row]) -> str:
     if not any(row.measured for row in rows):
         return f"Fill in a measured column: {' or '.join(rows[0].kind.measured)}."
     return "Layers and measured steps test a calibration. Give kernels, collectives or your own training runs too."
-
-
-def _free(table: str, rows: Sequence[Row], base: Topology) -> list[Free]:
-    """Software constants are fitted for the profile that was run; the others belong to the cluster."""
-    spread = CPU_SPREAD if base.generation == "cpu" else RUN_SPREAD if table == "runs" else BENCHMARK_SPREAD
-    spreads = {
-        name: min(each.spread or spread, spread) if table == "runs" else max(each.spread, spread)
-        for name, each in declared().items()
-        if table in each.fit and (table != "runs" or name == FITTED_TO_RUNS)
-    }
-    if table == "collectives" and all(_leaves_its_domain(row, base) for row in rows):
-        spreads = {name: each for name, each in spreads.items() if name not in INSIDE_A_DOMAIN}
-    free = {}
-    for scopes in dict.fromkeys(map(scopes_of, rows)):
-        current = resolve_constants(scopes[1:], base.constants)
-        for name, own_spread in spreads.items():
-            constant = declared()[name]
-            named = {*constant.by_scope, *(scope for each in constant.fit.values() for scope in each)}
-            key = f"{scopes[-1]}.{name}" if named.intersection((*FRAMEWORKS, *ENGINE_SCOPES)) else name
-            free[key] = Free(key, getattr(current, name), own_spread)
-    return list(free.values())

@@ -54,6 +54,21 @@ _SPELLINGS = {
     "dtype": "precision|datatype",
     "sms": "numsms",
 }
+_SERVING_SPELLINGS = {
+    "input_len": "isl|(random)?(input|prompt)(len|length|tokens)",
+    "output_len": "osl|(random)?output(len|length|tokens)",
+    "concurrency": "conc|(max)?concurrency|(num)?users",
+    "rate_per_s": "requestrate",
+    "requests": "num(prompts|requests)",
+    "kv_cache": "kv(cache)?dtype",
+    "max_batch": "maxnumseqs",
+    "max_step_tokens": "maxnumbatchedtokens",
+    "draft_tokens": "numspeculativetokens",
+    "memory_share": "gpumemoryutilization",
+    "ttft_ms": "meanttftms",
+    "tpot_ms": "meantpotms",
+    "e2e_ms": "meane2e(l|latency)ms",
+}
 # Where a framework's word for a value is not moesim's. Megatron's `selective` is not torchtitan's.
 _VALUES = {
     "recomputegranularity": {"selective": "core_attn", "null": "none"},
@@ -81,6 +96,9 @@ _SETTING_WORDS = re.compile(
     "attn|flash|causal|window|(mx|nv)?fp(4|8|16|32)|bf16|amp|quant(ization)?|graphs|fused|fusion|lora|peft|packed|"
     "packing|n?nodes|gpus|sms|nics?|fabric|pxn|trans[ab]?|devices|hosts|world|[tpe]mp|sched|1f1b|zbv|cf|lb|skew|overrides"
 )
+_SERVING_STEMS = re.compile(
+    "spec|draft|accept|eagle|prefill|decode|disagg|prefix|kv|eplb|rate|[qr]ps|running|weight|memfrac"
+)
 _DESCRIPTION = re.compile(r"(notes?|comments?|source|log|lr)([^a-z0-9]|$)")
 # The last word of a column that holds another result, or a label.
 _RESULT_WORDS = re.compile(
@@ -103,7 +121,7 @@ def _bare(column: str) -> str:
 @lru_cache(maxsize=4096)
 def _meanings(column: str) -> tuple[str, ...]:
     bare = _bare(column)
-    return tuple(name for name, spelling in _SPELLINGS.items() if re.fullmatch(spelling, bare))
+    return tuple(name for name, spelling in (_SPELLINGS | _SERVING_SPELLINGS).items() if re.fullmatch(spelling, bare))
 
 
 def _fields(kind: TableKind) -> list[str]:
@@ -148,11 +166,15 @@ def rows_by_field(path: Path, kind: TableKind, table: Table) -> list[dict[str, s
     return rows
 
 
-def _looks_like_a_setting(column: str) -> bool:
+def _looks_like_a_setting(column: str, kind: TableKind) -> bool:
     words = re.findall(r"[^\W_]+", column)
     if not words or _RESULT_WORDS.fullmatch(words[-1]):
         return False
-    return bool(_meanings(column) or _SETTING_STEMS.search("".join(words)) or any(map(_SETTING_WORDS.fullmatch, words)))
+    if kind.name == "serving_runs" and any(map(_SERVING_STEMS.match, (*words, "".join(words)))):
+        return True
+    # Serving's names mean nothing in other tables, where `users` or `input_tokens` may be a label or a result.
+    meant = [name for name in _meanings(column) if name not in _SERVING_SPELLINGS]
+    return bool(meant or _SETTING_STEMS.search("".join(words)) or any(map(_SETTING_WORDS.fullmatch, words)))
 
 
 def _check_unread(path: Path, kind: TableKind, columns: list[str], absent: list[str]) -> None:
@@ -161,7 +183,7 @@ def _check_unread(path: Path, kind: TableKind, columns: list[str], absent: list[
         # Short names resemble too much: tps is no slip for tp.
         if meant := get_close_matches(column, [name for name in absent if len(name) > 3], 1, 0.8):
             problems.append(f"{column[:60]}: Rename it {meant[0]} if it holds that, in that unit.")
-        elif _looks_like_a_setting(column) and _bare(column) not in _HARMLESS_IN.get(kind.name, ()):
+        elif _looks_like_a_setting(column, kind) and _bare(column) not in _HARMLESS_IN.get(kind.name, ()):
             remedy = next((text for name, text in _REMEDIES.items() if re.search(name, _bare(column))), None)
             problems.append(f"{column[:60]}: {remedy}." if remedy and kind.name == "runs" else column[:60])
     if problems:

@@ -18,6 +18,12 @@ _STYLE = (
 )
 
 
+def unit_of(column: str) -> str:
+    if column == "tokens_per_s_per_gpu":
+        return "tokens/s per GPU"
+    return column.rpartition("_")[2].replace("gib", "GiB")
+
+
 def parity_figure(cells: pd.DataFrame) -> go.Figure:
     """Of one measured column of `Validation.table()`, coloured by hardware, with lines at 10% either way."""
     cells = cells.dropna(subset=["measured", "predicted"])
@@ -43,7 +49,7 @@ def parity_figure(cells: pd.DataFrame) -> go.Figure:
             text=[f"{escape(name)}: {error:+.1%}" for name, error in zip(own["id"], own["error"], strict=True)],
             hovertemplate="%{text}<br>measured %{x:.4g}, predicted %{y:.4g}<extra></extra>",
         )
-    unit = cells["column"].iloc[0].rpartition("_")[2].replace("gib", "GiB") if len(cells) else ""
+    unit = unit_of(cells["column"].iloc[0]) if len(cells) else ""
     figure.update_xaxes(type="log", title=f"Measured ({unit})")
     figure.update_yaxes(type="log", title=f"Predicted ({unit})")
     return figure.update_layout(height=440, margin={"t": 20, "b": 50})
@@ -66,7 +72,8 @@ def html_report(validation: Validation) -> str:
         for s in validation.scores
     )
     parts = ["<h1>Predicted against measured</h1>", _html_table(scores)]
-    parts += [f"<p>{escape(note)}</p>" for note in (*validation.caveat_lines(), *validation.notes)]
+    lines = (*validation.serving_lines(), *validation.caveat_lines(), *validation.notes)
+    parts += [f"<p>{escape(line)}</p>" for line in lines]
     if validation.unpredicted:
         parts += ["<h2>Not predicted</h2>", _html_table(pd.DataFrame(validation.unpredicted)[["id", "reason"]])]
     scored = validation.table().dropna(subset=["error"])

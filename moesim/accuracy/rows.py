@@ -1,6 +1,6 @@
 """Reads measured tables and logs into rows, each with its inputs apart from its measurements."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,28 +9,31 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from moesim.accuracy.benchmarks import Deployed, is_scenario, only_scenario, read_benchmark
 from moesim.accuracy.columns import known_columns, missing_columns, rows_by_field
 from moesim.accuracy.nccl_log import is_nccl_log, read_nccl_log
 from moesim.accuracy.tables import KINDS
 from moesim.accuracy.tables.kind import Predictor, TableKind
 from moesim.accuracy.tables.runs import SCENARIO_RUN
+from moesim.accuracy.tables.serving import SCENARIO_BENCHMARK
+from moesim.accuracy.work import check_work
 from moesim.base.errors import InputError
 from moesim.base.files import is_confined, read_text, shipped
 from moesim.base.schema import NonNegative, Positive, parse
 from moesim.base.spreadsheets import MAX_TABLE_BYTES, read_table
 from moesim.hardware.topology import Topology, TopologySource, load_topology
+from moesim.interop.bench_results import is_bench_result
 from moesim.interop.logs import is_training_log, read_log, with_cluster
 from moesim.scenario.overrides import Overrides, changes_of
 from moesim.scenario.scenario import Scenario
+from moesim.scenario.serving import ServingScenario
 
-MAX_ROWS = 100_000
-MAX_RUNS = 2_000
 _NO_HARDWARE = "nothing says what hardware it ran on. Give --topology, such as --topology h100."
 _NUMBER, _FLAG = TypeAdapter(NonNegative), TypeAdapter(bool)
 
 
 class LogHints(NamedTuple):
-    """What an nccl-tests log may leave unsaid."""
+    """What an nccl-tests log may leave unsaid. `gpus` also serves training logs and serving benchmarks."""
 
     op: str | None = None
     gpus: int | None = None
@@ -79,41 +82,72 @@ def shipped_tables() -> list[Path]:
 
 
 def read_rows(
-    paths: Iterable[str | Path],
+    paths: Iterable[str | Path | ServingScenario],
     topology: TopologySource | None = None,
     hints: LogHints | None = None,
     overrides: Overrides = (),
 ) -> tuple[list[Row], list[str]]:
-    """The rows of tables, logs and folders of tables, and notes on reading them.
+    """The rows of tables, logs, benchmark results and folders, and notes on reading them.
 
     `topology` takes the place of the hardware that rows name. In tables of several presets it takes only that of the
-    preset it derives from. `overrides` change the scenarios of training logs.
+    preset it derives from. `overrides` change the scenarios of training logs and benchmarks. A serving scenario among
+    `paths` says what the benchmarks ran on.
     """
     hints, changes = hints or LogHints(), changes_of(overrides)
     rows: list[Row] = []
     notes: list[str] = []
-    for given in map(Path, paths):
-        files = sorted(given.glob("*.[cC][sS][vV]")) if given.is_dir() else [given]
-        if not files:
-            raise InputError(f"{given} holds no .csv table. Give the folder that `moesim measure` wrote, or a file.")
-        for path in files:
+    files_of_note: dict[str, list[str]] = defaultdict(list)  # a sweep's files all have the same notes
+    sources = [Path(each) if isinstance(each, str) else each for each in paths]
+    deployed = only_scenario([each for each in sources if is_scenario(each)])
+    on_cluster = with_cluster(changes, hints.gpus, topology)
+    for given in (each for each in sources if isinstance(each, Path) and each is not deployed):
+        for path in _files_in(given) if given.is_dir() else [given]:
+            if is_bench_result(path):
+                rows += _benchmark_rows(path, deployed, on_cluster, files_of_note)
             # A training log has no limit on its size, so none is taken from strangers.
-            if not given.is_dir() and not is_confined() and is_training_log(path):
-                rows.append(_run_row(path, with_cluster(changes, hints.gpus, topology), notes))
+            elif not given.is_dir() and not is_confined() and is_training_log(path):
+                rows.append(_run_row(path, on_cluster, notes))
             else:
                 rows += _read_file(path, hints, notes, skip_unknown=given.is_dir())
-    if changes and not any(row.kind is SCENARIO_RUN for row in rows):
-        raise InputError("--set changes the scenario of a training log, and none is given. Leave it out.")
-    if len(rows) > MAX_ROWS or sum(row.kind.name == "runs" for row in rows) > MAX_RUNS:
+    if deployed and not any(row.kind is SCENARIO_BENCHMARK for row in rows):
         raise InputError(
-            f"the tables are over the limit of {MAX_ROWS:,} rows or {MAX_RUNS:,} runs. Give fewer at once."
+            "a serving scenario holds no measurement. Give the result of `vllm bench serve` or `sglang.bench_serving` "
+            "beside it."
         )
+    if changes and not any(row.kind is SCENARIO_RUN or row.kind is SCENARIO_BENCHMARK for row in rows):
+        raise InputError(
+            "--set changes the scenario of a training log or a benchmark, and none is given. Leave it out."
+        )
+    check_work(rows)
     if not rows:
         raise InputError("the tables hold no rows. Add at least one under the header.")
     if topology is None and not any(row.hardware for row in rows):
         raise InputError(f"{rows[0].path}: {_NO_HARDWARE}")
     _find_hardware([row for row in rows if row.topology is None], None if topology is None else load_topology(topology))
+    for note, (first, *others) in files_of_note.items():
+        notes.append(f"{first}{f' and {len(others):,} more' if others else ''}: {note}")
     return rows, notes
+
+
+def _files_in(folder: Path) -> list[Path]:
+    if files := [path for path in sorted(folder.glob("*")) if path.suffix.lower() == ".csv" or is_bench_result(path)]:
+        return files
+    raise InputError(
+        f"{folder} holds no .csv table or benchmark result. Give the folder that `moesim measure` wrote, or a file."
+    )
+
+
+def _benchmark_rows(
+    path: Path, deployed: Deployed | None, changes: Mapping[str, Any], files_of_note: dict[str, list[str]]
+) -> list[Row]:
+    notes: list[str] = []
+    rows = [
+        Row(name, path, SCENARIO_BENCHMARK, scenario.topology.name, scenario, measured, {}, scenario.topology)
+        for name, scenario, measured in read_benchmark(path, deployed, changes, notes)
+    ]
+    for note in dict.fromkeys(notes):
+        files_of_note[note].append(path.name)
+    return rows
 
 
 def step_row(scenario: Scenario, step_time_s: float | str, topology: Topology) -> Row:
@@ -158,7 +192,11 @@ def _read_file(path: Path, hints: LogHints, notes: list[str], skip_unknown: bool
     if near := read_table(path, lambda header: any(len(known_columns(kind, header)) > 1 for kind in KINDS.values())):
         kind = max(KINDS.values(), key=lambda kind: len(known_columns(kind, near.columns)))
         advice = f"As a table of {kind.name} it lacks the column(s) {', '.join(missing_columns(kind, near.columns))}."
-    others = " (give a training log to the command line)" if is_confined() else ", nor a training log"
+    others = (
+        " (give a training log to the command line)"
+        if is_confined()
+        else ", nor a training log or a benchmark's result"
+    )
     raise InputError(f"{path} is neither a measured table nor an nccl-tests log{others}. {advice}")
 
 

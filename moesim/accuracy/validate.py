@@ -1,5 +1,6 @@
 """`validate`: predicts every row of measured tables, and scores the predictions."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -12,14 +13,16 @@ import numpy as np
 from moesim.accuracy.rows import LogHints, Row, read_rows, shipped_tables
 from moesim.hardware.topology import Topology, TopologySource
 from moesim.scenario.overrides import Overrides
+from moesim.scenario.serving import ServingScenario
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Progress = Callable[[int, int], None]
-Tables = Iterable[str | Path] | str | Path
+Tables = Iterable[str | Path | ServingScenario] | str | Path | ServingScenario
 CLEAR_DIFFERENCE = 1.1
 NAMED_RUNS = 6
+MOST_ALIKE_CAVEATS = 3
 
 
 @dataclass(frozen=True)
@@ -54,23 +57,36 @@ class Validation:
         return [row for row in self.rows if "reason" in row]
 
     def caveat_lines(self) -> list[str]:
-        """Each caveat once, with the runs that it applies to."""
-        ids = defaultdict(list)
+        """Each caveat once, with the runs that it applies to. Of many that differ only in figures, the first."""
+        alike: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for row in self.rows:
             for caveat in row.get("caveats", ()):
-                ids[caveat].append(row["id"])
-        return [
-            f"Caveat for {', '.join(names[:NAMED_RUNS])}"
-            + (f" and {len(names) - NAMED_RUNS} more" if names[NAMED_RUNS:] else "")
-            + f": {caveat}"
-            for caveat, names in ids.items()
+                alike[re.sub(r"\b\d[\d,.]*\b", "", caveat)][caveat].append(row["id"])
+        lines = []
+        for ids in alike.values():
+            if len(ids) > MOST_ALIKE_CAVEATS:
+                (caveat, names), count = next(iter(ids.items())), sum(map(len, ids.values()))
+                lines.append(f"Caveat for {names[0]}, and with other figures for {count - 1} more: {caveat}")
+            else:
+                lines += [f"Caveat for {named(names)}: {caveat}" for caveat, names in ids.items()]
+        return lines
+
+    def serving_lines(self) -> list[str]:
+        served = self.summary.get("serving_runs")
+        if not served or not served["measured"]:
+            return []
+        counts = [
+            f"{served['inside_interval'][name]} of {count} for {name}" for name, count in served["measured"].items()
         ]
+        return [f"Serving runs inside their 90% interval: {', '.join(counts)}."]
 
     @property
     def summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = {"rows": len(self.rows), "unpredicted": len(self.unpredicted)}
         summary["scores"] = [asdict(score) for score in self.scores]
-        if runs := [row for row in self.rows if "fits" in row]:
+        if served := [row for row in self.rows if "intervals" in row]:
+            summary["serving_runs"] = serving_summary(served)
+        if runs := [row for row in self.rows if "step_time_interval_s" in row]:
             timed = [row for row in runs if "step_time_s" in row["measured"]]
             pairs = ordered_pairs(timed)
             summary["runs"] = {
@@ -103,8 +119,13 @@ class Validation:
         )
 
 
-def as_paths(tables: Tables) -> list[Path]:
-    return [Path(tables)] if isinstance(tables, str | Path) else [Path(table) for table in tables]
+def named(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:NAMED_RUNS]) + (f" and {len(ids) - NAMED_RUNS} more" if ids[NAMED_RUNS:] else "")
+
+
+def as_sources(tables: Tables) -> list[Path | ServingScenario]:
+    given = [tables] if isinstance(tables, str | Path | ServingScenario) else tables
+    return [each if isinstance(each, ServingScenario) else Path(each) for each in given]
 
 
 def validate(
@@ -114,8 +135,8 @@ def validate(
     progress: Progress | None = None,
     overrides: Overrides = (),
 ) -> Validation:
-    """With no tables, the shipped ones. `overrides` change the scenarios of training logs, as `--set` does."""
-    rows, notes = read_rows(as_paths(tables) or shipped_tables(), topology, hints, overrides)
+    """With no tables, the shipped ones. `overrides` change the scenarios of logs and benchmarks, as `--set` does."""
+    rows, notes = read_rows(as_sources(tables) or shipped_tables(), topology, hints, overrides)
     reports = []
     for row in rows:
         reports.append(report_row(row))
@@ -158,6 +179,21 @@ def score(reports: Sequence[dict[str, Any]]) -> list[Score]:
         figures = (sizes.mean(), np.quantile(sizes, 0.9), sizes.max(), 0 if missed.all() else signed[~missed].mean())
         scores.append(Score(*key, len(values), int(missed.sum()), *map(float, figures)))
     return scores
+
+
+def serving_summary(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """For each figure, how many runs measured it and how many fall inside. One with no prediction falls outside."""
+    inside = defaultdict(list)
+    for run in runs:
+        for column, value in run["measured"].items():
+            low, high = run["intervals"].get(column, (0, 0))
+            inside[column].append(bool(low <= value <= high))
+    return {
+        "predicted_not_to_fit": [run["id"] for run in runs if not run["fits"]],
+        "overloaded": [run["id"] for run in runs if run["overloaded"]],
+        "measured": {column: len(each) for column, each in inside.items()},
+        "inside_interval": {column: sum(each) for column, each in inside.items()},
+    }
 
 
 def memory_verdicts(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -25,10 +25,14 @@ if TYPE_CHECKING:
     from moesim.hardware.unexplained import Unexplained
 
 ROWS_SHOWN = 12
-TABLES_HELP = "Training logs, CSV tables, nccl-tests logs, or a folder that `measure` wrote."
+NOTES_SHOWN = 24
+TABLES_HELP = (
+    "Training logs, CSV tables, nccl-tests logs, a folder that `measure` wrote, or serving benchmarks' results with "
+    "the scenario that they ran on."
+)
 TopologyOption = Annotated[str | None, typer.Option(help="A preset or topology file, in place of the rows' own.")]
 OpOption = Annotated[str | None, typer.Option(help="The operation, for an nccl-tests log that does not name it.")]
-GpusOption = Annotated[int | None, typer.Option(help="The ranks, for a log that does not tell them.")]
+GpusOption = Annotated[int | None, typer.Option(help="The GPUs, for a log or benchmark that does not tell them.")]
 PerNodeOption = Annotated[int | None, typer.Option(help="The ranks on each node, for such a log.")]
 
 
@@ -126,13 +130,21 @@ def _show_validation(validation: "Validation") -> None:
             f"Predicted not to fit: {caught} of {runs['out_of_memory']} runs that ran out of memory, and "
             f"{len(runs['false_alarms'])} of {runs['ran']} that did not."
         )
+    for line in validation.serving_lines():
+        console.print(line)
     show_footnotes(validation.caveat_lines())
     if failed := validation.unpredicted:
         console.print(f"{len(failed)} row(s) could not be predicted, and count as 100% wrong:", style="yellow")
         for row in failed[:ROWS_SHOWN]:
             console.print(f"  {row['id']}: {row['reason']}")
-    for note in validation.notes:
+    _show_notes(validation.notes)
+
+
+def _show_notes(notes: list[str]) -> None:
+    for note in notes[:NOTES_SHOWN]:
         console.print(f"Note: {note}", style="dim")
+    if len(notes) > NOTES_SHOWN:
+        console.print(f"The first {NOTES_SHOWN} of {len(notes):,} notes; --json has them all.", style="dim")
 
 
 def _show_calibration(calibration: "Calibration") -> None:
@@ -153,8 +165,7 @@ def _show_calibration(calibration: "Calibration") -> None:
     console.print(scores)
     if unexplained:
         _show_unexplained(unexplained)
-    for note in calibration.notes[:ROWS_SHOWN]:
-        console.print(f"Note: {note}", style="dim")
+    _show_notes(calibration.notes)
 
 
 def _show_unexplained(unexplained: "Unexplained") -> None:

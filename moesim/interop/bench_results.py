@@ -30,6 +30,10 @@ class BenchRun:
     document: dict[str, Any]
     """What the file tells of a scenario: `model`, `gpus` and `serve`, or less."""
     notes: tuple[str, ...]
+    open_notes: dict[str, str]
+    """The dotted fields that the file leaves open or only suggests, each with its note, if it has one."""
+    accepted_tokens: float | None
+    """By a request in a step, where the server drafted."""
 
 
 class _Result(BaseModel):
@@ -64,6 +68,10 @@ class _Result(BaseModel):
     )
     spec_decode_num_drafts: CountOrZero = 0
     spec_decode_draft_tokens: CountOrZero = 0
+
+    @property
+    def accepted_tokens(self) -> float | None:
+        return self.accept_length if self.accept_length and 1 <= self.accept_length < inf else None
 
     @property
     def is_from_sglang(self) -> bool:
@@ -107,10 +115,12 @@ def _run(result: _Result) -> BenchRun:
     if failed := max(result.failed, result.num_prompts - result.completed):
         notes.append(f"Left out as failed: {failed:,} of {failed + result.completed:,} requests.")
     workload = _lengths(result, notes) | _arrivals(result, measured, notes) | {"requests": result.completed}
-    document = _document(result, notes)
+    open_notes: dict[str, str] = {}
+    document = _document(result, notes, open_notes)
+    notes += filter(None, open_notes.values())
     parse(Workload, workload, "workload")
     parse(Deployment, document.get("serve", {}), "serve")
-    return BenchRun(workload, measured, document, tuple(notes))
+    return BenchRun(workload, measured, document, tuple(notes), open_notes, result.accepted_tokens)
 
 
 def _lengths(result: _Result, notes: list[str]) -> dict[str, Any]:
@@ -147,27 +157,30 @@ def _arrivals(result: _Result, measured: dict[str, float], notes: list[str]) -> 
     return {"rate_per_s": rate_per_s}
 
 
-def _document(result: _Result, notes: list[str]) -> dict[str, Any]:
+def _document(result: _Result, notes: list[str], open_notes: dict[str, str]) -> dict[str, Any]:
     server = server_of(result.server_info) if result.server_info else Server()
     serve, document = dict(server.serve), {}
     notes += server.notes
     if "engine" not in serve and (engine := _engine(result)):
         serve["engine"] = engine
-        notes.append(f"The file does not describe the server. Its engine is taken to be {engine}, from the client.")
+        open_notes["serve.engine"] = (
+            f"The file does not describe the server. Its engine is taken to be {engine}, from the client."
+        )
     if model_id := server.model_id or result.model_id:
         checkpoint = checkpoint_of("/".join(model_id.rstrip("/").split("/")[-2:]))
         if checkpoint.preset:
             document["model"] = checkpoint.preset
-            serve.setdefault("weights", checkpoint.form or "bf16")
+            if "weights" not in serve:  # a server may quantise what it loads
+                serve["weights"], open_notes["serve.weights"] = checkpoint.form or "bf16", ""
         else:
-            notes.append(f"No preset is known for {model_id[-100:]!r}. Give the model.")
+            open_notes["model"] = f"No preset is known for {model_id[-100:]!r}. Give the model."
     if result.spec_decode_num_drafts:
         serve["draft_tokens"] = round(result.spec_decode_draft_tokens / result.spec_decode_num_drafts)
-    if (accepted := result.accept_length) and accepted >= 1:
+    if accepted := result.accepted_tokens:
         if drafts := serve.get("draft_tokens"):
             serve["accepted_tokens"] = min(accepted, drafts + 1)
         else:
-            notes.append(f"A step gained {accepted:g} tokens. Give serve.draft_tokens and serve.accepted_tokens.")
+            open_notes["serve.draft_tokens"] = f"A step gained {accepted:g} tokens. Give serve.draft_tokens."
     return document | {name: value for name, value in {"gpus": server.gpus, "serve": serve}.items() if value}
 
 

@@ -15,12 +15,14 @@ from moesim.results.serving.simulate import figures_of, summarise
 from moesim.scenario.serving import ServingScenario, serving_from_document
 from moesim.serve.fields import Deployment, Workload
 from moesim.serve.outcome import Outcome, outcome_of
+from moesim.serve.server import Server
 from moesim.serve.service import Service
 
 MEASURED = ("tokens_per_s_per_gpu", "ttft_ms", "tpot_ms", "e2e_ms")
 SHORT_ANSWER = 100  # so that a decode row without `output_len` runs at about the context that it states
 USUAL_DRAFTS = 2  # of a published benchmark that ran MTP, and does not say how
-_DESCRIPTIONS = ("engine_version", "moe_kernel", "stream_interval")
+_DESCRIPTIONS = ("engine_version", "moe_kernel", "stream_interval", "quality", "ttft_median_ms", "itl_median_ms")
+_OVERLOADED = "it is overloaded, so TTFT grows with the run's length, and is predicted only where that is stated"
 _SECTIONS = {"serve": Deployment, "workload": Workload}
 
 _cells: dict[str, Any] = {name: (str, "") for section in _SECTIONS.values() for name in section.model_fields}
@@ -53,14 +55,25 @@ def scenario_of(row: Any, topology: Topology, folder: Path) -> ServingScenario:
 @lru_cache(maxsize=1)  # a row's details follow its values
 def _run_on(scenario: ServingScenario, hardware: Topology) -> tuple[Service, Outcome]:
     service = Service(replace(scenario, topology=hardware))
-    return service, outcome_of(service)
+    outcome = outcome_of(service)
+    if outcome.overloaded and (scenario.workload.requests or scenario.workload.trace):
+        # What was measured is this many requests, whose queue had only so long to grow.
+        run = Server(service).run(service.requests, None)
+        requests_per_s = len(run.requests) / run.done_s.max()
+        outcome = replace(outcome, run=run, concurrency=None, counted=slice(None), requests_per_s=requests_per_s)
+    return service, outcome
 
 
 def _predictor(scenario: ServingScenario, topology: Topology, folder: Path) -> Predictor:
     def details(hardware: Topology) -> dict[str, Any]:
         result = summarise(scenario, *_run_on(scenario, hardware))
-        shown = ("intervals", "fits", "overloaded", "uncalibrated", "caveats", "serve", "assumptions")
-        return {name: getattr(result, name) for name in shown} | {"model": scenario.model.name}
+        shown = ("intervals", "fits", "uncalibrated", "serve", "assumptions")
+        caveats = [*result.caveats, _OVERLOADED] if result.overloaded else result.caveats
+        return {name: getattr(result, name) for name in shown} | {
+            "model": scenario.model.name,
+            "overloaded": bool(result.overloaded),
+            "caveats": caveats,
+        }
 
     return Predictor(lambda hardware: figures_of(*_run_on(scenario, hardware)), details, scenario.serve.engine)
 
@@ -68,6 +81,12 @@ def _predictor(scenario: ServingScenario, topology: Topology, folder: Path) -> P
 def _section(row: Any) -> str:
     phase = row.phase.lower()
     return "two pools" if row.prefill_gpus else f"{phase} alone" if phase in ("prefill", "decode") else "one pool"
+
+
+def _fitted(row: Any) -> tuple[str, ...]:
+    """Arrivals without end have no TTFT once a change of constants overloads the server."""
+    is_endless = row.rate_per_s and not (row.requests or row.trace)
+    return ("tokens_per_s_per_gpu", "tpot_ms") if is_endless else MEASURED[:3]
 
 
 KINDS = (
@@ -78,7 +97,7 @@ KINDS = (
         lambda row, topology, folder: _predictor(scenario_of(row, topology, folder), topology, folder),
         group=lambda row: row.model,
         section=_section,
-        fitted=lambda row: MEASURED[:3],
+        fitted=_fitted,
         noise=0.05,
         noisier={"ttft_ms": 3},
         probe=0.2,
@@ -86,4 +105,6 @@ KINDS = (
     ),
 )
 # A benchmark's figures for a scenario, given without a table.
-SCENARIO_BENCHMARK = KINDS[0]._replace(predictor=_predictor, section=lambda scenario: "", group=lambda scenario: None)
+SCENARIO_BENCHMARK = KINDS[0]._replace(
+    predictor=_predictor, section=lambda scenario: "", group=lambda scenario: None, fitted=lambda scenario: MEASURED[:3]
+)
