@@ -93,6 +93,3 @@ def guarded(folder: Path) -> Iterator[None]:
         raise TooLarge("the server has too little memory for this. Ask for less.") from None
     except OSError as error:
         raise InputError(f"a file cannot be used: {error.strerror}. Check its name.") from None
-
-
-long_job = guarded

@@ -9,7 +9,6 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from moesim.base.errors import InputError
-from moesim.dashboard.limits import long_job
 from moesim.dashboard.uploads import without_server_paths
 from moesim.dashboard.visit import Visit
 from moesim.dashboard.wording import in_page_words
@@ -86,21 +85,3 @@ def errors_shown() -> Iterator[None]:
         yield
     except InputError as error:
         st.error(sentence(str(error)))
-
-
-@contextmanager
-def running(visit: Visit, what: str) -> Iterator[Callable[[int, int], None]]:
-    """A long job under a progress bar. Touching any control stops it."""
-    bar = st.progress(0.0, what)
-    try:
-        with errors_shown(), long_job(visit.folder):
-
-            def advance(done: int, total: int) -> None:
-                if (percent := min(100 * done // total, 100)) not in seen:
-                    seen.add(percent)
-                    bar.progress(percent, what)
-
-            seen: set[int] = set()
-            yield advance
-    finally:
-        bar.empty()
