@@ -16,18 +16,18 @@ from moesim.base.documents import to_yaml
 from moesim.train.likeness import PRIORS_FILE
 
 VALIDATION = Path(__file__).parents[1] / "validation"
-# Every third in alphabetical order. No prior is learnt from them, and the method was chosen without them.
+# Every third in alphabetical order. No prior is learnt from them, but they were scored again after the method changed.
 SET_ASIDE = (
     *("aws-q30", "bridge-offload", "bridge-tables", "card-nano4b", "dgxc-dsv3", "halo-bench", "prime-lora"),
     *("titan-pr1610", "torchao-dense"),
 )
 
 
-def documents_of(table: str) -> dict[str, list[TimedStep]]:
+def field_documents() -> dict[str, list[TimedStep]]:
     """Each run's gap is the cross-validated one, since the shipped constants were fitted to these very runs."""
     errors = {row["id"]: row["error"] for row in json.loads((VALIDATION / "cross-validation.json").read_text())}
     documents = defaultdict(list)
-    for row in read_rows([VALIDATION / table])[0]:
+    for row in read_rows([VALIDATION / "field_runs.csv"])[0]:
         if (error := errors[row.id].get("step_time_s")) is not None and "doubt" not in row.labels:
             run = timed_step(row, row.topology)
             documents[row.labels["document"]].append(run._replace(measured_s=run.step.simulated_s / (1 + error)))
@@ -35,9 +35,8 @@ def documents_of(table: str) -> dict[str, list[TimedStep]]:
 
 
 def refit_transfer() -> None:
-    field = documents_of("field_runs.csv")
-    learnt = [*field.items(), *documents_of("runs.csv").items()]
-    evidence = [(name, evidence_of(runs)) for name, runs in learnt if name not in SET_ASIDE]
+    field = field_documents()
+    evidence = [(name, evidence_of(runs)) for name, runs in field.items() if name not in SET_ASIDE]
     shipped = fit_priors([each for _, each in evidence])
     PRIORS_FILE.write_text("# Written by scripts/refit_transfer.py.\n" + to_yaml(shipped._asdict()))
     lines = []

@@ -16,7 +16,15 @@ from moesim.train.likeness import FREEDOM, PARTS, Floats, Pairs, Priors, run_tra
 from moesim.train.step import Step
 
 # Judgements that the fit starts from and is held near. Hosts' links and CPUs differ far more than GPUs do.
-START = Priors(dict.fromkeys(PARTS, 0.25) | {"offload": 0.7}, 0.15, 0.3, 3, 0.1, 0.15)
+START = Priors(
+    dict.fromkeys(PARTS, 0.25) | {"offload": 0.7},
+    overhead_s=0.1,
+    job=0.15,
+    per_job_trait=0.3,
+    per_share=3,
+    settings=0.1,
+    per_setting=0.15,
+)
 START_SPREAD = 0.8
 MOST_RUNS = 15  # of one document, so that none outweighs the rest
 Evidence = tuple[Pairs, Floats]
@@ -25,7 +33,7 @@ Evidence = tuple[Pairs, Floats]
 def evidence_of(runs: Sequence[TimedStep]) -> Evidence:
     runs = runs[:: -(-len(runs) // MOST_RUNS)]
     traits = [run_traits(each.step.job, time_of(each.step).breakdown_s) for each in runs]
-    return Pairs.of(traits), np.array([each.gap for each in runs])
+    return Pairs.of(traits, [each.step.simulated_s for each in runs]), np.array([each.gap for each in runs])
 
 
 def fit_priors(documents: Sequence[Evidence]) -> Priors:
@@ -47,13 +55,17 @@ def fit_priors(documents: Sequence[Evidence]) -> Priors:
 
 
 def from_the_first_run(runs: Sequence[TimedStep], priors: Priors) -> Iterator[Mapping[str, Any]]:
-    """For each other run: its errors uncalibrated, scaled as the first was, and calibrated; and the interval."""
+    """For each other run: its errors uncalibrated, scaled as the first was, and calibrated; and the interval.
+
+    As in `validate`, the file describes the first run's cluster, and leaves a run on another preset as it was.
+    """
     first, unexplained = runs[0], unexplained_of(runs[:1])
     for run in runs[1:]:
-        job = run.step.job
-        topology = job.topology.model_copy(update={"unexplained": unexplained})
-        step = Step(job.with_setup(replace(job.setup, topology=topology)))
-        step.estimate = Estimate(step, unexplained, priors)
+        step, job = run.step, run.step.job
+        if job.topology.preset == first.step.job.topology.preset:
+            topology = job.topology.model_copy(update={"unexplained": unexplained})
+            step = Step(job.with_setup(replace(job.setup, topology=topology)))
+            step.estimate = Estimate(step, unexplained, priors)
         low_s, high_s = interval_of(step, account(step).breakdown_s)
         yield {
             "id": run.name,

@@ -76,13 +76,13 @@ def diagnose(
         missing.append(
             "One measurement tells all these apart: a PyTorch profile of two steps on every rank. Add its folder."
         )
-    switches = []
+    switches, doubts = [], "; ".join(_disagreements(inputs, result))
     if result:
         faults = {CAUSES[each.cause].fault(result.scenario): each.size for each in possible if each.size is not None}
         is_short = any(finding.cause == "memory" and finding.has_evidence for finding in findings)
         switches = switches_left_off(result.step, faults, is_short)
     return Diagnosis(
-        verdict=" ".join([_verdict(result, measured, findings), *_disagreements(inputs, result)]),
+        verdict=_verdict(result, measured, findings) + (f" But {doubts}." if doubts else ""),
         scenario=inputs.document,
         measured=measured,
         predicted=Predicted.of(result) if result else None,
@@ -130,16 +130,16 @@ def _disagreements(inputs: Inputs, result: Result | None) -> Iterable[str]:
         return
     scenario, reserved_gib = result.scenario, inputs.log and inputs.log.peak_reserved_gib
     if reserved_gib and reserved_gib > (size_gib := scenario.topology.memory_gib):
-        yield f"But the log reserves {reserved_gib:.0f} GiB, and a GPU of {scenario.topology.name} has {size_gib:.0f}."
+        yield f"the log reserves {reserved_gib:.0f} GiB, and a GPU of {scenario.topology.name} has {size_gib:.0f}"
     if not inputs.profile:
         return
     trace = inputs.profile.first
     if trace.world_size not in (None, scenario.gpus):
-        yield f"But the profile is of a job of {trace.world_size} ranks, and the scenario has {scenario.gpus} GPUs."
+        yield f"the profile is of a job of {trace.world_size} ranks, and the scenario has {scenario.gpus} GPUs"
     seen, stated = ((name or "").partition("-")[0] for name in (preset_of_gpu(trace.device), scenario.topology.preset))
     is_other_kind = (trace.device == "CPU") != (scenario.topology.generation == "cpu")
     if is_other_kind or (seen and stated and seen not in scenario.topology.name.lower() and seen != stated):
-        yield f"But the profile ran on {trace.device}, and the scenario on {scenario.topology.name}."
+        yield f"the profile ran on {trace.device}, and the scenario on {scenario.topology.name}"
 
 
 def _verdict(result: Result | None, measured: Measured, findings: list[Finding]) -> str:

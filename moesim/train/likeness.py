@@ -1,7 +1,8 @@
 """How far the gap between a measured and a simulated step carries over from one run to another.
 
 The logarithm of the gap is a Student-t process. It sums a slowdown of each part of the step, weighted by the part's
-share; something that runs of one job with a similar breakdown have in common; and something of a plan's own settings.
+share; an overhead in every step, which weighs less in a longer one; something that runs of one job with a similar
+breakdown have in common; and something of a plan's own settings.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,8 +33,10 @@ MATCH_SPREAD = 0.015
 MATCH_REACH = 0.01  # in shares
 _COUNTED_AS = {"cp": "tp", "pp": "bubble"}
 _KERNELS = PARTS[:4]
+_SHAPE = ("tp", "cp", "pp", "ep", "micro_batch", "seq_len")
 _SETTINGS = (
-    *("tp", "cp", "pp", "vp", "ep", "micro_batch", "seq_len", "schedule", "dispatcher", "a2a_overlap", "recompute"),
+    *_SHAPE,
+    *("vp", "schedule", "dispatcher", "a2a_overlap", "recompute"),
     *("precision", "cuda_graphs", "compile", "attention_kernel", "expert_kernel", "zero", "lora_rank", "release"),
 )
 
@@ -42,6 +45,7 @@ class Priors(NamedTuple):
     """Spreads are of logarithms. A likeness falls by e to the power of each `per_` value."""
 
     parts: Mapping[str, float]
+    overhead_s: float
     job: float
     per_job_trait: float
     per_share: float
@@ -80,25 +84,34 @@ def _words(values: Mapping[str, object]) -> str:
     return " ".join(f"{name}={setting(value)}" for name, value in values.items())
 
 
+def has_same_shape(one: RunTraits, other: RunTraits) -> bool:
+    """Whether one job is split over its GPUs in the same way, so that only its software or hardware differs."""
+    differing = set(one.settings.split()) ^ set(other.settings.split())
+    return one.job == other.job and not any(word.partition("=")[0] in ("gpus", *_SHAPE) for word in differing)
+
+
 class Pairs(NamedTuple):
     """How far apart each two of some runs are."""
 
     shares: Floats
     """[run, part]."""
+    simulated_s: Floats
     job_traits: Floats
     """[run, run], as are the rest: how many differ."""
     settings: Floats
     share_distance: Floats
 
     @classmethod
-    def of(cls, runs: Sequence[RunTraits]) -> "Pairs":
+    def of(cls, runs: Sequence[RunTraits], simulated_s: Sequence[float]) -> "Pairs":
         shares = np.array([[own.get(part, 0.0) for part in PARTS] for own in (dict(run.shares) for run in runs)])
         distance = np.abs(shares[:, None] - shares).sum(-1)
-        return cls(shares, _differing([run.job for run in runs]), _differing([run.settings for run in runs]), distance)
+        jobs, settings = _differing([run.job for run in runs]), _differing([run.settings for run in runs])
+        return cls(shares, np.array(simulated_s), jobs, settings, distance)
 
     def lasting(self, priors: Priors) -> Floats:
         """The covariance that survives a change of settings."""
-        scaled = self.shares * [priors.parts[part] for part in PARTS]
+        overhead = priors.overhead_s / (priors.overhead_s + self.simulated_s)
+        scaled = np.column_stack([self.shares * [priors.parts[part] for part in PARTS], overhead])
         apart = priors.per_job_trait * self.job_traits + priors.per_share * self.share_distance
         return scaled @ scaled.T + priors.job**2 * np.exp(-apart) + REPEAT_SPREAD**2 * np.eye(len(scaled))
 
@@ -114,14 +127,17 @@ def _differing(texts: Sequence[str]) -> Floats:
 
 
 class Transfer:
-    """From measured runs to one more."""
+    """From measured runs to one more, which is the last of `pairs`."""
 
-    def __init__(self, measured: Sequence[RunTraits], asked: RunTraits, priors: Priors) -> None:
-        self._pairs, self._priors = (pairs := Pairs.of([*measured, asked])), priors
+    def __init__(self, pairs: Pairs, priors: Priors) -> None:
+        self._pairs, self._priors = pairs, priors
         # Settings widen the interval, but stay out of the estimate: a switch that does nothing must gain nothing.
         is_same = np.exp(-pairs.share_distance / MATCH_REACH) * (pairs.settings + pairs.job_traits == 0)
         alike = pairs.lasting(priors) + MATCH_SPREAD**2 * is_same
-        self._weights = np.linalg.solve(alike[:-1, :-1], alike[:-1, -1])
+        weights = np.linalg.solve(alike[:-1, :-1], alike[:-1, -1])
+        # An unlike run shares a cause wholly or not at all, so its usual gap is less than the mean that these give.
+        correlation = np.sqrt(weights @ alike[:-1, -1] / alike[-1, -1])
+        self._weights = correlation * weights
 
     def gap(self, gaps: Floats) -> float:
         """In logarithms. It stays within the measured gaps and none."""

@@ -9,13 +9,15 @@ import pytest
 
 import moesim
 from moesim.accuracy.causes import CAUSES, explanations
-from moesim.accuracy.transfer import START, fit_priors
+from moesim.accuracy.rows import read_rows
+from moesim.accuracy.steps import timed_step
+from moesim.accuracy.transfer import START, fit_priors, from_the_first_run
 from moesim.base.files import shipped
 from moesim.hardware.unexplained import RunTraits
 from moesim.results.unexplained import assured_seconds
 from moesim.search.explore import Explorer
 from moesim.search.space import Space
-from moesim.train.likeness import PARTS, Pairs
+from moesim.train.likeness import PARTS, Pairs, shipped_priors
 from moesim.train.step import prepare
 
 EXAMPLES = shipped("examples")
@@ -103,7 +105,7 @@ def test_no_cause_is_stated_as_a_fact(one_run):
 
 def test_a_gain_that_only_a_slow_host_would_give_is_not_assured(one_run):
     base, graphed = (simulate(one_run["host"] | plan).step for plan in ({}, GRAPHS))
-    assert graphed.seconds < 0.95 * base.seconds
+    assert graphed.estimate.by_cause_s["host"] < 0.95 * base.seconds
     assert assured_seconds(graphed, base) > 0.98 * base.seconds
     offered = [moesim.advise(moesim.load(JOB, cluster)) for cluster in ({}, one_run["host"])]
     assert [any("plan.cuda_graphs" in advice.changes for advice in own) for own in offered] == [True, False]
@@ -112,6 +114,26 @@ def test_a_gain_that_only_a_slow_host_would_give_is_not_assured(one_run):
 def test_a_switch_that_does_nothing_gains_nothing(one_run):
     changed_s = seconds(one_run["host"] | {"plan.release": "2030-01", "plan.schedule": "gpipe"})
     assert changed_s == pytest.approx(seconds(one_run["host"]), rel=0.02)
+
+
+@pytest.mark.parametrize("change", [{"plan.attention_kernel": "flash2"}, {"plan.ep": 4}, {"plan.recompute": "full"}])
+def test_a_change_that_every_cause_makes_slower_is_no_gain(one_run, change):
+    base_s, changed = seconds(one_run["straggler"]), simulate(one_run["straggler"] | change)
+    by_cause_s = changed.step_time_by_cause_s.values()
+    assert 0.999 * base_s <= min(by_cause_s) <= changed.step_time_s <= max(by_cause_s)
+
+
+def test_the_score_after_one_run_is_what_calibrate_and_validate_give(tmp_path):
+    head = "model,topology,gpus,global_batch,tp,pp,ep,step_time_s\n"
+    runs = [f"deepseek-v2-lite,{gpu},8,32,1,1,{ep},2.5\n" for gpu, ep in (("h100", 8), ("h100", 4), ("b200", 8))]
+    (first := tmp_path / "first.csv").write_text(head + runs[0])
+    (others := tmp_path / "others.csv").write_text(head + "".join(runs[1:]))
+    moesim.calibrate(first, tmp_path / "cluster.yaml")
+    errors = [row["error"]["step_time_s"] for row in moesim.validate(others, topology=tmp_path / "cluster.yaml").rows]
+    timed = [timed_step(row, row.topology) for row in read_rows([first, others])[0]]
+    same_gpu, other_gpu = from_the_first_run(timed, shipped_priors())
+    assert [same_gpu["calibrated"], other_gpu["calibrated"]] == pytest.approx(errors, abs=1e-3)
+    assert same_gpu["calibrated"] != pytest.approx(same_gpu["uncalibrated"], abs=0.01)
 
 
 @pytest.mark.parametrize("cause", TRUTHS)
@@ -173,7 +195,9 @@ def test_priors_are_recovered_from_clusters_of_known_spread():
             RunTraits(job="", settings=f"ep={at}", shares=dict(zip(PARTS, own.tolist(), strict=True)))
             for at, own in enumerate(shares)
         ]
-        documents.append((Pairs.of(runs), shares[:, PARTS.index("host")] * rng.normal(0, 1) + rng.normal(0, 0.02, 6)))
+        documents.append(
+            (Pairs.of(runs, [10] * 6), shares[:, PARTS.index("host")] * rng.normal(0, 1) + rng.normal(0, 0.02, 6))
+        )
     parts = fit_priors(documents).parts
     assert parts.pop("host") > 2 * START.parts["host"] > 4 * max(parts.values())
 

@@ -1,18 +1,19 @@
 # Written by scripts/refit_transfer.py.
 parts:
-  attention: 0.165
-  dense_gemm: 0.086
-  expert_gemm: 0.148
-  elementwise: 0.117
-  all_to_all: 0.588
-  tp: 0.296
-  dp: 0.256
-  offload: 0.662
-  waiting: 0.227
-  host: 0.173
-  bubble: 0.458
-job: 0.091
-per_job_trait: 0.524
-per_share: 2.802
-settings: 0.084
-per_setting: 0.195
+  attention: 0.22
+  dense_gemm: 0.114
+  expert_gemm: 0.212
+  elementwise: 0.15
+  all_to_all: 0.659
+  tp: 0.249
+  dp: 0.253
+  offload: 0.673
+  waiting: 0.239
+  host: 0.152
+  bubble: 0.511
+overhead_s: 0.203
+job: 0.14
+per_job_trait: 0.619
+per_share: 2.508
+settings: 0.099
+per_setting: 0.182
