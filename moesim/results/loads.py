@@ -51,7 +51,7 @@ class LinkLoads(NamedTuple):
 def link_loads_of(step: Step) -> LinkLoads:
     traffic = token_traffic(step, account(step))
     routes, use = traffic.routes, traffic.link_bytes / traffic.bytes_per_s / traffic.running_s
-    links = [
+    links: list[dict[str, Any]] = [
         {"from": start, "to": end, "kind": str(kind), "bytes": float(sent), "use": float(share)}
         for (start, end), kind, sent, share in zip(routes.links, routes.kinds, traffic.link_bytes, use, strict=True)
     ]

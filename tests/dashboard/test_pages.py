@@ -9,7 +9,8 @@ from streamlit.testing.v1 import AppTest
 
 from moesim.dashboard.charts.step import memory
 from moesim.dashboard.link import from_link, to_link
-from moesim.dashboard.portable import model_entry, portable_document
+from moesim.dashboard.portable import model_entry, portable_document, served_document
+from moesim.dashboard.tasks.plans import RunSweep
 from moesim.dashboard.visit import Visit
 from moesim.model.families.read import model_from_config
 from moesim.results.simulate import simulate
@@ -71,7 +72,8 @@ def test_every_view_draws(tmp_path, monkeypatch, name):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # Streamlit leaves its script there
     model, topology, gpus, plan, routing = SCENARIOS[name]
     plan = {"global_batch": 128, "seq_len": 1024, **plan}
-    visit = Visit(tmp_path, {"model": model, "topology": topology, "gpus": gpus, "plan": plan, "routing": routing})
+    scenario = load({"model": model, "topology": topology, "gpus": gpus, "plan": plan, "routing": routing})
+    visit = Visit(tmp_path, served_document(scenario, tmp_path))
     visit.refresh()
     visit.pin(visit.result)
     page = AppTest.from_function(every_view, default_timeout=120)
@@ -160,7 +162,9 @@ def test_a_sweep_keeps_a_field_named_before_its_section_and_shows_caveats(tmp_pa
     page.text_input[0].input("50")
     page.text_input[1].input("h100, h200")
     page.button[0].click().run()
-    _, swept = visit.kept["sweep"]
+    (job := visit.store.jobs[RunSweep]).ended.wait()
+    swept = job.value
+    page.run()
     assert swept.rows[0]["step_time_s"] == simulate(visit.scenario.override({"topology.nic_gbps": 50})).step_time_s
     assert any("tokens are dropped" in caption.value for caption in page.caption)
 

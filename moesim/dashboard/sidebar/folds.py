@@ -124,7 +124,7 @@ FOLDED = {
     "Budget": Fold(
         "budget",
         (
-            *("failures_per_1000_node_days", "detection_s restart_s", "checkpoint_interval_s checkpoint_stall_s"),
+            *("failures_per_1000_node_days", "detection_s restart_s", "checkpoint_interval_s", "checkpoint_stall_s"),
             *("save_gb_per_s load_gb_per_s", "async_save", "spare_nodes"),
         ),
         _whole_run,

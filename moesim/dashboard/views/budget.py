@@ -3,8 +3,9 @@
 import streamlit as st
 
 from moesim.base import units
+from moesim.dashboard.controls import table
 from moesim.dashboard.limits import check_size
-from moesim.dashboard.text import caveats, errors_shown, heading, headline, plain, table
+from moesim.dashboard.text import caveats, errors_shown, heading, headline, plain
 from moesim.dashboard.visit import Visit
 from moesim.results.budget import RunBudget, budget
 from moesim.results.budget_wording import BUDGET_HEADERS, budget_rows, describe_checkpoints, describe_ranges
@@ -26,7 +27,7 @@ def show(visit: Visit, result: Result) -> None:
         run = visit.derived("budget", lambda: _checked_budget(result))
         _totals(run)
         marks, lines = footnotes(part.caveats for part in run.parts)
-        table(BUDGET_HEADERS, budget_rows(run, marks), bold=["total"])
+        table("budget", BUDGET_HEADERS, budget_rows(run, marks), bold=["total"], data=run.table())
         st.caption(plain(describe_ranges(run.ranges, run.failures)))
         caveats(lines)
 

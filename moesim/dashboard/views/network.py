@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import streamlit as st
 
 from moesim.base import units
 from moesim.dashboard.charts import network
 from moesim.dashboard.charts.style import heat_map
+from moesim.dashboard.controls import download_table, table
 from moesim.dashboard.limits import MAX_EP
-from moesim.dashboard.text import chart, errors_shown, heading, plain, table
+from moesim.dashboard.text import chart, errors_shown, heading, plain
 from moesim.dashboard.visit import Visit, choices_of
 from moesim.results.explain import describe_link
 from moesim.results.layer import layer_of
@@ -43,6 +45,7 @@ def show(visit: Visit, result: Result) -> None:
         "the busiest is marked, and grey links are unused or never the limit.",
     )
     chart(network.topology(loads.graph, loads.links), "topology-graph")
+    download_table("links", pd.DataFrame(loads.links))
     left, right = st.columns(2, gap="medium")
     with left:
         _rank_to_rank(visit, result)
@@ -54,7 +57,8 @@ def show(visit: Visit, result: Result) -> None:
     )
     chart(network.nvlink_against_nic(traffic, job.topology.scale_up_name), "links")
     rows = [(_resource(name), f"{saving:.0%}") for name, saving in savings.items()]
-    table(("Doubling", "shortens a layer's all-to-all by"), rows)
+    data = pd.DataFrame(savings.items(), columns=["doubled", "share_saved"])
+    table("doubling", ("Doubling", "shortens a layer's all-to-all by"), rows, data=data)
     with right:
         _scaling(visit, result)
 
@@ -68,7 +72,7 @@ def _verdict(savings: Mapping[str, float]) -> str:
     if savings[best] < LEAST_SAVING:
         return f"**No link limits the all-to-all:** doubling the rate of any shortens it by under {LEAST_SAVING:.0%}."
     limit = f"**The all-to-all is limited by {_resource(best)}{', not by a link' if best == 'SMs' else ''}:**"
-    return f"{limit} twice as much would shorten it by {savings[best]:.0%}."
+    return f"{limit} doubling that would shorten it by {savings[best]:.0%}."
 
 
 def _rank_to_rank(visit: Visit, result: Result) -> None:
@@ -95,6 +99,8 @@ def _scaling(visit: Visit, result: Result) -> None:
         sizes = times["ep"][times["dispatcher"] == job.plan.dispatcher].tolist()
         too_large = visit.derived("too large", lambda: [ep for ep in sizes if not _fits(result, ep)])
         chart(network.by_ep(times, job.plan.dispatcher, job.plan.ep, too_large), "by-ep")
+        fits = (~times["ep"].isin(too_large)).where(times["dispatcher"] == job.plan.dispatcher)
+        download_table("all-to-all-by-ep", times.assign(fits=fits))
 
 
 def _fits(result: Result, ep: int) -> bool:

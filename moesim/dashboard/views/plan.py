@@ -1,10 +1,12 @@
 """Plan: how long, how much, whether it fits, and why."""
 
+import pandas as pd
 import streamlit as st
 
 from moesim.base import units
 from moesim.dashboard.charts import step
-from moesim.dashboard.text import bullets, chart, errors_shown, heading, headline, message, plain, table
+from moesim.dashboard.controls import download_table, table
+from moesim.dashboard.text import bullets, chart, errors_shown, heading, headline, message, plain
 from moesim.dashboard.views import budget
 from moesim.dashboard.visit import Visit
 from moesim.hardware.unexplained import FAULT_TITLES
@@ -34,7 +36,8 @@ def _show_causes(result: Result) -> None:
         "Each cause would explain the measured steps by itself. They differ more for plans unlike those measured.",
     )
     rows = [(FAULT_TITLES[cause], units.seconds(s)) for cause, s in result.step_time_by_cause_s.items()]
-    table(("If the unexplained time is", "step time"), rows)
+    data = pd.DataFrame(result.step_time_by_cause_s.items(), columns=["cause", "step_time_s"])
+    table("causes", ("If the unexplained time is", "step time"), rows, data=data)
 
 
 def show(visit: Visit, result: Result) -> None:
@@ -67,8 +70,8 @@ def show(visit: Visit, result: Result) -> None:
     (st.info if result.fits else st.error)(message(result.limit))
     with errors_shown():
         bullets(f"Try {advice}" for advice in visit.derived("advice", lambda: advise(result)))
-    if result.bottleneck_link:
-        st.caption(plain(f"Busiest link: {describe_link(result.bottleneck_link)}."))
+    if result.bottleneck_link and (busiest := describe_link(result.bottleneck_link)) not in result.limit:
+        st.caption(plain(f"Busiest link: {busiest}."))
 
     time, memory = st.columns(2, gap="medium")
     with time:
@@ -79,6 +82,7 @@ def show(visit: Visit, result: Result) -> None:
                 f"The simulated parts sum to {units.seconds(result.step.simulated_s)}. A measured step gives only a "
                 "total, so none of them was checked, and the difference is left unexplained."
             )
+        download_table("breakdown", result.breakdown())
     with memory:
         heading("Memory by pipeline rank", "At each rank's own peak during the step.")
         chart(step.memory(result, CHART_HEIGHT), "memory")
@@ -89,6 +93,7 @@ def show(visit: Visit, result: Result) -> None:
         if result.plan["offload"]:
             host_gib = result.scenario.topology.host_memory_gib
             st.caption(f"Each node offloads {result.host_memory_gib:,.0f} GiB to its host, which has {host_gib:,.0f}.")
+        download_table("memory", result.memory())
     if result.step_time_by_cause_s:
         _show_causes(result)
     budget.show(visit, result)

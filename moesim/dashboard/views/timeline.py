@@ -9,8 +9,7 @@ from streamlit.delta_generator import DeltaGenerator
 
 from moesim.base import units
 from moesim.dashboard.charts import schedule
-from moesim.dashboard.controls import bound
-from moesim.dashboard.limits import long_job
+from moesim.dashboard.controls import bound, download_table
 from moesim.dashboard.portable import written
 from moesim.dashboard.text import caveats, chart, heading
 from moesim.dashboard.visit import Visit
@@ -72,6 +71,9 @@ def show(visit: Visit, result: Result) -> None:
             shown = bound(f"timeline-{name}", min(view[name], most[name]), partial(view.__setitem__, name))
             st.number_input(label, 0, most[name], width=130, help="Or click an action above.", **shown)
     chart(schedule.inside(tasks, exposed), "inside")
+    with st.container(horizontal=True):
+        download_table("actions", actions, "All actions")
+        download_table("tasks", tasks, "This action's tasks")
     _perfetto(visit, result, start_s, top, notice)
 
 
@@ -82,7 +84,7 @@ def _perfetto(visit: Visit, result: Result, zoom_s: float, beside: DeltaGenerato
     from_s = 0.0 if is_whole else zoom_s
 
     def trace() -> bytes:
-        with long_job(visit.folder):
+        with visit.work():
             write = partial(write_timeline, step, caveats=result.caveats, inputs=[], from_s=from_s)
             return written(write, "timeline.json")
 
