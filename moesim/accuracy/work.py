@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 MAX_ROWS = 100_000
 MAX_RUNS = 2_000
-MAX_SERVED_REQUESTS = 10_000_000
+MAX_SERVED_REQUESTS = 20_000_000
 MAX_FITTED_SERVING_RUNS = 500
 MAX_FITTED_REQUESTS = 2_000_000  # a fit simulates each about twenty times
 ENDLESS_ARRIVALS_S = 600  # about as long as Poisson arrivals are simulated where no number is stated

@@ -96,6 +96,10 @@ def _table_files(tables: list[Path] | None) -> list[Path]:
     return [file for path in tables or () for file in (path, *path.glob("*.csv"))]
 
 
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
 def _show_validation(validation: "Validation") -> None:
     cells = [
         (row, column)
@@ -106,14 +110,13 @@ def _show_validation(validation: "Validation") -> None:
     cells.sort(key=lambda cell: -abs(cell[0]["error"].get(cell[1], float("inf"))))
     rows = table("row", "column", "measured", "predicted", "error", left=2)
     for row, column in cells[:ROWS_SHOWN]:
-        measured = (
-            [f"{row['measured'][column]:,.4g}", f"{row['error'][column]:+.1%}"] if row["measured"] else ["-", "-"]
-        )
-        rows.add_row(row["id"], column, measured[0], f"{row['predicted'][column]:,.4g}", measured[1])
+        measured = [_figure(row["measured"][column]), f"{row['error'][column]:+.1%}"] if row["measured"] else ["-", "-"]
+        rows.add_row(row["id"], column, measured[0], _figure(row["predicted"][column]), measured[1])
     if cells:
         console.print(rows)
     if len(cells) > ROWS_SHOWN:
-        console.print(f"The {ROWS_SHOWN} worst of {len(cells):,} predictions; --json has them all.", style="dim")
+        which = "worst" if validation.scores else "first"
+        console.print(f"The {ROWS_SHOWN} {which} of {len(cells):,} predictions; --json has them all.", style="dim")
     scores = table("\ntable", "\nrows", "mean\nerror", "90th\npercentile", "\nbias")
     for each in validation.scores:
         scores.add_row(

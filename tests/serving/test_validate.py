@@ -144,7 +144,7 @@ def test_caveats_that_differ_only_in_figures_take_one_line():
 
 @pytest.mark.parametrize(
     ("command", "rows", "cells"),
-    [("validate", 2001, "1,1"), ("validate", 6, "8,2000000"), ("validate", 11, "100000,"), ("calibrate", 501, "1,1")],
+    [("validate", 2001, "1,1"), ("validate", 11, "8,2000000"), ("validate", 21, "100000,"), ("calibrate", 501, "1,1")],
 )
 def test_too_much_work_is_refused(write, command, rows, cells):
     table = write("runs.csv", f"{HEADER},concurrency,requests,tpot_ms", *[f"a,{CELLS},{cells},5"] * rows)
