@@ -23,7 +23,7 @@ from moesim.cli import (
 from moesim.cli.common import errors
 
 app = typer.Typer(
-    help="Predict the step time, all-to-all cost and memory of Mixture-of-Experts training.",
+    help="Predict the time, all-to-all cost and memory of Mixture-of-Experts training and serving.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -48,7 +48,7 @@ def outcome_of(service: Service) -> Outcome:
     run = Server(service).run(requests, workload.concurrency)
     if requests.arrivals_s is None or not requests.arrivals_s[-1]:
         return Outcome(run, arrivals, workload.concurrency, slice(None), len(requests) / run.done_s.max())
-    offered_per_s = (len(requests) - 1) / requests.arrivals_s[-1]
+    offered_per_s = (len(requests) - 1) / float(requests.arrivals_s[-1])
     while not is_sized and _is_short(run) and _drains(run) and len(run.requests) < MOST_OWN_REQUESTS:
         wanted = ceil(1.5 * LIFETIMES * offered_per_s * _lifetime_s(run))
         run = Server(service).run(requests_of(workload, min(wanted, MOST_OWN_REQUESTS)), None)
@@ -125,7 +125,7 @@ def saturated_run(service: Service, concurrency: int | None = None) -> tuple[Run
 
 def steady_rate_per_s(run: Run, concurrency: int) -> float:
     """Requests' worth of tokens a second, from the first answer to the last time that all users are active."""
-    start_s, end_s = run.sent_s[concurrency], run.sent_s[-1]
+    start_s, end_s = float(run.sent_s[concurrency]), float(run.sent_s[-1])
     decode_s = run.done_s - run.first_token_s
 
     def done_by(moment_s: float) -> float:
@@ -133,5 +133,5 @@ def steady_rate_per_s(run: Run, concurrency: int) -> float:
         return float(np.where(decode_s > 0, shares, run.done_s <= moment_s).sum())
 
     if end_s <= start_s:
-        return len(run.requests) / run.done_s.max()
+        return len(run.requests) / float(run.done_s.max())
     return (done_by(end_s) - done_by(start_s)) / (end_s - start_s)

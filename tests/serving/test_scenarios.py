@@ -20,24 +20,47 @@ BASE = {
 WIDE, POOLS = {"serve.dp": 8}, {"serve.prefill_gpus": 4}
 OPEN = {"workload.concurrency": None}
 CASES = {
-    "serve.engine": ("vllm", {}), "serve.release": ("2025-03", {}), "serve.weights": ("bf16", {}),
-    "serve.kv_cache": ("fp8", {}), "serve.tp": (2, {}), "serve.dp": (2, {}), "serve.ep": (4, {"serve.tp": 4}),
-    "serve.etp": (2, WIDE), "serve.pp": (2, {}), "serve.replicas": (2, {}), "serve.redundant_experts": (8, WIDE),
-    "serve.dispatcher": ("deepep", WIDE), "serve.draft_tokens": (1, {}), "serve.max_batch": (2, {}),
+    "serve.engine": ("vllm", {}),
+    "serve.release": ("2025-03", {}),
+    "serve.weights": ("bf16", {}),
+    "serve.kv_cache": ("fp8", {}),
+    "serve.tp": (2, {}),
+    "serve.dp": (2, {}),
+    "serve.ep": (4, {"serve.tp": 4}),
+    "serve.etp": (2, WIDE),
+    "serve.pp": (2, {}),
+    "serve.replicas": (2, {}),
+    "serve.redundant_experts": (8, WIDE),
+    "serve.dispatcher": ("deepep", WIDE),
+    "serve.draft_tokens": (1, {}),
+    "serve.max_batch": (2, {}),
     "serve.two_batch_overlap": (True, WIDE | {"serve.dispatcher": "deepep-low-latency"}),
     "serve.accepted_tokens": (1.2, {"serve.draft_tokens": 1}),
     "serve.memory_share": (0.12, {"topology.memory_gib": 40, "workload.output_len": 40_000}),
-    "serve.max_step_tokens": (300, {}), "serve.prefill_gpus": (4, {}), "serve.prefill_replicas": (2, POOLS),
-    "serve.prefill_tp": (2, POOLS), "serve.prefill_dp": (2, POOLS), "serve.prefill_ep": (2, POOLS),
-    "serve.prefill_max_step_tokens": (300, POOLS), "serve.phase": ("decode", {}),
-    "workload.input_len": (99, {}), "workload.output_len": (9, {}), "workload.length_spread": (0, {}),
-    "workload.concurrency": (3, {}), "workload.rate_per_s": (5, OPEN), "workload.requests": (50, {}),
-    "workload.prefix_hit_share": (0.5, {}), "workload.seed": (1, {}),
+    "serve.max_step_tokens": (300, {}),
+    "serve.prefill_gpus": (4, {}),
+    "serve.prefill_replicas": (2, POOLS),
+    "serve.prefill_tp": (2, POOLS),
+    "serve.prefill_dp": (2, POOLS),
+    "serve.prefill_ep": (2, POOLS),
+    "serve.prefill_max_step_tokens": (300, POOLS),
+    "serve.phase": ("decode", {}),
+    "workload.input_len": (99, {}),
+    "workload.output_len": (9, {}),
+    "workload.length_spread": (0, {}),
+    "workload.concurrency": (3, {}),
+    "workload.rate_per_s": (5, OPEN),
+    "workload.requests": (50, {}),
+    "workload.prefix_hit_share": (0.5, {}),
+    "workload.seed": (1, {}),
     "workload.trace": (
         "examples/requests.csv",
         dict.fromkeys(f"workload.{n}" for n in ("input_len", "output_len", "length_spread")),
     ),
-    "model": ("olmoe-1b-7b", {}), "topology": ("h200", {}), "gpus": (4, {}), "routing": ("balanced", WIDE),
+    "model": ("olmoe-1b-7b", {}),
+    "topology": ("h200", {}),
+    "gpus": (4, {}),
+    "routing": ("balanced", WIDE),
     "placement": ("eplb", WIDE),
     "prefill_placement": ("eplb", POOLS | {"serve.prefill_dp": 4}),
     "topology.fp4_tflops": (500, {"topology.base": "b200", "serve.weights": "nvfp4"}),
@@ -143,3 +166,16 @@ def test_the_commands_report_and_write_a_timeline(cli, tmp_path):
         assert refused.code == 2
         assert "serving" in refused.err
     assert cli("model", path, "--json").json["architecture"]["layers"] == 6
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [OPEN, OPEN | {"workload.rate_per_s": 5}, OPEN | {"workload.rate_per_s": 1e5, "serve.max_batch": 4}]
+    + [{"serve.phase": phase, "workload.requests": None} for phase in ("prefill", "decode")]
+    + [{"workload.output_len": 1, "workload.length_spread": 0}, {"topology.memory_gib": 2}],
+)
+def test_every_kind_of_result_is_plain_json(cli, tmp_path, changes):
+    path = tmp_path / "serve.yaml"
+    path.write_text(moesim.load(BASE, changes).to_yaml())
+    assert cli("simulate", path, "--json").json["tokens_per_s_per_gpu"] > 0
+    assert "Throughput" in cli("simulate", path).out
