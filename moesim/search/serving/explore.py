@@ -32,7 +32,7 @@ class Effort(NamedTuple):
 
 
 USUAL = Effort(105_000, breadth=1, tuned=3, layouts=12, variants=3, margin=-LEAST_GAIN, front_points=6, misses=3)
-EXHAUSTIVE = Effort(3_000_000, breadth=4, tuned=24, layouts=48, variants=8, margin=0.15, front_points=16, misses=40)
+EXHAUSTIVE = Effort(1_000_000, breadth=4, tuned=24, layouts=48, variants=8, margin=0.15, front_points=12, misses=40)
 LEADER_SHARE = 0.7  # of the work
 DARING = 1.2
 HOPELESS = 1.5  # times a limit, by estimate

@@ -11,6 +11,7 @@ from moesim.search.serving.space import Design
 from moesim.search.serving.trials import Trials
 
 LEAST_GAIN = 0.02  # for which a layout is simulated again
+NEAR_MISS = 1.15  # times a limit
 CAUTION_STEP, MOST_CAUTION = 1.07, 4
 WIDEST_CORRECTION = 2.0
 """A queue that is nearly overloaded waits far longer, which says little about any other size or design."""
@@ -93,12 +94,18 @@ class Pursuit:
         self.corrections[design] = self._learnt(guess, result)
         if self.limits.are_met(result):
             cost = result.gpus / (result.offered_per_s or result.requests_per_s) * design.doubt
-            if cost < min(self._costs.values(), default=inf):  # it was tuned by an estimate without corrections
-                self.designs = list(dict.fromkeys([*self.designs, *self.space.neighbours(design)]))
+            if cost < min(self._costs.values(), default=inf):
+                self._add_neighbours(design)
             self._costs[design] = min(cost, self._costs.get(design, inf))
         else:
             self._failed.add(design)
+            if not result.overloaded and self.limits.excess(result) < NEAR_MISS:
+                self._add_neighbours(design)
         return result
+
+    def _add_neighbours(self, design: Design) -> None:
+        """It was tuned by an estimate without corrections."""
+        self.designs = list(dict.fromkeys([*self.designs, *self.space.neighbours(design)]))
 
     def _learnt(self, guess: Guess, result: ServingResult) -> Correction:
         by, (rate_per_s, ttft_s, tpot_s) = guess.correction, guess.state

@@ -94,6 +94,8 @@ class Space:
         if self.balances and max(serve.ep or 1, (serve.prefill_ep or 1) if prefill_gpus else 1) > 1:
             setup = replace(setup, placement=BALANCER)
         service = Service(setup if prefill_gpus else replace(setup, prefill_placement=None))
+        if self.serve.dispatcher not in (None, service.decode_pool.dispatcher):  # one GPU takes any, and uses none
+            raise InputError(f"serve.dispatcher: {serve.dispatcher} needs several GPUs")
         if not self.any_framework and (reasons := objections(service)):
             raise InputError(f"{serve.engine} cannot launch it: {reasons[0]}")
         *first, last = (self._steady_of(service, pool) for pool in service.pools)
