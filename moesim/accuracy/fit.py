@@ -15,7 +15,7 @@ from moesim.hardware.topology import Topology
 Floats = NDArray[np.float64]
 MAX_ITERATIONS = 25
 LARGEST_MOVE = 0.7
-LINEAR_MOVES = 3
+LEAST_GROWTH = 0.05
 FAR_OFF = (1.4, 2, 3, 4, 8)  # times slower
 
 
@@ -65,6 +65,7 @@ class Problem:
         self.low, self.high = np.log([declared()[each.key.rpartition(".")[2]].range for each in free]).reshape(-1, 2).T
         self.row_of = np.array([at for at, row in enumerate(self.rows) for _ in fitted_columns(row)])
         noises = [row.kind.noise * row.kind.noisier.get(name, 1) for row in self.rows for name in fitted_columns(row)]
+        self.probe = max((row.kind.probe for row in self.rows), default=0)
         self.noise = np.minimum(noises, most_noise)
         # Runs of one document share a cluster and a stack, so n of them count as the square root of n.
         rows_of = Counter(row.labels.get("document") for row in self.rows)
@@ -93,8 +94,7 @@ class Problem:
 
     def slopes(self, point: Floats, errors: Floats) -> Floats:
         slopes = np.zeros((len(errors), len(self.free)))
-        probe = max((row.kind.probe for row in self.rows), default=0)
-        probes = np.where(point + probe > self.high, -probe, probe)
+        probes = np.where(point + self.probe > self.high, -self.probe, self.probe)
         topologies: list[dict[int, Topology]] = [{} for _ in self.free]
         for at, row in enumerate(self.rows):
             cells, scopes = self.row_of == at, scopes_of(row)
@@ -136,11 +136,17 @@ class Problem:
         return point
 
     def solve_linear(self, point: Floats, errors: Floats, slopes: Floats, used: NDArray[np.bool_]) -> Floats:
-        """From the errors and slopes at a nearby `point`, for rows that are too slow to predict again."""
-        for _ in range(LINEAR_MOVES):
-            move = self._best_move(point, errors, slopes, used[self.row_of])
-            point, errors = np.clip(point + move, self.low, self.high), errors + slopes @ move
-        return point
+        """From the errors and slopes at a nearby `point`, for rows that are too slow to predict again.
+
+        Predictions are taken to be linear in the constants themselves, as a sum of times is.
+        """
+        shares, cells = slopes * (self.probe / np.expm1(self.probe)), used[self.row_of]
+
+        def weighed(moved: Floats) -> Floats:
+            growth = np.maximum(1 + shares @ np.expm1(moved - point), LEAST_GROWTH)
+            return self._weighed(moved, errors + np.log(growth), cells)
+
+        return least_squares(weighed, np.clip(point, self.low + 1e-9, self.high - 1e-9), bounds=(self.low, self.high)).x
 
     def best_start(self) -> Floats:
         """The priors, or the priors with one constant far off.

@@ -13,7 +13,7 @@ from moesim.base.files import shipped
 from moesim.hardware.constants import fitted, priors
 
 PRIOR_SPREAD = 0.7
-ROUNDS = 2
+ROUNDS = 1  # it starts from the last fit
 MOST_FITTED_REQUESTS = 3000  # larger runs take too long to predict again and again, so they are only scored
 FOLDS: dict[str, Callable[[Row], Hashable]] = {
     "model": lambda row: row.inputs.model,

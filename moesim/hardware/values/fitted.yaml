@@ -1,4 +1,4 @@
-# Written by scripts/refit.py.
+# Written by scripts/refit.py and scripts/refit_serving.py.
 kernel_floor_us: 1.253
 stream_efficiency: 0.8712
 norm_efficiency: 0.7317
@@ -244,22 +244,22 @@ ring_sms: 14.98
 megatron.overlapped_transfer_slowdown: 1.306
 rank_jitter: 0.01372
 allocator_slack: 0.1965
-sglang.small_kernel_share: 1.232
-vllm.small_kernel_share: 1.042
-trtllm.small_kernel_share: 1.038
-cdna3.small_kernel_slowdown: 1.143
-cdna3.engine_kernel_speed: 0.8153
-step_request_us: 13.41
-draft_gap_us: 201.7
-sglang.draft_gap_us: 1371
-sglang.engine_launch_us: 88
-vllm.engine_launch_us: 38
-trtllm.engine_launch_us: 95
-request_latency_us: 8512
-tokenize_us: 2.054
-sglang.output_lag_steps: 9.077
-vllm.output_lag_steps: 4.123
-trtllm.output_lag_steps: 5.953
-kv_handshake_us: 1.79e+05
-old_release_overhead: 0.3062
-cdna3.old_release_overhead: 1.952
+sglang.small_kernel_share: 1.31
+vllm.small_kernel_share: 1.013
+trtllm.small_kernel_share: 0.9126
+cdna3.small_kernel_slowdown: 1.096
+cdna3.engine_kernel_speed: 0.8259
+step_request_us: 13.56
+draft_gap_us: 330.3
+sglang.engine_launch_us: 90.64
+vllm.engine_launch_us: 40.36
+trtllm.engine_launch_us: 80.23
+request_latency_us: 8760.0
+tokenize_us: 2.002
+sglang.output_lag_steps: 7.668
+vllm.output_lag_steps: 4.184
+trtllm.output_lag_steps: 6.166
+kv_handshake_us: 161000.0
+old_release_overhead: 0.364
+cdna3.old_release_overhead: 1.935
+hopper.draft_verify_share: 0.1487

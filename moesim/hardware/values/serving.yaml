@@ -10,8 +10,10 @@ step_gap_us: {unit: us, range: [1, 100000], prior: 50,
   about: The GPU's wait between two steps}
 step_request_us: {unit: us, range: [0.01, 1000], prior: 20, fit: {serving_runs: [all]},
   about: Host time for each request of a rank's batch beside the GPU's step}
-draft_gap_us: {unit: us, range: [1, 100000], prior: 400, fit: {serving_runs: [all, sglang]},
+draft_gap_us: {unit: us, range: [1, 100000], prior: 300, fit: {serving_runs: [all]},
   about: The GPU's wait for each draft}
+draft_verify_share: {unit: share of a step, range: [0.0001, 2], prior: 0.001, by_scope: {hopper: 0.1},
+  fit: {serving_runs: [hopper]}, about: Added for each draft where the kernels that verify are slower than decode's}
 engine_launch_us: {unit: us, range: [0.1, 2000], prior: 80, fit: {serving_runs: [sglang, vllm, trtllm]},
   about: Host time for each library call of a step without a whole CUDA graph}
 request_latency_us: {unit: us, range: [1, 2000000], prior: 10000, fit: {serving_runs: [all]},

@@ -1,4 +1,65 @@
+# Written by scripts/refit.py and scripts/refit_serving.py.
 ratios:
-  one pool: {tokens_per_s_per_gpu: [0.7, 1.4], ttft_ms: [0.5, 2], tpot_ms: [0.7, 1.4], e2e_ms: [0.7, 1.4]}
-  two pools: {tokens_per_s_per_gpu: [0.7, 1.4], ttft_ms: [0.5, 2], tpot_ms: [0.7, 1.4], e2e_ms: [0.7, 1.4]}
-measured: []
+  one pool:
+    tokens_per_s_per_gpu:
+    - 0.715
+    - 1.296
+    ttft_ms:
+    - 0.474
+    - 3.511
+    tpot_ms:
+    - 0.853
+    - 1.326
+    e2e_ms:
+    - 0.858
+    - 1.472
+  two pools:
+    tokens_per_s_per_gpu:
+    - 0.616
+    - 1.233
+    ttft_ms:
+    - 0.54
+    - 5.601
+    tpot_ms:
+    - 0.783
+    - 1.418
+    e2e_ms:
+    - 0.809
+    - 1.623
+measured:
+- allgather on blackwell
+- allgather on hopper
+- allreduce on ampere
+- allreduce on blackwell
+- allreduce on cdna3
+- allreduce on hopper
+- alltoall on blackwell
+- bf16 weights on ampere
+- bf16 weights on blackwell
+- bf16 weights on cdna3
+- bf16 weights on hopper
+- deepep on hopper
+- deepep-low-latency on blackwell
+- deepep-low-latency on hopper
+- deepseek on hopper
+- fp8 weights on blackwell
+- fp8 weights on cdna3
+- fp8 weights on hopper
+- int4 weights on hopper
+- layers of the kind attention
+- layers of the kind mla
+- layers of the kind mlp
+- layers of the kind moe
+- mxfp4 weights on blackwell
+- mxfp4 weights on hopper
+- nvfp4 weights on blackwell
+- nvlink on blackwell
+- sglang on blackwell
+- sglang on cdna3
+- sglang on hopper
+- the transport infiniband
+- trtllm on ampere
+- trtllm on blackwell
+- trtllm on hopper
+- vllm on blackwell
+- vllm on hopper
