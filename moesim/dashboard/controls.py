@@ -70,7 +70,7 @@ LABELS = {
     "detection_s": "Detection (s)",
     "restart_s": "Restart (s)",
     "checkpoint_interval_s": "Checkpoint every (s)",
-    "checkpoint_stall_s": "Its stall (s)",
+    "checkpoint_stall_s": "Checkpoint stall (s)",
     "async_save": "Save in the background",
     "save_gb_per_s": "Save (GB/s)",
     "load_gb_per_s": "Load (GB/s)",

@@ -17,6 +17,7 @@ from moesim.dashboard.visit import LINK, Visit
 from moesim.results.result import Result
 from moesim.search.wording import describe_fine_tuning, describe_plan
 
+_FITTED = {"constants": "own constants", "unexplained": "calibrated on steps"}
 # The comment makes each script new, and so run. The button may be drawn a moment after it.
 _CLICK = """<script>(function press(tries) { // %s
     const box = document.querySelector(".st-key-hidden-%s"), button = box?.querySelector("button");
@@ -37,7 +38,9 @@ def _details(result: Result) -> Iterator[str]:
     for entry in (scenario.document["model"], scenario.document["topology"]):
         if isinstance(entry, dict) and "base" in entry:
             for name, value in entry.items():
-                if name not in ("base", "name", "assumptions", "notes"):
+                if name in _FITTED:
+                    yield _FITTED[name]
+                elif name not in ("base", "name", "assumptions", "notes"):
                     yield (
                         f"{name} changed"
                         if isinstance(value, list | dict)

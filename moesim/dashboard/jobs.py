@@ -16,6 +16,7 @@ from moesim.dashboard.tasks.task import Task
 from moesim.dashboard.worker import send
 from moesim.search.workers import WORKER_ENV
 
+CANCELLED = "it was cancelled."
 Worker = subprocess.Popen[bytes]
 _CHANGE = threading.Condition()
 """Held to change the lists below, or a job's state."""
@@ -65,7 +66,7 @@ class Job:
     def has_result(self) -> bool:
         return self.ended.is_set() and not self.error
 
-    def cancel(self, why: str = "it was cancelled.") -> None:
+    def cancel(self, why: str = CANCELLED) -> None:
         with _CHANGE:
             if not self.ended.is_set():
                 self.error = why

@@ -10,11 +10,11 @@ import streamlit as st
 from moesim.base import units
 from moesim.base.schema import Record
 from moesim.dashboard.controls import setting
-from moesim.dashboard.jobs import Job
+from moesim.dashboard.jobs import CANCELLED, Job
 from moesim.dashboard.store import Store, store_of
 from moesim.dashboard.tasks.plans import with_choices
 from moesim.dashboard.tasks.task import Task
-from moesim.dashboard.text import plain, sentence
+from moesim.dashboard.text import message, plain
 from moesim.dashboard.visit import Visit
 from moesim.scenario.scenario import Scenario
 from moesim.search.ranking import RankedPlan
@@ -89,7 +89,8 @@ def outcome(visit: Visit, task: Task, scenario: Any) -> Iterator[Job | None]:
     changed = differences(job, scenario, task) if job else []
     with st.container():
         if last and last.error and not differences(last, scenario, task):
-            st.error(f"**The {task.title} gave no result.**  \n{sentence(last.error[:1].upper() + last.error[1:])}")
+            say = st.info if last.error == CANCELLED else st.error
+            say(f"**The {task.title} gave no result:** {message(last.error)}")
         if job and changed:
             _out_of_date(visit, job, changed, scenario)
     with st.container(key=f"{'stale' if changed else 'current'}-{kind.__name__}"):

@@ -130,7 +130,6 @@ def test_a_placement_keeps_the_degrees_that_were_chosen_to_fit(visit):
 
 
 def test_redundant_experts_can_be_taken_away_again(visit):
-    visit.change("", {"routing": "collapsed", "routing.hot_experts": 9, "plan.seq_len": 8192})
     visit.change("", {"routing": {"policy": "zipf", "exponent": 2}, "model.top_k": 2, "plan.seq_len": 32768})
     use(visit, optimised := here(Place(redundant=8), visit))
     assert optimised.found.redundant == 8

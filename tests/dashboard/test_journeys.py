@@ -3,14 +3,14 @@
 import json
 import zipfile
 from pathlib import Path
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
 import moesim
 from moesim.base import units
-from moesim.dashboard.link import to_link
+from moesim.dashboard.link import from_link, to_link
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GRANITE = {
@@ -80,7 +80,8 @@ def test_an_uploaded_model_travels_in_the_link_and_its_name_stays_text(visitor, 
     (config := tmp_path / "mine.json").write_text(json.dumps(CONFIG))
     user.settle().upload("model", config)
     user.sees("mine on 16")
-    expected = step_time(GRANITE, model=str(config), plan__ep=8)
+    linked = from_link(dict(parse_qsl(urlsplit(user.page.url).query)), {})
+    expected = step_time(linked | {"model": str(config)})
     expect(user.metric("Step time")).to_have_text(expected)
 
     name = "![x](x.png) <img src=y.png> **b** :red[c] www.d.test"
@@ -115,12 +116,17 @@ def test_a_trace_is_placed_and_stays_with_its_visitor(visitor, cli, tmp_path):
     user.press("Optimise placement")
     user.sees("EP rank, after")
     assert "physical_to_logical_map" in json.loads(user.download("For sglang", tmp_path).read_text())
+    promised = user.metric("Step with this placement").inner_text()
     user.press("Use this placement")
     user.sees("placement placement.yaml").page.reload()
     user.sees("placement placement.yaml").sees("trace granite-trace.npz")
     zipfile.ZipFile(user.download("Scenario", tmp_path)).extractall(tmp_path)
     here = cli("simulate", tmp_path / "scenario.yaml", "--json").json["step_time_s"]
     expect(user.metric("With this routing")).to_have_text(units.seconds(here))
+    assert promised == units.seconds(here) and "out of date" not in user.main.inner_text()
+    user.choose("routing", "zipf")
+    user.sees("This placement is out of date").press("Open its scenario")
+    user.sees("trace granite-trace.npz")
 
     visitor().open(user.page.url).sees("not uploaded in this browser").sees("natural routing")
 
@@ -147,21 +153,31 @@ def test_search_open_pin_sweep_and_launch(visitor):
     user.sees("--global-batch-size 256")
 
 
-def test_calibration_on_an_upload_is_used_at_once(visitor, tmp_path):
+def test_measurements_add_up_and_their_calibration_keeps_the_clusters_edits(visitor, tmp_path):
     slower_s = 1.2 * moesim.simulate(GRANITE).step_time_s
-    (table := tmp_path / "runs.csv").write_text(
-        f"model,topology,gpus,global_batch,micro_batch,ep,step_time_s\n{GRANITE['model']},h100,16,256,1,16,{slower_s}\n"
-    )
-    user = visitor().open(link(GRANITE, "validation")).sees("in-sample").sees("Largest misses")
-    user.tab("Your measurements")
+    header = "model,topology,gpus,global_batch,micro_batch,ep,step_time_s\n"
+    (table := tmp_path / "runs.csv").write_text(f"{header}{GRANITE['model']},h100,16,256,1,16,{slower_s}\n")
+    (unknown := tmp_path / "more.csv").write_text(f"{header}unheard-of,h100,16,256,1,16,1\n")
+    edits = {"nic_gbps": 200, "usd_per_gpu_hour": 7}
+    user = visitor().open(link(GRANITE | {"topology": {"base": "h100", **edits}}, "validation"))
+    user.sees("in-sample").sees("Largest misses").tab("Your measurements")
     user.sees("Upload measurements").upload("tables", table)
     user.sees("runs:2").press("Calibrate")
-    user.sees("Left unexplained")
-    calibrated = user.download("Topology file", tmp_path)
+    calibrated = user.sees("Left unexplained").download("Topology file", tmp_path)
+    user.upload("tables", unknown)
+    user.sees("1 rows not predicted").sees("runs:2").sees("This calibration is out of date: files changed")
     user.press("Use this cluster")
-    user.sees("h100 (calibrated)").go("Plan")
-    expect(user.metric("Step time")).to_have_text(step_time(GRANITE, topology=str(calibrated)))
-    assert step_time(GRANITE, topology=str(calibrated)) != step_time(GRANITE)
+    user.sees("h100 (calibrated)").sees("usd_per_gpu_hour 7").go("Plan")
+    expected = step_time(GRANITE, topology={"base": str(calibrated), **edits})
+    expect(user.metric("Step time")).to_have_text(expected)
+    assert expected != step_time(GRANITE, topology={"base": "h100", **edits})
+
+    user.settle().press("Pin")
+    user.sees("push_pinPinned").choose("topology", "h100")
+    user.sees("push_pinPindownload").go("Search and compare")
+    user.tab("Pinned plans")
+    figures = user.sees("measured steps: 1").main.locator(".figures")
+    assert figures.evaluate("box => box.scrollWidth <= box.clientWidth")
 
 
 @pytest.mark.parametrize("way", ["streamlit", "moesim"])
