@@ -129,6 +129,11 @@ _CAUSES = (
         lambda plain, slowed, slowdown: f"every GPU's kernels run at {1 / slowdown:.0%} of the predicted speed",
         "run `moesim measure` on one GPU, and give its folder to `moesim validate`",
     ),
+    Cause(
+        "offload",
+        lambda plain, slowed, slowdown: f"copies to the host and its updates take {slowdown:.2f} times as long",
+        "profile one step of one rank, and time the copies to the host and the optimizer's step",
+    ),
 )
 CAUSES = {cause.name: cause for cause in _CAUSES}
 

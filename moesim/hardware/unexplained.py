@@ -9,7 +9,7 @@ from moesim.base.errors import InputError
 from moesim.base.schema import Numeric, Positive, Record
 
 MAX_MEASURED_RUNS = 200
-FaultName = Literal["fabric", "nvlink", "straggler", "skew", "host", "memory", "kernels"]
+FaultName = Literal["fabric", "nvlink", "straggler", "skew", "host", "memory", "kernels", "offload"]
 FAULT_TITLES = {
     "fabric": "a slow fabric",
     "nvlink": "slow links between GPUs",
@@ -18,6 +18,7 @@ FAULT_TITLES = {
     "host": "a slow host",
     "memory": "memory pressure",
     "kernels": "slower kernels on every GPU",
+    "offload": "slow offloading",
 }
 # The least size that is plausible, the one that changes nothing, and the most. Sizes are slowdowns, except that skew's
 # is a `lasting_skew` and memory's the seconds lost in a step.
@@ -29,6 +30,7 @@ FAULT_SIZES: dict[str, tuple[float, float, float]] = {
     "host": (0.1, 1, 20),
     "memory": (0, 0, 1000),
     "kernels": (0.7, 1, 5),
+    "offload": (0.3, 1, 20),
 }
 
 

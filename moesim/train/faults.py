@@ -67,6 +67,12 @@ def _slow_kernels(setup: S, slowdown: float) -> S:
     return _with_fields(setup, **{name: getattr(setup.topology, name) / slowdown for name in _KERNEL_RATES})
 
 
+def _slow_offload(setup: S, slowdown: float) -> S:
+    """Both the copies to the host and its optimizer."""
+    slowed = _slow_links("host_link_efficiency")(setup, slowdown)
+    return _with_constant(slowed, "cpu_update_gb_per_s", lambda usual: usual / slowdown)
+
+
 def _alone(step: "Step") -> str:
     return "the job has one GPU" if step.job.gpus == 1 else ""
 
@@ -96,4 +102,5 @@ FAULTS = {
     "host": Fault(_slow_host),
     "memory": Fault(_memory_pressure, _has_room),
     "kernels": Fault(_slow_kernels),
+    "offload": Fault(_slow_offload, lambda step: "" if step.job.plan.offload else "nothing is offloaded"),
 }

@@ -33,7 +33,7 @@ MATCH_SPREAD = 0.015
 MATCH_REACH = 0.01  # in shares
 _COUNTED_AS = {"cp": "tp", "pp": "bubble"}
 _KERNELS = PARTS[:4]
-_SHAPE = ("tp", "cp", "pp", "ep", "micro_batch", "seq_len")
+_SHAPE = ("tp", "cp", "pp", "ep", "micro_batch", "seq_len", "offload")
 _SETTINGS = (
     *_SHAPE,
     *("vp", "schedule", "dispatcher", "a2a_overlap", "recompute"),

@@ -205,5 +205,5 @@ def test_the_dashboard_shows_the_whole_run_within_its_limits(tmp_path, monkeypat
     page.session_state.visit.refresh()
     page.run()
     assert not page.exception
-    assert sum("own interval" in caption.value for caption in page.caption) == (2 if gpus == 16 else 1)
+    assert sum("own interval" in caption.value for caption in page.caption) == (gpus == 16)
     assert any("limit of" in error.value for error in page.error) == (gpus != 16)

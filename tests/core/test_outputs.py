@@ -110,7 +110,8 @@ def test_every_command_with_an_output_takes_overwrite():
     commands = get_command(app).commands
     for name, command in (commands | commands["trace"].commands).items():
         options = {option for parameter in command.params for option in parameter.opts}
-        assert ("--overwrite" in options) == (name == "examples" or bool(options & {"-o", "--report", "--timeline"}))
+        writes = name == "examples" or bool(options & {"-o", "--report", "--timeline", "--plot"})
+        assert ("--overwrite" in options) == writes
 
 
 def test_a_file_that_appears_during_the_work_is_kept():

@@ -64,7 +64,7 @@ def test_additions_touch_only_the_files_that_the_page_names(tmp_path):
     (package / "model/layers/scanner.py").write_text(MECHANISM)
     (package / "software/ours.yaml").write_text(FRAMEWORK)
     tasks = package / "model/tasks.py"
-    tasks.write_text(tasks.read_text().replace("Kernel = ", KERNEL))
+    tasks.write_text(tasks.read_text().replace("\nKernel = ", f"\n{KERNEL}"))
     for name, edits in EDITS.items():
         for place, addition in edits:
             (package / name).write_text((package / name).read_text().replace(place, addition + place, 1))
