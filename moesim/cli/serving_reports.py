@@ -37,15 +37,17 @@ def show_result(result: "ServingResult", all_assumptions: bool) -> None:
 
 
 def _facts(result: "ServingResult") -> list[tuple[str, str | Text]]:
-    low, high = result.intervals["tokens_per_s_per_gpu"]
+    from moesim.results.serving.explain import describe_rate
+
+    (low, high), rate = result.intervals["tokens_per_s_per_gpu"], describe_rate(result.requests_per_s)
     counted = "prompt" if result.serve["phase"] == "prefill" else "output"
     throughput = (f"{result.tokens_per_s_per_gpu:,.0f} {counted} tokens/s per GPU", "bold")
     rows: list[tuple[str, str | Text]] = [
         ("Throughput", Text.assemble(throughput, f" (90% interval {low:,.0f} to {high:,.0f})")),
-        ("", f"{result.requests_per_s:,.3g} requests/s, ${result.usd_per_million_tokens:,.3g} per million tokens"),
+        ("", f"{rate} requests/s, ${result.usd_per_million_tokens:,.3g} per million tokens"),
     ]
     if result.overloaded:
-        rows.insert(0, ("Load", Text(f"OVERLOADED at {result.offered_per_s:,.3g} requests/s", "bold red")))
+        rows.insert(0, ("Load", Text(f"OVERLOADED at {describe_rate(result.offered_per_s)} requests/s", "bold red")))
     for name in ("ttft", "tpot"):
         if (mean_ms := getattr(result, f"{name}_ms")) is not None:
             interval = " to ".join(map(milliseconds, result.intervals[f"{name}_ms"]))

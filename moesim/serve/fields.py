@@ -47,7 +47,9 @@ class Deployment(Record):
         "latest", pattern=r"^(latest|20\d\d(-(0[1-9]|1[0-2]))?)$", description="Of the engine: a year, or year-month."
     )
     weights: Annotated[Weights, Spelled] | None = Field(
-        None, description="The 4-bit formats cover the experts. By default `fp8` where the GPU has it."
+        None,
+        description="The 4-bit formats cover the experts. By default `mxfp4` for gpt-oss, and else `fp8` where the GPU "
+        "has it.",
     )
     kv_cache: Annotated[Literal["bf16", "fp8"], Spelled] | None = Field(
         None,
@@ -120,7 +122,7 @@ class Workload(Record):
         None, le=2**20, description="A closed loop: users who start at once, and each ask again when answered."
     )
     rate_per_s: Positive | None = Field(
-        None, description="Poisson arrivals. With a trace, its times are scaled to this mean rate."
+        None, description="Poisson arrivals. A trace's times are scaled to this mean rate, and it repeats."
     )
     requests: Count | None = Field(
         None,

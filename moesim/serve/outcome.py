@@ -1,24 +1,22 @@
 """Runs a workload for as long as its figures need, and tells whether the service keeps up with it."""
 
 from dataclasses import dataclass
-from math import ceil, inf
+from math import ceil, inf, sqrt
 
 import numpy as np
 
-from moesim.serve.fields import MAX_REQUESTS
-from moesim.serve.requests import Requests
+from moesim.serve.capacity import equal_parts, saturated_run, steady_rate_per_s
 from moesim.serve.server import Run, Server, cached_lens_of
 from moesim.serve.service import Service
-from moesim.serve.workload import Arrivals, arrivals_of, requests_of
+from moesim.serve.workload import Arrivals, arrivals_of, is_endless, repeated, requests_of
 
-LIFETIMES = 10  # of a request, for which Poisson arrivals go on
+LIFETIMES = 10  # of a request, for which arrivals without end go on at least
 WARM_UP = 0.2  # of the requests, left out at either end of a steady state
 STEADY_GROWTH = 1.05  # from the third quarter of a run to the last; a growing queue gives up to 1.4
-OVERBOOKING = 1.25  # users for each place in the batch, so that a queue always stands
-SATURATED_ROUNDS = 3
-MOST_USERS = 2**15  # a larger batch gains little more
-LEAST_SATURATED_REQUESTS = 1000
+NEARLY_FULL = 0.8  # of the capacity, above which a queue takes long to settle
+NEARLY_FULL_REQUESTS = 20_000
 MOST_OWN_REQUESTS = 400_000  # where the workload does not say how many
+POOLED_REPLICAS = 8  # a router evens out Poisson arrivals over more of them little better
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,31 +39,55 @@ class Outcome:
 
 def outcome_of(service: Service) -> Outcome:
     workload, requests = service.setup.workload, service.requests
-    arrivals, is_sized = arrivals_of(workload, requests), bool(workload.requests or workload.trace)
-    if service.serve.phase != "both" and requests.arrivals_s is None and not is_sized:
+    arrivals = arrivals_of(workload, requests)
+    if service.serve.phase != "both" and requests.arrivals_s is None and not (workload.requests or workload.trace):
         run, concurrency = saturated_run(service, workload.concurrency)
         return Outcome(run, arrivals, concurrency, _middle(run), steady_rate_per_s(run, concurrency))
-    run = Server(service).run(requests, workload.concurrency)
     if requests.arrivals_s is None or not requests.arrivals_s[-1]:
+        run = Server(service).run(requests, workload.concurrency)
         return Outcome(run, arrivals, workload.concurrency, slice(None), len(requests) / run.done_s.max())
-    offered_per_s = (len(requests) - 1) / float(requests.arrivals_s[-1])
-    while not is_sized and _is_short(run) and _drains(run) and len(run.requests) < MOST_OWN_REQUESTS:
-        wanted = ceil(1.5 * LIFETIMES * offered_per_s * _lifetime_s(run))
-        run = Server(service).run(requests_of(workload, min(wanted, MOST_OWN_REQUESTS)), None)
-    capacity_per_s = None
-    if not _drains(run) or (_is_short(run) and _may_still_grow(run)):
-        full, concurrency = saturated_run(service)
-        capacity_per_s = steady_rate_per_s(full, concurrency)
+    return _open_loop(service, arrivals, (len(requests) - 1) / float(requests.arrivals_s[-1]))
+
+
+def _open_loop(service: Service, arrivals: Arrivals, offered_per_s: float) -> Outcome:
+    """Arrivals without end are run again for longer, until they have settled."""
+    endless, trace, first = is_endless(service.setup.workload), service.setup.workload.trace, len(service.requests)
+    run, capacity_per_s = _arriving(service, first), inf
+    while True:
+        if capacity_per_s == inf and (not _drains(run) or (is_short(run) and _may_still_grow(run))):
+            full, concurrency = saturated_run(service)
+            capacity_per_s = steady_rate_per_s(full, concurrency)
+        is_nearly_full = offered_per_s > NEARLY_FULL * capacity_per_s
+        if is_nearly_full and endless and len(run.requests) >= NEARLY_FULL_REQUESTS and not is_short(run):
+            capacity_per_s = min(capacity_per_s, _rate_behind_a_queue(run, offered_per_s))
         if offered_per_s >= capacity_per_s:
             return Outcome(full, arrivals, concurrency, _middle(full), capacity_per_s, offered_per_s, capacity_per_s)
-    if is_sized:  # as a benchmark reports it, with its start and its tail
-        return Outcome(
-            run, arrivals, None, slice(None), len(requests) / run.done_s.max(), offered_per_s, capacity_per_s
-        )
-    if not _drains(run):  # close to its capacity, a queue takes long to settle
-        longer = min(LIFETIMES * len(run.requests), MOST_OWN_REQUESTS)
-        run = Server(service).run(requests_of(workload, longer), None)
-    return Outcome(run, arrivals, None, _middle(run), offered_per_s, offered_per_s, capacity_per_s)
+        wanted = ceil(1.5 * LIFETIMES * offered_per_s / run.parts * _lifetime_s(run)) if is_short(run) else 0
+        wanted = min(max(wanted, NEARLY_FULL_REQUESTS if is_nearly_full else 0), MOST_OWN_REQUESTS)
+        if not endless or wanted <= len(run.requests):
+            break
+        run = _arriving(service, max(wanted, ceil(first / (1 - 2 * WARM_UP))) if trace else wanted)
+    known_per_s = capacity_per_s if capacity_per_s < inf else None
+    if not endless:  # as a benchmark reports it, with its start and its tail
+        return Outcome(run, arrivals, None, slice(None), first / run.done_s.max(), offered_per_s, known_per_s)
+    counted = _middle(run)
+    if trace:  # so that each of its requests counts equally often
+        copies = (counted.stop - counted.start) // first
+        counted = slice(counted.start, counted.start + copies * first) if copies else slice(None)
+    return Outcome(run, arrivals, None, counted, offered_per_s, offered_per_s, known_per_s)
+
+
+def _arriving(service: Service, number: int) -> Run:
+    """A run of so many requests. Of many replicas under Poisson arrivals, an equal part takes its share of them."""
+    workload, requests = service.setup.workload, service.requests
+    if not is_endless(workload):
+        return Server(service).run(requests, None)
+    if workload.trace:
+        cached_lens = np.resize(cached_lens_of(service, requests), number)
+        return Server(service).run(repeated(requests, number), None, cached_lens)
+    parts = equal_parts(service, POOLED_REPLICAS)
+    share = workload.model_copy(update={"rate_per_s": (workload.rate_per_s or 0) / parts})
+    return Server(service, parts=parts).run(requests_of(share, number), None)
 
 
 def _middle(run: Run) -> slice:
@@ -78,8 +100,9 @@ def _lifetime_s(run: Run) -> float:
     return float((run.done_s - run.first_token_s).mean() + (run.first_token_s - run.sent_s).min())
 
 
-def _is_short(run: Run) -> bool:
-    return run.sent_s[-1] < LIFETIMES * _lifetime_s(run)
+def is_short(run: Run) -> bool:
+    """Its arrivals end too soon for a steady state."""
+    return bool(run.sent_s[-1] < LIFETIMES * _lifetime_s(run))
 
 
 def _may_still_grow(run: Run) -> bool:
@@ -96,42 +119,14 @@ def _drains(run: Run) -> bool:
     return bool(np.quantile(waits_s[-some:], 0.1) <= 2 * (np.quantile(waits_s[: min(some, 20)], 0.1) + step_s))
 
 
-def places(service: Service) -> int:
-    """About how many requests the service can work on at once."""
-    requests, total = service.requests, 0.0
-    for pool in service.pools:
-        rules = service.rules(pool)
-        if pool.role == "prefill":
-            each = 2 * max(pool.max_step_tokens * pool.pp / requests.input_lens.mean(), 1)
-        else:
-            length = requests.input_lens.mean() + requests.output_lens.mean() / 2
-            each = min(pool.max_batch, rules.capacity_tokens / (length + rules.request_tokens))
-        total += each * pool.dp * pool.replicas
-    return ceil(total)
+def _rate_behind_a_queue(run: Run, offered_per_s: float) -> float:
+    """What was served, if the queue grew all along and by more than chance; otherwise infinite.
 
-
-def saturated_run(service: Service, concurrency: int | None = None) -> tuple[Run, int]:
-    """A closed loop over the workload's lengths, by default with more users than places."""
-    concurrency = concurrency or min(ceil(OVERBOOKING * places(service)), MOST_USERS)
-    number = min(max(SATURATED_ROUNDS * concurrency, LEAST_SATURATED_REQUESTS), MAX_REQUESTS)
-    source = service.requests
-    if source.blocks:  # in their order, which the prefix cache depends on
-        order = np.arange(number) % len(source)
-    else:  # from all of a long trace
-        order = np.resize(np.random.default_rng(0).permutation(len(source)), number)
-    requests = Requests(source.input_lens[order], source.output_lens[order])
-    return Server(service).run(requests, concurrency, cached_lens_of(service, source)[order]), concurrency
-
-
-def steady_rate_per_s(run: Run, concurrency: int) -> float:
-    """Requests' worth of tokens a second, from the first answer to the last time that all users are active."""
-    start_s, end_s = float(run.sent_s[concurrency]), float(run.sent_s[-1])
-    decode_s = run.done_s - run.first_token_s
-
-    def done_by(moment_s: float) -> float:
-        shares = np.clip((moment_s - run.first_token_s) / np.maximum(decode_s, 1e-12), 0, 1)
-        return float(np.where(decode_s > 0, shares, run.done_s <= moment_s).sum())
-
-    if end_s <= start_s:
-        return len(run.requests) / float(run.done_s.max())
-    return (done_by(end_s) - done_by(start_s)) / (end_s - start_s)
+    The users of a saturated run come in waves, which are prefilled together, so it can overstate the capacity.
+    """
+    quarters = np.array_split(run.first_token_s - run.sent_s, 4)
+    _, second_s, third_s, last_s = (float(np.quantile(each, 0.1)) for each in quarters)
+    growth = (last_s - second_s) / float(run.sent_s[-1] / 2)
+    if second_s < third_s < last_s > 1.5 * second_s and growth > 1 / sqrt(len(run.requests) / 2):
+        return offered_per_s / (1 + growth)
+    return inf

@@ -77,6 +77,30 @@ def _with_experts(model: Model, tp: int, dp: int, ep: int | None, etp: int | Non
     return Degrees(tp, dp, ep, etp or max(size // ep, 1), pp)
 
 
+class Crowding(NamedTuple):
+    """Of a GPU's usable memory, under some degrees."""
+
+    has_room: bool
+    share: float
+    """That the weights and the longest request's cache take."""
+
+
+def _roomy_degrees(
+    model: Model, topology: Topology, gpus: int, pp: int, crowding: Callable[[Degrees], Crowding]
+) -> Degrees:
+    """The smallest usual replica that has room, or else the largest. If that is too small, TP splits more of it."""
+    layouts = [usual_degrees(model, topology, each, pp) for each in divisors(gpus // pp)]
+    layouts = [each for each in layouts if each.ep * each.etp == each.stage_gpus]
+    usual = next((each for each in layouts if crowding(each).has_room), layouts[-1])
+    if crowding(usual).share <= 1:
+        return usual
+    size = usual.stage_gpus
+    tps = [tp for tp in divisors(size) if usual.tp < tp <= topology.gpus_per_node and splits_heads(model, tp)]
+    split = [_with_experts(model, tp, size // tp, None, None, pp) for tp in tps]
+    lightest = min([usual, *split], key=lambda each: crowding(each).share)
+    return lightest if crowding(lightest).share <= 1 else usual
+
+
 class Choices(NamedTuple):
     """What the user wrote about one pool."""
 
@@ -93,24 +117,24 @@ class Choices(NamedTuple):
 
 
 def pools_of(
-    serve: Deployment, model: Model, topology: Topology, gpus: int, has_room: Callable[[Degrees], bool]
+    serve: Deployment, model: Model, topology: Topology, gpus: int, crowding: Callable[[Degrees], Crowding]
 ) -> tuple[Pool, Pool | None]:
-    """The pool that decodes, and the one that only prefills. Open degrees make the smallest replica that `has_room`."""
+    """The pool that decodes, and the one that only prefills. Open degrees make the smallest replica that has room."""
     own_gpus = gpus - (serve.prefill_gpus or 0)
     if own_gpus < 1:
         raise InputError(f"serve.prefill_gpus = {serve.prefill_gpus} leaves none of gpus = {gpus} to decode. Lower it.")
     degrees = (serve.tp, serve.dp, serve.ep, serve.etp, serve.pp or 1, serve.replicas)
     own = Choices("serve.", own_gpus, *degrees, serve.max_step_tokens)
     role: Role = "decode" if serve.prefill_gpus else serve.phase
-    pool = _pool(role, own, _degrees(own, model, topology, has_room), 0, serve, model, topology)
+    pool = _pool(role, own, _degrees(own, model, topology, crowding), 0, serve, model, topology)
     if not serve.prefill_gpus:
         return pool, None
     degrees = (serve.prefill_tp, serve.prefill_dp, serve.prefill_ep, None, 1, serve.prefill_replicas)
     other = Choices("serve.prefill_", serve.prefill_gpus, *degrees, serve.prefill_max_step_tokens)
-    return pool, _pool("prefill", other, _degrees(other, model, topology, has_room), own_gpus, serve, model, topology)
+    return pool, _pool("prefill", other, _degrees(other, model, topology, crowding), own_gpus, serve, model, topology)
 
 
-def _degrees(given: Choices, model: Model, topology: Topology, has_room: Callable[[Degrees], bool]) -> Degrees:
+def _degrees(given: Choices, model: Model, topology: Topology, crowding: Callable[[Degrees], Crowding]) -> Degrees:
     name, gpus, tp, dp, ep, etp, pp, replicas, _ = given
     if gpus % (pp * (replicas or 1)):
         raise InputError(f"{name}replicas x pp = {pp * (replicas or 1)} does not divide the {gpus} GPUs. Change one.")
@@ -121,9 +145,8 @@ def _degrees(given: Choices, model: Model, topology: Topology, has_room: Callabl
     elif tp or dp or ep or etp:
         size = lcm(tp or dp or 1, (ep or 1) * (etp or 1))
     else:
-        layouts = [usual_degrees(model, topology, each, pp) for each in divisors(gpus // pp)]
-        layouts = [each for each in layouts if each.ep * each.etp == each.stage_gpus]
-        size = next(filter(has_room, layouts), layouts[-1]).stage_gpus
+        roomy = _roomy_degrees(model, topology, gpus, pp, crowding)
+        size, tp = roomy.stage_gpus, roomy.tp
     if size % (tp or dp or 1):
         field = "tp" if tp else "dp"
         raise InputError(f"{name}{field} does not divide a replica's {size} GPUs. Choose one of {divisors(size)}.")

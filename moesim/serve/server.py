@@ -31,6 +31,8 @@ class Run:
     done_s: Floats
     """All as each request's client sees them."""
     replicas: dict[Pool, list[Replica]]
+    parts: int
+    """Equal parts of the service, of which this is one."""
 
     def latencies_ms(self) -> dict[str, Floats]:
         """An answer of one token has no TPOT."""
@@ -59,16 +61,19 @@ class Router:
 
 
 class Server:
-    def __init__(self, service: Service, most_skipped: float = inf, records: bool = False) -> None:
-        """`most_skipped` decode steps pass as one event. With `records`, replicas keep their timelines."""
-        self.service, self.env, c = service, simpy.Environment(), service.constants
+    def __init__(self, service: Service, most_skipped: float = inf, records: bool = False, parts: int = 1) -> None:
+        """`most_skipped` decode steps pass as one event. With `records`, replicas keep their timelines.
+
+        It runs one of so many equal `parts` of each pool.
+        """
+        self.service, self.env, self.parts, c = service, simpy.Environment(), parts, service.constants
 
         def router(pool: Pool, leaves: Callable[[Request, Replica, int], None]) -> Router:
             rules = service.rules(pool)
             return Router(
                 [
                     Replica(self.env, service.costs(pool, at), rules, leaves, most_skipped, [] if records else None)
-                    for at in range(pool.replicas)
+                    for at in range(pool.replicas // parts)
                 ]
             )
 
@@ -78,7 +83,7 @@ class Server:
             self._transfers = KvTransfers(service.stack, _transferred(service, service.prefill_pool))
         self._latency_s = c.request_latency_us * US
         # Front ends are added with the nodes that prefill. A pool that is timed alone waits for none.
-        front_ends = max(service.pools[0].gpus / FRONT_END_GPUS, service.pools[0].replicas)
+        front_ends = max(service.pools[0].gpus / FRONT_END_GPUS, service.pools[0].replicas) / parts
         self._token_s = c.tokenize_us * US / front_ends if service.serve.phase == "both" else 0
         self._front_free_s = 0.0
         self._next_in_loop: Iterator[Request] = iter(())
@@ -107,7 +112,7 @@ class Server:
         self.env.run()
         times_s = np.array([(each.sent_s, each.first_token_s, each.done_s) for each in made]).T
         replicas = dict(zip(service.pools, (self._first.replicas, self._last.replicas), strict=False))
-        return Run(requests, cached_lens, *times_s, replicas)
+        return Run(requests, cached_lens, *times_s, replicas, self.parts)
 
     def _accepted_s(self, request: Request, sent_s: float) -> float:
         """The front end takes one prompt at a time."""

@@ -5,6 +5,9 @@ from functools import cached_property
 from math import floor, tanh
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from moesim.base.errors import InputError
 from moesim.base.units import GIB
 from moesim.cost.collectives import Network
@@ -16,10 +19,10 @@ from moesim.model.architecture import Model
 from moesim.routing.placement import Placement, count_slots
 from moesim.routing.spec import Routing
 from moesim.serve.experts import BALANCER, SERVED_PLACEMENTS
-from moesim.serve.fields import Deployment, Workload
+from moesim.serve.fields import Deployment, Weights, Workload
 from moesim.serve.graph import precisions_of
 from moesim.serve.memory import KvSize, activation_bytes, kv_size, weight_bytes
-from moesim.serve.pools import Degrees, Pool, pools_of
+from moesim.serve.pools import Crowding, Degrees, Pool, pools_of
 from moesim.serve.prices import ReplicaPrices, Stack
 from moesim.serve.rank import Rules
 from moesim.serve.step import StepCosts
@@ -72,7 +75,7 @@ class Service:
         given, model, topology = _with_placed_slots(setup), setup.model, setup.topology
         self.engine, self.requests = ENGINES[given.engine], requests_of(setup.workload)
         self.constants = resolve_constants((*topology.scopes, given.engine), topology.constants)
-        weights = given.weights or ("fp8" if topology.fp8_tflops else "bf16")
+        weights = given.weights or _usual_weights(model, topology)
         blockwise = given.release == "latest" or not is_before(given.release, BLOCKWISE_FP8_SINCE)
         # NVIDIA's checkpoints ask for an FP8 cache, and engines follow them.
         follows_nvidia = weights == "nvfp4" or (weights, given.engine) == ("fp8", "trtllm")
@@ -80,7 +83,7 @@ class Service:
         self.precisions = precisions_of(model, weights, kv_cache, blockwise)
         self.drafts, share = given.draft_tokens or 0, given.memory_share or self.engine.memory_share
         self.usable_bytes = share * topology.memory_gib * GIB
-        pool, other = pools_of(given, model, topology, self.gpus, self._has_room)
+        pool, other = pools_of(given, model, topology, self.gpus, self._crowding)
         if other:  # the decode pool's file says nothing of this one's slots
             redundant = _redundant_in(setup.prefill_placement, model)
             if redundant is None and given is not setup.serve and not setup.serve.redundant_experts:
@@ -106,13 +109,22 @@ class Service:
         self.wiring = wire(topology, self.gpus, pool.stage_gpus)
         self._costs: dict[tuple[Pool, int], StepCosts] = {}
 
-    def _has_room(self, degrees: Degrees) -> bool:
+    def _crowding(self, degrees: Degrees) -> Crowding:
         weights = weight_bytes(self.model, degrees, self.precisions, 0, self.drafts > 0)
-        return weights <= ROOMY_WEIGHT_SHARE * self.usable_bytes
+        _, longest = self._kv(degrees, self.requests.input_lens + self.requests.output_lens)
+        share = (weights + longest) / self.usable_bytes
+        return Crowding(weights <= ROOMY_WEIGHT_SHARE * self.usable_bytes and share <= 1, share)
+
+    def _kv(self, degrees: Degrees, lengths: NDArray[np.int64]) -> tuple[KvSize, float]:
+        """With the bytes of the longest request."""
+        engine, dtype = self.engine, self.precisions.kv_cache
+        kv = kv_size(self.model, degrees, dtype, float(lengths.mean()), self.drafts > 0, engine.window_share)
+        return kv, kv.bytes_of(int(lengths.max()) + engine.page_tokens)
 
     def _share_with_room(self, pool: Pool) -> float:
-        """Where the weights nearly fill a GPU, its user raises the engine's share."""
-        memory, gib = self.memory(pool), self.topology.memory_gib
+        """Where the weights nearly fill a GPU, its user raises the engine's share. Redundant experts get no more."""
+        memory = self.memory(replace(pool, redundant_experts=-self.model.experts % pool.ep))
+        gib = self.topology.memory_gib
         wanted = (memory.weights_bytes + memory.activations_bytes) / GIB / gib + WANTED_KV_SHARE
         return floor(100 * min(wanted, 1 - self.constants.runtime_reserve_gib / gib)) / 100
 
@@ -133,10 +145,7 @@ class Service:
         if pool.role == "decode":
             step_tokens = min(step_tokens, pool.max_batch * (1 + self.drafts))
         activations = activation_bytes(model, degrees, step_tokens, 1 if pool.role == "prefill" else pool.max_batch)
-        kv = kv_size(
-            model, degrees, self.precisions.kv_cache, float(lengths.mean()), self.drafts > 0, self.engine.window_share
-        )
-        longest = kv.bytes_of(int(lengths.max()) + self.engine.page_tokens)
+        kv, longest = self._kv(degrees, lengths)
         return PoolMemory(weights, activations, self.usable_bytes - weights - activations, kv, longest)
 
     @property
@@ -185,6 +194,12 @@ class Service:
 
 _POOL_FIELDS = ("replicas", "redundant_experts", "dispatcher", "two_batch_overlap", "max_batch", "max_step_tokens")
 _PREFILL_FIELDS = ("gpus", "replicas", "tp", "dp", "ep", "max_step_tokens")
+
+
+def _usual_weights(model: Model, topology: Topology) -> Weights:
+    if model.expert_bias:  # gpt-oss is published in no other format
+        return "mxfp4"
+    return "fp8" if topology.fp8_tflops else "bf16"
 
 
 def usual_accepted_tokens(drafts: int) -> float:

@@ -26,6 +26,11 @@ def arrivals_of(workload: Workload, requests: Requests) -> Arrivals:
     return "trace" if workload.trace and trace_of(workload.trace).arrivals_s is not None else "poisson"
 
 
+def is_endless(workload: Workload) -> bool:
+    """A rate, and no number of requests: the figures are those of the steady state."""
+    return bool(workload.rate_per_s and not workload.requests)
+
+
 def trace_of(path: Path) -> Requests:
     """The last file is kept until it changes."""
     stat = path.stat()
@@ -68,6 +73,14 @@ def requests_of(workload: Workload, number: int | None = None) -> Requests:
 def _even_draws(random: np.random.Generator, number: int) -> NDArray[np.float64]:
     """[number, 2], from -1 to 1 at equal distances, so that their mean is exact."""
     return random.permuted(np.tile((2 * np.arange(number) + 1) / number - 1, (2, 1)), axis=1).T
+
+
+def repeated(requests: Requests, number: int) -> Requests:
+    """Timed requests over and over at their mean rate, without their hashes, since a copy shares no prefix."""
+    assert requests.arrivals_s is not None
+    copies, at = np.divmod(np.arange(number), len(requests))
+    period_s = requests.arrivals_s[-1] * len(requests) / (len(requests) - 1)
+    return Requests(requests.input_lens[at], requests.output_lens[at], requests.arrivals_s[at] + copies * period_s)
 
 
 def first_requests(requests: Requests, number: int) -> Requests:

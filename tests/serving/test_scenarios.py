@@ -141,6 +141,29 @@ def test_a_model_that_does_not_fit_says_how_many_gpus_would_do(model, topology):
     assert not simulate(changes | {"gpus": result.gpus_needed // 2}).fits
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model": "gpt-oss-120b", "gpus": 1},
+        {"model": "qwen3-235b-a22b", "topology": "a100-40gb", "gpus": 16},
+        {"model": "llama3-8b", "workload": {"input_len": 1_000_000, "output_len": 2, "requests": 1}},
+    ],
+)
+def test_open_fields_are_filled_so_that_a_model_fits_where_it_can(changes):
+    assert simulate(changes).fits
+
+
+def test_redundant_experts_cost_kv_cache_where_the_memory_share_is_raised():
+    def pool(redundant):
+        changes = {"model": "kimi-k2", "topology": "h200", "gpus": 12, "serve.dp": 12}
+        result = simulate(changes | {"serve.redundant_experts": redundant, "topology.memory_gib": 124})
+        assert result.serve["memory_share"] > 0.9
+        return result.pools[0].memory_gib
+
+    lean, more = pool(0), pool(12)
+    assert lean["kv_cache"] - more["kv_cache"] == pytest.approx(more["weights"] - lean["weights"])
+
+
 def test_an_offline_batch_lasts_as_long_as_its_longest_answer_at_least():
     result = simulate(OPEN | {"workload.output_len": 2000, "workload.length_spread": 1})
     requests = result.latencies()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from moesim.base.units import GIB, setting
 from moesim.results.serving.result import PoolResult
-from moesim.serve.outcome import Outcome
+from moesim.serve.outcome import Outcome, is_short
 from moesim.serve.pools import Degrees
 from moesim.serve.service import Service
 from moesim.serve.sizing import Smallest
@@ -23,6 +23,11 @@ PARTS = {
     "drafts": "the drafts",
     "host": "host overhead",
 }
+
+
+def describe_rate(per_s: float | None) -> str:
+    """Three digits, or all of a whole number."""
+    return f"{per_s:,.0f}" if (per_s or 0) >= 100 else f"{per_s:.3g}"
 
 
 def describe_degrees(degrees: Degrees, replicas: int = 1) -> str:
@@ -57,8 +62,8 @@ def limit_of(service: Service, outcome: Outcome, pools: Sequence[PoolResult], sm
         )
     cause = _cause(service, pools, len(outcome.run.requests))
     if outcome.overloaded:
-        rates = f"{outcome.offered_per_s:,.3g} requests arrive each second, and it serves {outcome.capacity_per_s:,.3g}"
-        return f"Overloaded: {rates}. {cause}"
+        offered, served = map(describe_rate, (outcome.offered_per_s, outcome.capacity_per_s))
+        return f"Overloaded: {offered} requests arrive each second, and it serves {served}. {cause}"
     return cause
 
 
@@ -93,6 +98,10 @@ def assumptions_of(service: Service, outcome: Outcome) -> list[str]:
     notes.append(
         f"the workload is {_ARRIVALS[outcome.arrivals]}; {len(outcome.run.requests):,} requests were simulated"
     )
+    if outcome.run.parts > 1:
+        notes.append(f"they ran on one of {outcome.run.parts:,} equal parts of the service")
+    if workload.trace and len(outcome.run.requests) > len(service.requests):
+        notes.append(f"the trace's {len(service.requests):,} requests are repeated")
     if outcome.counted != slice(None):
         notes.append("figures are of the steady state, without the run's start and tail")
     if workload.prefix_hit_share is None:
@@ -127,6 +136,10 @@ def caveats_of(service: Service, outcome: Outcome, pools: Sequence[PoolResult]) 
     caveats = []
     if not all(pool.fits for pool in pools):
         caveats.append("it does not fit, so the figures are those of GPUs with more memory")
+    workload = service.setup.workload
+    if outcome.offered_per_s and not outcome.overloaded and not workload.requests and is_short(outcome.run):
+        remedy = f"; workload.rate_per_s = {round(outcome.offered_per_s, 3):g} repeats the trace until there is one"
+        caveats.append(f"the arrivals end too soon for a steady state{'' if workload.rate_per_s else remedy}")
     if service.drafts and not service.model.mtp_layers:
         caveats.append(f"{service.model.name} has no MTP layer, so drafts are priced as a draft model of one layer")
     if preemptions := sum(pool.preemptions for pool in pools):

@@ -17,7 +17,7 @@ from moesim.serve.records import Totals
 from moesim.serve.replica import Replica
 from moesim.serve.service import Service
 from moesim.serve.sizing import smallest_that_fits
-from moesim.serve.step import StepCosts, StepShape
+from moesim.serve.step import StepShape
 
 MS = 1e-3
 
@@ -29,7 +29,7 @@ def simulate_serving(scenario: ServingScenario) -> ServingResult:
 
 def figures_of(service: Service, outcome: Outcome) -> dict[str, float]:
     """Throughput, and the mean of each latency that has a meaning."""
-    requests, phase = outcome.run.requests, service.serve.phase
+    requests, phase = service.requests if service.setup.workload.trace else outcome.run.requests, service.serve.phase
     lengths = requests.input_lens if phase == "prefill" else requests.output_lens - (1 if phase == "decode" else 0)
     figures = {"tokens_per_s_per_gpu": float(outcome.requests_per_s * lengths.mean() / service.gpus)}
     return figures | {name: float(each.mean()) for name, each in _latencies_ms(service, outcome).items()}
@@ -114,12 +114,12 @@ def mean_shape(replicas: Sequence[Replica], decodes: bool) -> StepShape | None:
 
 
 def _pool_result(service: Service, pool: Pool, replicas: Sequence[Replica], duration_s: float) -> PoolResult:
-    memory, rules, costs = service.memory(pool), replicas[0].rules, replicas[0].costs
+    memory, rules = service.memory(pool), replicas[0].rules
     total, prefill, decode = _summed(replicas), None, None
     if shape := mean_shape(replicas, decodes=False):
-        prefill = _mean_step(costs, shape, total.prefill_steps, total.prefill_s, duration_s)
+        prefill = _mean_step(replicas, shape, total.prefill_steps, total.prefill_s, duration_s)
     if shape := mean_shape(replicas, decodes=True):
-        decode = _mean_step(costs, shape, total.decode_steps, total.decode_s, duration_s)
+        decode = _mean_step(replicas, shape, total.decode_steps, total.decode_s, duration_s)
     sizes = {"weights": memory.weights_bytes, "activations": memory.activations_bytes}
     return PoolResult(
         role=pool.role,
@@ -135,13 +135,15 @@ def _pool_result(service: Service, pool: Pool, replicas: Sequence[Replica], dura
     )
 
 
-def _mean_step(costs: StepCosts, shape: StepShape, steps: int, total_s: float, duration_s: float) -> MeanStep:
+def _mean_step(
+    replicas: Sequence[Replica], shape: StepShape, steps: int, total_s: float, duration_s: float
+) -> MeanStep:
     """The mean time is split as a step of the mean size is."""
-    parts_s, time_ms, replicas = costs.breakdown_s(shape), total_s / steps / MS, costs.pool.replicas
+    parts_s, time_ms = replicas[0].costs.breakdown_s(shape), total_s / steps / MS
     return MeanStep(
         time_ms=time_ms,
-        steps=round(steps / replicas),
-        share_of_time=total_s / replicas / duration_s,
+        steps=round(steps / len(replicas)),
+        share_of_time=total_s / len(replicas) / duration_s,
         tokens=shape.rank_tokens,
         sequences=shape.sequences,
         breakdown_ms={part: time_ms * seconds / sum(parts_s.values()) for part, seconds in parts_s.items()},

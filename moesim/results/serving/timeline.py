@@ -20,7 +20,8 @@ STEPS, PARTS = 0, 1  # a replica's threads
 
 
 def _replicas(service: Service, outcome: Outcome) -> Iterator[tuple[str, int, Replica]]:
-    run = Server(service, records=True).run(outcome.run.requests, outcome.concurrency, outcome.run.cached_lens)
+    server = Server(service, records=True, parts=outcome.run.parts)
+    run = server.run(outcome.run.requests, outcome.concurrency, outcome.run.cached_lens)
     for pool, replicas in run.replicas.items():
         for number, replica in enumerate(replicas):
             yield pool.role, number, replica

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from moesim.base import units
 from moesim.base.errors import InputError
-from moesim.results.serving.explain import describe_deployment
+from moesim.results.serving.explain import describe_deployment, describe_rate
 from moesim.results.serving.result import ServingResult
 from moesim.scenario.serving import ServingScenario
 from moesim.search.saving import write_scenario
@@ -128,8 +128,8 @@ class ServingSearch:
         result, limits = closest.result, self.limits
         if result.overloaded:
             return [
-                f"No deployment keeps up with {result.offered_per_s:,.3g} requests a second.",
-                f"The closest serves {result.capacity_per_s:,.3g}, with {closest.describe()}.",
+                f"No deployment keeps up with {describe_rate(result.offered_per_s)} requests a second.",
+                f"The closest serves {describe_rate(result.capacity_per_s)}, with {closest.describe()}.",
             ]
         reached_ms = {name: limits.reached_ms(result, name) or 0 for name in limits.broken(result)}
         failed = Limits(p99=limits.p99, **{f"{name}_ms": limits.given()[name] for name in reached_ms})

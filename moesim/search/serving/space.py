@@ -44,8 +44,7 @@ class Design:
 
     @cached_property
     def doubt(self) -> float:
-        """Of its dispatchers. What else is uncalibrated, all designs have in common."""
-        return doubt_of(self.service, [each for each in unmeasured_of(self.service) if "dispatcher" in each])
+        return doubt_of(self.service, unmeasured_of(self.service))
 
     @property
     def layout(self) -> Hashable:

@@ -1,5 +1,6 @@
 """Turns a guess into a scenario and simulates it, and counts the work that this takes."""
 
+from math import gcd
 from typing import Any
 
 from moesim.base.errors import InputError
@@ -9,9 +10,11 @@ from moesim.scenario.serving import ServingScenario
 from moesim.search.serving.launchable import objections
 from moesim.search.serving.sizing import Guess, Size
 from moesim.search.serving.space import TOO_LARGE, Design, Space
+from moesim.serve.capacity import OVERBOOKING, SATURATED_ROUNDS, most_parts
 from moesim.serve.experts import BALANCER
-from moesim.serve.outcome import LIFETIMES, MOST_OWN_REQUESTS, OVERBOOKING, SATURATED_ROUNDS, outcome_of
+from moesim.serve.outcome import LIFETIMES, MOST_OWN_REQUESTS, POOLED_REPLICAS, outcome_of
 from moesim.serve.service import Service
+from moesim.serve.workload import is_endless
 
 # Work is counted in requests of a closed loop through two pools, so that a search gives the same answer on any machine.
 PRICING_WORK = 3000
@@ -43,7 +46,8 @@ def scenario_of(space: Space, guess: Guess) -> ServingScenario:
 
 def _saturating_work(guess: Guess) -> float:
     """Of the further run that finds a service's capacity, where its own is too short to tell or falls behind."""
-    return min(SATURATED_ROUNDS * OVERBOOKING * guess.design.last.places * guess.size.replicas, MOST_OWN_REQUESTS)
+    replicas = guess.size.replicas // gcd(guess.size.replicas, guess.size.prefill_replicas)
+    return min(SATURATED_ROUNDS * OVERBOOKING * guess.design.last.places * replicas, MOST_OWN_REQUESTS)
 
 
 class Trials:
@@ -63,9 +67,13 @@ class Trials:
             return PRICING_WORK + each * (demand.requests_for(users) if users else demand.number)
         requests: float = demand.number
         settling = LIFETIMES * demand.rate_per_s * guess.state.tpot_s * demand.output_len
-        if not workload.requests and not workload.trace:
-            return PRICING_WORK + OPEN_LOOP_WORK * (requests + 1.5 * settling)
-        return PRICING_WORK + OPEN_LOOP_WORK * requests + (_saturating_work(guess) if requests < settling else 0)
+        if not workload.trace:
+            settling /= most_parts([each for each in guess.size[:2] if each], POOLED_REPLICAS)
+        if requests >= settling:
+            return PRICING_WORK + OPEN_LOOP_WORK * requests
+        if is_endless(workload):
+            return PRICING_WORK + OPEN_LOOP_WORK * (requests + min(1.5 * settling, MOST_OWN_REQUESTS))
+        return PRICING_WORK + OPEN_LOOP_WORK * requests + _saturating_work(guess)
 
     def run(self, guess: Guess) -> ServingResult | None:
         if (key := (guess.design, guess.size)) not in self.results:
