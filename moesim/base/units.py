@@ -19,6 +19,10 @@ def seconds(value: float) -> str:
     return f"{value * 1e6:.0f} us" if value else "0 s"
 
 
+def milliseconds(value_ms: float | None) -> str:
+    return "-" if value_ms is None else seconds(value_ms / 1e3)
+
+
 def days(value: float) -> str:
     return f"{value:,.1f} days" if value >= 1 else f"{value * 24:.1f} hours"
 

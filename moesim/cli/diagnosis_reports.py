@@ -8,7 +8,7 @@ from rich.text import Text
 from moesim.base import units
 from moesim.cli.common import console, show_caveats, show_footnotes, table
 from moesim.cli.reports import plan_summary
-from moesim.hardware.unexplained import FAULT_TITLES
+from moesim.diagnosis.wording import UNSORTED_SHOWN, describe_finding, describe_gains, describe_profile, switch_table
 
 if TYPE_CHECKING:
     from moesim.diagnosis.parts import Part
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 BAR_WIDTH = 20
 SMALLEST_SHARE_SHOWN = 0.01
-UNSORTED_SHOWN = 5
 
 
 def show_diagnosis(diagnosis: "Diagnosis") -> None:
@@ -73,13 +72,8 @@ def _show_totals(diagnosis: "Diagnosis") -> None:
 
 
 def _show_profile(profile: "Profile") -> None:
-    mean, first, unsorted, ranks = profile.mean, profile.first, profile.unsorted(), len(profile.ranks)
-    steps = "1 marked step" if first.step_count == 1 else f"{first.step_count} marked steps"
-    console.print(
-        f"\nProfile: {ranks} of {first.world_size or ranks} ranks on {first.device or 'a GPU'}, "
-        f"{steps} in {units.seconds(mean.span_s)}. Idle for {units.seconds(mean.idle_s)}; "
-        f"communication is exposed for {units.seconds(mean.exposed_communication_s)}."
-    )
+    unsorted = profile.unsorted()
+    console.print(f"\n{describe_profile(profile)}")
     if unsorted:
         console.print(f"Unsorted: {sum(each['share'] for each in unsorted):.2%} of all kernels' time", style="dim")
     for each in unsorted[:UNSORTED_SHOWN]:
@@ -119,12 +113,9 @@ def _bar(part: "Part", longest_s: float) -> Text:
 
 def _show_findings(diagnosis: "Diagnosis") -> None:
     for at, finding in enumerate(diagnosis.findings):
-        bound = "up to " if finding.has_evidence and not diagnosis.profile else ""
-        cost = f", {bound}{units.seconds(finding.seconds)}" if finding.seconds else ""
-        label = "Found" if finding.has_evidence else "Could be"
-        console.print(("" if at else "\n") + f"{label}: {finding.title}{cost}", style="bold")
-        detail = "  Seen" if finding.has_evidence or diagnosis.profile else "  If", finding.detail
-        _show_labelled([detail, ("  Try" if finding.has_evidence else "  Check", finding.next_step)])
+        title, *lines = describe_finding(finding, diagnosis.profile is not None)
+        console.print(("" if at else "\n") + ": ".join(title), style="bold")
+        _show_labelled((f"  {label}", text) for label, text in lines)
     if diagnosis.ruled_out:
         console.print("\nNot the whole reason", style="bold")
         _show_labelled(((f"  {cause}", reason) for cause, reason in diagnosis.ruled_out.items()), "dim")
@@ -133,15 +124,11 @@ def _show_findings(diagnosis: "Diagnosis") -> None:
 def _show_switches(diagnosis: "Diagnosis") -> None:
     if not diagnosis.switches:
         return
-    causes = diagnosis.switches[0].gain_by_cause_s
-    likeliest = [cause for cause in causes if cause == diagnosis.cause and len(causes) > 1]
-    rows = table("Switches left off", "simulated gain", *(f"if {cause}" for cause in likeliest), "reserved")
-    for switch in diagnosis.switches:
-        gain = " to ".join(dict.fromkeys(map(units.seconds, (switch.gain_s, switch.most_gain_s))))
-        memory = f"{switch.peak_reserved_gib:.1f} GiB" + ("" if switch.fits else ", too much")
-        rows.add_row(switch.name, gain, *(units.seconds(switch.gain_by_cause_s[cause]) for cause in likeliest), memory)
+    headers, *switches = switch_table(diagnosis)
+    rows = table(*headers)
+    for switch in switches:
+        rows.add_row(*switch)
     console.print()
     console.print(rows)
-    if causes:
-        each = FAULT_TITLES[next(iter(causes))] if len(causes) == 1 else "each cause that the inputs leave open"
-        console.print(f"The gains are simulated with {each}.", style="dim")
+    if about := describe_gains(diagnosis):
+        console.print(about, style="dim")

@@ -13,13 +13,15 @@ import streamlit as st
 from moesim.base import units
 from moesim.base.schema import Record
 from moesim.dashboard import offers, text
+from moesim.dashboard.editor import AnyEditor
 from moesim.dashboard.text import messages
 from moesim.dashboard.uploads import save, without_server_paths
 from moesim.dashboard.visit import Visit
 from moesim.train.plan.fields import Plan
 
 LABELS = {
-    **{name: name.upper() for name in ("tp", "cp", "pp", "vp", "ep", "etp", "fsdp")},
+    **{name: name.upper() for name in ("tp", "cp", "pp", "vp", "ep", "etp", "fsdp", "dp")},
+    **{f"prefill_{name}": f"Prefill {name.upper()}" for name in ("tp", "dp", "ep")},
     "global_batch": "Batch",
     "micro_batch": "Micro",
     "seq_len": "Sequence",
@@ -79,6 +81,17 @@ LABELS = {
     "qps_per_connection": "QPs a connection",
     "nvlink_kind": "Scale-up links",
     "quantized_experts": "Quantise the experts too",
+    "kv_cache": "KV cache",
+    "prefill_gpus": "Prefill GPUs",
+    "draft_tokens": "Drafts",
+    "two_batch_overlap": "Two-batch overlap",
+    "redundant_experts": "Redundant",
+    "max_step_tokens": "Tokens a step",
+    "prefill_max_step_tokens": "Its tokens a step",
+    "input_len": "Input tokens",
+    "output_len": "Output tokens",
+    "concurrency": "Users",
+    "rate_per_s": "Requests/s",
 }
 # Text that a spreadsheet would run. A signed figure, such as +3.1%, is none.
 _FORMULA = re.compile(r"(?![-+][\d.,]+%?\Z) *[-=+@\t\r']")
@@ -92,7 +105,7 @@ def bound(key: str, value: Any, apply: Setter) -> dict[str, Any]:
     return {"key": key, "on_change": lambda: apply(st.session_state[key])}
 
 
-def setting(visit: Visit, key: str, default: Any, among: Sequence[Any] = ()) -> dict[str, Any]:
+def setting(visit: AnyEditor, key: str, default: Any, among: Sequence[Any] = ()) -> dict[str, Any]:
     """Arguments for a widget outside the scenario, whose value lasts through other tabs, other pages and a reload."""
     settings = visit.store.settings
     value = settings.get(key, default)
@@ -103,7 +116,7 @@ def setting(visit: Visit, key: str, default: Any, among: Sequence[Any] = ()) -> 
     return bound(key, value, partial(settings.__setitem__, key))
 
 
-def _widget(key: str, kind: type[Record], value: Any, options: Sequence[Any] | None, apply: Setter) -> None:
+def field_control(key: str, kind: type[Record], value: Any, options: Sequence[Any] | None, apply: Setter) -> None:
     name = key.rpartition(".")[2]
     field = kind.model_fields[name]
     label, about = LABELS.get(name, name.replace("_", " ").capitalize()), f"{field.description} (`{key}`)"
@@ -132,34 +145,42 @@ def plan_control(visit: Visit, name: str) -> None:
         plan = {key: value for key, value in (visit.plan.given() | {name: entered}).items() if value is not None}
         visit.change(f"plan.{name}", {"plan": plan})
 
-    _widget(f"plan.{name}", Plan, value, options, typed if options is None else partial(offers.choose, visit, name))
+    field_control(
+        f"plan.{name}", Plan, value, options, typed if options is None else partial(offers.choose, visit, name)
+    )
 
 
-def record_control(visit: Visit, section: str, name: str) -> None:
-    """A field of the model, the topology or the routing."""
+def record_control(visit: AnyEditor, section: str, name: str) -> None:
+    """A field of the model, the topology, the routing, the budget or the workload."""
     record, key = getattr(visit.scenario, section), f"{section}.{name}"
     options = offers.record_values(visit, section, name)
-    _widget(key, type(record), getattr(record, name), options, partial(offers.set_field, visit, key))
+    field_control(key, type(record), getattr(record, name), options, partial(offers.set_field, visit, key))
 
 
-def control_rows(visit: Visit, section: str, rows: Sequence[str]) -> None:
+def control_rows(visit: Any, section: str, rows: Sequence[str], draw: Callable[[str], None] | None = None) -> None:
     """Each row names its fields, with spaces between them. A message goes under its row."""
+    draw = draw or (partial(plan_control, visit) if section == "plan" else partial(record_control, visit, section))
     for names in map(str.split, rows):
         for name, column in zip(names, st.columns(len(names), gap="xsmall", vertical_alignment="bottom"), strict=True):
             with column:
-                plan_control(visit, name) if section == "plan" else record_control(visit, section, name)
+                draw(name)
         messages(visit, *(f"{section}.{name}" for name in names))
 
 
 def uploader(
-    visit: Visit, kind: str, label: str, about: str, use: Callable[[str], None], several: bool = False
+    visit: AnyEditor, kind: str, label: str, about: str, use: Callable[[str], None], several: bool = False
 ) -> None:
     """`use` gets the name of what was saved."""
     file_box(visit, kind, label, about, lambda files: use(save(visit.folder, kind, files)), several)
 
 
 def file_box(
-    visit: Visit, kind: str, label: str, about: str, use: Callable[[Mapping[str, bytes]], None], several: bool = False
+    visit: AnyEditor,
+    kind: str,
+    label: str,
+    about: str,
+    use: Callable[[Mapping[str, bytes]], None],
+    several: bool = False,
 ) -> None:
     """`use` gets the contents by name. The box then empties, so it never shows a file that is not in use."""
     control = f"upload-{kind}"

@@ -10,6 +10,8 @@ from typing import Any
 from moesim.base.errors import InputError
 from moesim.base.files import confined_to
 from moesim.scenario.scenario import Scenario
+from moesim.scenario.serving import ServingScenario
+from moesim.serve.workload import ROUNDS, trace_of
 from moesim.train.plan.defaults import complete_plan
 
 MAX_GPUS = 131_072
@@ -20,6 +22,9 @@ MAX_EP = 512
 MAX_CHUNKS = 2**16
 MAX_ROUTED_TOKENS = 2**26
 MAX_RANK_PAIRS = 2**25
+MAX_SERVING_GPUS = 4096
+MAX_REQUESTS = 400_000
+MAX_USERS = MAX_REQUESTS // ROUNDS
 MAX_SWEEP_POINTS = 200
 MAX_TABLE_ROWS = 5000
 MAX_TABLE_RUNS = 200
@@ -37,13 +42,29 @@ def check_limit(what: str, value: int, limit: int) -> None:
         raise TooLarge(f"{what}: {value:,} is over the dashboard's limit of {limit:,}. Use less, or the command line.")
 
 
-def check_size(scenario: Scenario) -> None:
-    model, plan, routing = scenario.model, scenario.plan, scenario.routing
-    check_limit("gpus", scenario.gpus, MAX_GPUS)
+def check_size(scenario: Scenario | ServingScenario) -> None:
+    model = scenario.model
     check_limit("model.layers", model.layers, MAX_LAYERS)
     check_limit("model.pattern (parts of all layers)", sum(map(len, model.decoder_layers())), 2 * MAX_LAYERS)
     check_limit("model.experts", model.experts, MAX_EXPERTS)
     check_limit("model.top_k", model.top_k, MAX_TOP_K)
+    if isinstance(scenario, Scenario):
+        _check_training(scenario)
+    else:
+        _check_serving(scenario)
+
+
+def _check_serving(scenario: ServingScenario) -> None:
+    workload = scenario.workload
+    check_limit("gpus", scenario.gpus, MAX_SERVING_GPUS)
+    check_limit("workload.concurrency", workload.concurrency or 0, MAX_USERS)
+    number = workload.requests or (len(trace_of(workload.trace)) if workload.trace else 0)
+    check_limit("workload.requests", number, MAX_REQUESTS)
+
+
+def _check_training(scenario: Scenario) -> None:
+    model, plan, routing = scenario.model, scenario.plan, scenario.routing
+    check_limit("gpus", scenario.gpus, MAX_GPUS)
     with suppress(InputError):  # an illegal plan does no work, and gets its own message
         plan = complete_plan(plan, model, scenario.topology, scenario.gpus)
     check_limit("plan.ep x etp", plan.ep * plan.etp, MAX_EP)

@@ -12,10 +12,13 @@ from moesim.base.schema import field_name
 from moesim.dashboard.limits import check_limit
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import ScenarioFile
+from moesim.scenario.serving import ServingFile
 
 MAX_LINK_CHARACTERS = 30_000
 KEPT = "kept"
 MAX_LONG_LINKS = 50
+_SECTIONS = {*ScenarioFile.model_fields, *ServingFile.model_fields}
+_GIVE_JOB = {"plan.global_batch", "serve.engine"}
 _GIVE_MODEL = {"model", "model.base", "model.vocab"}
 _GIVE_TOPOLOGY = {"topology", "topology.base", "topology.generation"}
 
@@ -46,16 +49,12 @@ def to_url(document: dict[str, Any], long_links: dict[str, dict[str, Any]]) -> d
 
 
 def from_link(parameters: Mapping[str, str], start: Mapping[str, Any]) -> dict[str, Any]:
-    """A link with a model, a topology, GPUs and a batch is a whole scenario; any other changes `start`.
+    """A link with a model, a topology, GPUs and a batch or an engine is a whole scenario; any other changes `start`.
 
     Parameters of no scenario field, such as those that chat programs add, are passed over.
     """
     check_limit("characters in the link", sum(map(len, (*parameters, *parameters.values()))), MAX_LINK_CHARACTERS)
     section = {name: field_name(name.partition(".")[0]) for name in parameters}
-    changes = {
-        name: parse_yaml(text, name) for name, text in parameters.items() if section[name] in ScenarioFile.model_fields
-    }
-    whole = "plan.global_batch" in changes and all(
-        names & changes.keys() for names in ({"gpus"}, _GIVE_MODEL, _GIVE_TOPOLOGY)
-    )
+    changes = {name: parse_yaml(text, name) for name, text in parameters.items() if section[name] in _SECTIONS}
+    whole = all(names & changes.keys() for names in ({"gpus"}, _GIVE_MODEL, _GIVE_TOPOLOGY, _GIVE_JOB))
     return apply_changes({} if whole else start, changes)

@@ -6,17 +6,24 @@ import sys
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import streamlit as st
 
 from moesim.base.files import confined_to, shipped
 from moesim.dashboard import header, outcomes, sidebar
+from moesim.dashboard.editor import LINK, AnyEditor
 from moesim.dashboard.link import to_url
 from moesim.dashboard.portable import served_document
+from moesim.dashboard.serving_visit import ServingVisit
+from moesim.dashboard.sidebar import serving as serving_sidebar
 from moesim.dashboard.text import caveats, errors_shown, messages, sentence
 from moesim.dashboard.uploads import folder_of
-from moesim.dashboard.visit import LINK, Visit, choices_of
-from moesim.scenario.scenario import Scenario, load
+from moesim.dashboard.visit import Visit
+from moesim.dashboard.work_file import Work
+from moesim.scenario.either import AnyScenario, load
+from moesim.scenario.scenario import Scenario
+from moesim.scenario.serving import ServingScenario
 
 HERE = Path(__file__).parent
 COOKIE = "moesim_visitor"
@@ -31,12 +38,15 @@ window.onpopstate = event => {{
     dispatchEvent(new PopStateEvent("popstate"));
 }};
 </script>"""
+SERVE = "serve"
 PAGES = {
     "plan": "Plan",
     "timeline": "Timeline",
     "network": "Network",
-    "routing": "Routing and placement",
-    "search": "Search and compare",
+    "routing": "Routing",
+    "search": "Search",
+    SERVE: "Serve",
+    "diagnose": "Diagnose",
     "validation": "Validation",
 }
 
@@ -44,69 +54,94 @@ PAGES = {
 def main() -> None:
     st.set_page_config("moesim", HERE / "icon.svg", layout="wide", initial_sidebar_state=330)
     st.logo(str(HERE / "logo.svg"))
-    visit = _visit()
-    pages = [st.Page(partial(_page, visit, path), title=title, url_path=path) for path, title in PAGES.items()]
-    page = st.navigation(pages, position="top")
+    pages = {path: st.Page(partial(_page, path), title=title, url_path=path) for path, title in PAGES.items()}
+    page = st.navigation(list(pages.values()), position="top")
+    is_served = page.title == PAGES[SERVE]
+    if "work-in-hand" not in st.session_state:
+        if isinstance(_opening(), ServingScenario) and page.title == PAGES["plan"] and not st.query_params:
+            st.switch_page(pages[SERVE])
+        st.session_state["work-in-hand"] = _resumed(is_served)
+    training, serving = _work()
+    shown = serving if is_served else training
     st.html(HERE / "page.css")
-    _keep_in_url(visit)
-    visit.refresh()
-    with confined_to(visit.folder):
+    _keep_in_url(shown)
+    for each in (training, serving):
+        each.keep_history()
+    shown.refresh()
+    with confined_to(shown.folder):
         with st.sidebar:
-            sidebar.show(visit)
+            serving_sidebar.show(serving, training) if is_served else sidebar.show(training)
             st.html(_SCRIPT % st.session_state.secret, unsafe_allow_javascript=True)
         page.run()
 
 
 @st.cache_resource(show_spinner=False)
-def _served() -> Scenario:
-    return load(sys.argv[1] if len(sys.argv) > 1 else shipped("examples") / "deepseek-v3.yaml")
+def _example(name: str) -> AnyScenario:
+    return load(shipped("examples") / name)
 
 
-def _visit() -> Visit:
-    if "visit" not in st.session_state:
-        sent = str(st.context.cookies.get(COOKIE))
-        st.session_state.secret = sent if re.fullmatch("[0-9a-f]{32}", sent) else secrets.token_hex(16)
-        folder = folder_of(st.session_state.secret)
-        visit = Visit(folder, served_document(_served(), folder))
-        visit.follow(st.query_params.to_dict())
-        last = visit.store.history
-        visit.earlier = last[:-1] if last and last[-1].document == visit.scenario.document else []
-        st.session_state.visit = visit
-    return st.session_state.visit
+@st.cache_resource(show_spinner=False)
+def _opening() -> AnyScenario | None:
+    return load(sys.argv[1]) if len(sys.argv) > 1 else None
 
 
-def _keep_in_url(visit: Visit) -> None:
+def _work() -> Work:
+    return st.session_state["work-in-hand"]
+
+
+def _resumed(is_served: bool) -> Work:
+    """The link is to the scenario of this page. The other is as the visitor left it."""
+    sent = str(st.context.cookies.get(COOKIE))
+    st.session_state.secret = sent if re.fullmatch("[0-9a-f]{32}", sent) else secrets.token_hex(16)
+    folder, opening, link = folder_of(st.session_state.secret), _opening(), st.query_params.to_dict()
+
+    def start(kind: type, example: str) -> dict[str, Any]:
+        return served_document(opening if opening and isinstance(opening, kind) else _example(example), folder)
+
+    training = Visit(folder, start(Scenario, "deepseek-v3.yaml"))
+    serving = ServingVisit(folder, start(ServingScenario, "serve-deepseek-v3.yaml"))
+    training.resume(None if is_served else link)
+    serving.resume(link if is_served else None)
+    return Work(training, serving)
+
+
+def _keep_in_url(visit: AnyEditor) -> None:
     """The URL leads after Back, and otherwise follows. A change of page empties it."""
     found = st.query_params.to_dict()
     if FROM_HISTORY in found:
         visit.step_through_history(found)
-    visit.store.history = [*visit.earlier, visit.scenario]
     if found != (link := to_url(visit.scenario.document, visit.store.long_links)):
         st.query_params.from_dict(link)
 
 
-def _page(visit: Visit, path: str) -> None:
-    active = visit.store.active()
+def _page(path: str) -> None:
+    training, serving = _work()
+    shown, active = serving if path == SERVE else training, training.store.active()
+    view = import_module(f"moesim.dashboard.views.{path}")
     with (top := st.container()):
-        if visit.result:
-            header.show(visit, visit.result)
-            caveats(visit.result.caveats)
-        messages(visit, LINK)
-        if visit.error:
-            _plan_error(visit, visit.error.text)
-    if visit.result:
-        with st.container(key=f"{'stale' if visit.error else 'page'}-{path}"), errors_shown():
-            import_module(f"moesim.dashboard.views.{path}").show(visit, visit.result)
+        if path == SERVE and serving.service:
+            header.serving(serving, serving.service, training)
+        if path != SERVE and training.result:
+            header.training(training, training.result, serving)
+            caveats(training.result.caveats)
+        messages(shown, LINK)
+        if shown.error:
+            _cannot_run(shown, shown.error.text, has_figures=path != SERVE and bool(training.result))
+    if path == SERVE:
+        with st.container(key="page-serve"), errors_shown():
+            view.show(serving)
+    elif training.result:
+        with st.container(key=f"{'stale' if training.error else 'page'}-{path}"), errors_shown():
+            view.show(training, training.result)
     with top:  # last, since the page may have started a job
-        outcomes.watch(visit.store, active)
+        outcomes.watch(training.store, active)
 
 
-def _plan_error(visit: Visit, reason: str) -> None:
-    shown = " The figures below are of the last plan that could." if visit.result else ""
+def _cannot_run(visit: AnyEditor, reason: str, has_figures: bool) -> None:
+    shown = " The figures below are of the last plan that could." if has_figures else ""
     with st.container(horizontal=True, vertical_alignment="center"):
         st.warning(f"**This plan cannot run.**{shown}  \n{sentence(reason)}")
-        choices = choices_of(visit.scenario)
-        if choices.error(visit.scenario.plan) and choices.repaired(visit.scenario.plan):
+        if visit.can_be_repaired():
             st.button("Make it legal", type="primary", on_click=visit.repair)
 
 

@@ -3,12 +3,12 @@
 from typing import Any, get_args
 
 from moesim.base.errors import InputError
+from moesim.dashboard.editor import AnyEditor
 from moesim.dashboard.limits import check_size
 from moesim.dashboard.visit import Visit, choices_of
 from moesim.hardware.topology import NAMED_ALLOCATIONS
 from moesim.routing.placement import resolve_placement
 from moesim.scenario.overrides import apply_changes
-from moesim.scenario.scenario import from_document
 from moesim.search.switches import switched_plan
 from moesim.software.frameworks import FRAMEWORKS
 from moesim.train.plan.choices import DEGREES
@@ -57,8 +57,8 @@ def choose(visit: Visit, name: str, value: Any) -> None:
     visit.choose(name, value)
 
 
-def record_values(visit: Visit, section: str, name: str) -> list[Any] | None:
-    """Of a field of the model, the topology, the routing or the budget. None for one that is typed."""
+def record_values(visit: AnyEditor, section: str, name: str) -> list[Any] | None:
+    """Of a field of the model, the topology, the routing, the budget or the workload. None for one that is typed."""
     record = getattr(visit.scenario, section)
     value = getattr(record, name)
     candidates: tuple[Any, ...]
@@ -71,15 +71,15 @@ def record_values(visit: Visit, section: str, name: str) -> list[Any] | None:
     return [each for each in candidates if each == value or _loads(visit, f"{section}.{name}", each)]
 
 
-def _loads(visit: Visit, field: str, value: Any) -> bool:
+def _loads(visit: AnyEditor, field: str, value: Any) -> bool:
     try:
-        from_document(apply_changes(visit.scenario.document, {field: value}), visit.folder)
+        visit.read(apply_changes(visit.scenario.document, {field: value}))
     except InputError:
         return False
     return True
 
 
-def set_field(visit: Visit, field: str, value: Any) -> None:
+def set_field(visit: AnyEditor, field: str, value: Any) -> None:
     """The plan gives way to a value from a list. To a typed one it does not, as that may be a slip."""
     if value in (record_values(visit, *field.split(".")) or ()):
         with visit.attempt(field):

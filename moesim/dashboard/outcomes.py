@@ -10,13 +10,13 @@ import streamlit as st
 from moesim.base import units
 from moesim.base.schema import Record
 from moesim.dashboard.controls import setting
+from moesim.dashboard.editor import AnyEditor
 from moesim.dashboard.jobs import CANCELLED, Job
 from moesim.dashboard.store import Store, store_of
 from moesim.dashboard.tasks.plans import with_choices
 from moesim.dashboard.tasks.task import Task
 from moesim.dashboard.text import message, plain
 from moesim.dashboard.visit import Visit
-from moesim.scenario.scenario import Scenario
 from moesim.search.ranking import RankedPlan
 
 POLL_S = 0.4
@@ -79,7 +79,7 @@ def differences(job: Job, scenario: Any, task: Task | None = None) -> list[str]:
 
 
 @contextmanager
-def outcome(visit: Visit, task: Task, scenario: Any) -> Iterator[Job | None]:
+def outcome(visit: AnyEditor, task: Task, scenario: Any) -> Iterator[Job | None]:
     """Gives the last finished job of this kind, if any. `task` and `scenario` are those now on screen.
 
     What the block draws is dimmed, under a notice, if the job had others.
@@ -97,18 +97,18 @@ def outcome(visit: Visit, task: Task, scenario: Any) -> Iterator[Job | None]:
         yield job
 
 
-def _out_of_date(visit: Visit, job: Job, changed: list[str], scenario: Any) -> None:
+def _out_of_date(visit: AnyEditor, job: Job, changed: list[str], scenario: Any) -> None:
     more = len(changed) - MAX_NAMED_DIFFERENCES
     words = "; ".join([*changed[:MAX_NAMED_DIFFERENCES], *([f"{more} more"] if more > 0 else [])])
     name = type(job.task).__name__
     with st.container(horizontal=True, vertical_alignment="center", key=f"outdated-{name}"):
         st.warning(f"**This {job.task.title} is out of date:** {plain(words)}.", icon=":material/history:")
-        if isinstance(job.scenario, Scenario) and differences(job, scenario):
+        if job.scenario and differences(job, scenario):
             reopen = partial(visit.open, job.scenario.document)
             st.button("Open its scenario", key=f"reopen-{name}", on_click=reopen)
 
 
-def use(visit: Visit, job: Job, control: str, change: Callable[[], None]) -> None:
+def use(visit: AnyEditor, job: Job, control: str, change: Callable[[], None]) -> None:
     """Change the scenario by a job's result. One that was up to date stays so."""
     with visit.attempt(control):
         was_current = not differences(job, visit.scenario)
@@ -127,15 +127,23 @@ def open_plan(visit: Visit, job: Job, found: RankedPlan) -> None:
     use(visit, job, "search", change)
 
 
-def keep_current(visit: Visit, task: Task, scenario: Any) -> None:
-    """For a result that needs no button: start its job, unless the last one was the same."""
-    last = visit.store.jobs.get(type(task))
-    is_new = not last or differences(last, scenario, task)
-    if is_new or (last and last.error and st.button("Try again", key=f"again-{type(task).__name__}")):
-        visit.store.start(task, scenario)
+def keep_current(visit: AnyEditor, task: Task, scenario: Any, patience_s: float = 0) -> None:
+    """For a result that needs no button: start its job, unless the last one was the same.
+
+    A tab asks only once by itself, or two tabs with different scenarios would replace each other's job for ever.
+    """
+    name, last = type(task).__name__, visit.store.jobs.get(type(task))
+    is_last = last and not differences(last, scenario, task)
+    if last and is_last and not last.error:
+        return
+    own = st.session_state.get(f"asked-{name}")
+    was_asked = is_last or (own and not differences(own, scenario, task))
+    if not was_asked or st.button(f"Run the {task.title} again", key=f"again-{name}"):
+        st.session_state[f"asked-{name}"] = job = visit.store.start(task, scenario)
+        job.ended.wait(patience_s)
 
 
-def option(visit: Visit, default: Task, name: str, among: Sequence[Any] = ()) -> dict[str, Any]:
+def option(visit: AnyEditor, default: Task, name: str, among: Sequence[Any] = ()) -> dict[str, Any]:
     """Arguments for the control of one of a task's fields. Until it is touched, it shows that of the last job."""
     last = visit.store.jobs.get(type(default))
     value = getattr(last.task if last else default, name)

@@ -2,21 +2,20 @@
 
 import io
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from moesim.base.files import confined_to
 from moesim.hardware.topology import Topology, load_topology, topology_presets
 from moesim.model.architecture import Model
 from moesim.model.load import load_model, model_presets
 from moesim.routing.formats import trace_files
 from moesim.routing.formats.tensorrt import META_FILE
-from moesim.routing.placement import NAMED_PLACEMENTS
-from moesim.scenario.overrides import apply_changes
-from moesim.scenario.scenario import Scenario, from_document
+from moesim.scenario.either import AnyScenario
+from moesim.scenario.serving import ServingScenario
+from moesim.serve.experts import SERVED_PLACEMENTS
 
 
 def _changes(record: Model | Topology, base: Model | Topology) -> dict[str, Any]:
@@ -40,35 +39,58 @@ def topology_entry(topology: Topology) -> str | dict[str, Any]:
     return changes if len(changes) > 1 else topology.preset
 
 
-def named_files(scenario: Scenario) -> dict[str, Path]:
-    """By the field that names each."""
-    placement = None if scenario.placement in NAMED_PLACEMENTS else Path(str(scenario.placement))
-    named = {"routing": scenario.routing.trace, "placement": placement}
-    return {field: path for field, path in named.items() if isinstance(path, Path)}
-
-
-def portable_document(scenario: Scenario) -> dict[str, Any]:
-    """Plain data with the same numbers, in which only a trace and a placement are named by a path."""
-    files = {field: path.relative_to(scenario.folder).as_posix() for field, path in named_files(scenario).items()}
-    routing = scenario.routing.given() | ({"trace": files["routing"]} if "routing" in files else {})
-    kept: dict[str, Any] = {key: getattr(scenario, key) for key in ("name", "train_tokens") if key in scenario.document}
-    if budget := scenario.budget.given():
-        kept["budget"] = budget
+def named_files(scenario: AnyScenario) -> dict[str, Path]:
+    """By the section that names each."""
+    named = {"routing": scenario.routing.trace, "placement": scenario.placement}
+    if isinstance(scenario, ServingScenario):
+        named |= {"workload": scenario.workload.trace, "prefill_placement": scenario.prefill_placement}
     return {
-        "model": model_entry(load_model(scenario.document["model"], scenario.folder)),
-        "topology": topology_entry(scenario.topology),
-        "gpus": scenario.gpus,
-        "plan": scenario.plan.given(),
-        "routing": routing if routing.keys() - {"policy"} else scenario.routing.policy,
-        "placement": files.get("placement", scenario.placement),
-        **kept,
+        field: Path(each)
+        for field, each in named.items()
+        if isinstance(each, str | Path) and each not in SERVED_PLACEMENTS
     }
 
 
-def served_document(scenario: Scenario, folder: Path) -> dict[str, Any]:
-    """The scenario that the server was started on, with its trace and placement linked into a visitor's folder."""
-    changes = {"model": model_entry(load_model(scenario.document["model"], scenario.folder))}
-    changes["plan"] = scenario.plan.given()  # with the documents' lengths in place of their file
+def _job(scenario: AnyScenario) -> dict[str, Any]:
+    """The sections that only its kind has. Documents' lengths stand in place of their file."""
+    if isinstance(scenario, ServingScenario):
+        serve = {"engine": scenario.serve.engine} | scenario.serve.given()
+        named = {"prefill_placement": scenario.prefill_placement} if scenario.prefill_placement else {}
+        return {"serve": serve, "workload": scenario.workload.given(), **named}
+    kept = {"train_tokens": scenario.train_tokens} if "train_tokens" in scenario.document else {}
+    return {
+        "plan": scenario.plan.given(),
+        **kept,
+        **({"budget": budget} if (budget := scenario.budget.given()) else {}),
+    }
+
+
+def _document(scenario: AnyScenario, names: Mapping[str, str]) -> dict[str, Any]:
+    """`names` are those of its files, by section."""
+    routing = scenario.routing.given() | ({"trace": names["routing"]} if "routing" in names else {})
+    document = {
+        "model": model_entry(load_model(scenario.document["model"], scenario.folder)),
+        "topology": topology_entry(scenario.topology),
+        "gpus": scenario.gpus,
+        **_job(scenario),
+        "routing": routing if routing.keys() - {"policy"} else scenario.routing.policy,
+        "placement": scenario.placement,
+        **({"name": scenario.name} if "name" in scenario.document else {}),
+    }
+    if "workload" in names:
+        document["workload"]["trace"] = names["workload"]
+    return document | {field: name for field, name in names.items() if field.endswith("placement")}
+
+
+def portable_document(scenario: AnyScenario) -> dict[str, Any]:
+    """Plain data with the same numbers, in which only traces and placements are named by a path."""
+    files = named_files(scenario)
+    return _document(scenario, {field: path.relative_to(scenario.folder).as_posix() for field, path in files.items()})
+
+
+def served_document(scenario: AnyScenario, folder: Path) -> dict[str, Any]:
+    """The scenario that the server was started on, with its traces and placements linked into a visitor's folder."""
+    names = {}
     for field, path in named_files(scenario).items():
         files = trace_files(path) if field == "routing" else [path]
         beside = files[0].with_name(META_FILE)
@@ -76,15 +98,11 @@ def served_document(scenario: Scenario, folder: Path) -> dict[str, Any]:
             (folder / field).mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
                 (folder / field / file.name).symlink_to(file)
-        changes["routing.trace" if field == "routing" else field] = (
-            f"{field}/{files[0].name}" if len(files) == 1 else field
-        )
-    with confined_to(folder):
-        document = apply_changes(scenario.document, changes | {"topology": topology_entry(scenario.topology)})
-        return portable_document(from_document(document, folder))
+        names[field] = f"{field}/{files[0].name}" if len(files) == 1 else field
+    return _document(scenario, names)
 
 
-def bundle(scenario: Scenario) -> bytes:
+def bundle(scenario: AnyScenario) -> bytes:
     """A ZIP file of the scenario and the files that it names."""
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:

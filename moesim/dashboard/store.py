@@ -14,7 +14,6 @@ from moesim.dashboard.jobs import Job
 from moesim.dashboard.tasks.task import Task
 from moesim.dashboard.worker import packed
 from moesim.results.result import Result
-from moesim.scenario.scenario import Scenario
 
 KEPT_S = 24 * 3600
 MAX_PINS = 6
@@ -34,8 +33,8 @@ class Store:
     """A work file holds only `own`: the visitor's models, clusters, traces and placements, by field and label."""
     settings: dict[str, Any] = field(default_factory=dict)
     """What controls outside the scenario were set to, by key."""
-    history: list[Scenario] = field(default_factory=list)
-    """Of the tab that was used last, ending in the scenario that it shows."""
+    histories: dict[type, list[Any]] = field(default_factory=dict)
+    """By kind of scenario: that of the tab that was used last, ending in the scenario that it shows."""
     long_links: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Scenarios that are too long for a URL, by what stands for them there."""
     seen_s: float = 0.0

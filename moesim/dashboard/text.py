@@ -9,8 +9,8 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from moesim.base.errors import InputError
+from moesim.dashboard.editor import AnyEditor
 from moesim.dashboard.uploads import without_server_paths
-from moesim.dashboard.visit import Visit
 from moesim.dashboard.wording import in_page_words
 
 MAX_MESSAGE_CHARACTERS = 1500
@@ -72,7 +72,7 @@ def chart(figure: go.Figure, key: str, on_select: Callable[[], None] | None = No
     st.plotly_chart(figure, key=key, config=tools, on_select=on_select or "ignore", selection_mode="points")
 
 
-def messages(visit: Visit, *controls: str) -> None:
+def messages(visit: AnyEditor, *controls: str) -> None:
     """What there is to say beside these controls."""
     for said in (visit.message, visit.error):
         if said and said.control in controls:

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -15,6 +15,7 @@ from moesim.base.documents import parse_json
 from moesim.base.errors import InputError
 from moesim.base.schema import Record, parse
 from moesim.dashboard.limits import check_limit
+from moesim.dashboard.serving_visit import ServingVisit
 from moesim.dashboard.store import MAX_PINS, PIN_NAMES
 from moesim.dashboard.tasks.task import task_named
 from moesim.dashboard.uploads import check_room, safe_name
@@ -35,6 +36,11 @@ _NOT_ONE = f"this is not a whole work file. Choose a {NAME} that Save work wrote
 Document = dict[str, Any]
 
 
+class Work(NamedTuple):
+    training: Visit
+    serving: ServingVisit
+
+
 class SavedJob(Record):
     task: str
     options: Document
@@ -45,18 +51,20 @@ class SavedJob(Record):
 class Index(Record):
     version: Literal[1]
     scenario: Document
+    serving: Document
     pins: dict[Annotated[str, Field(pattern=f"^[{PIN_NAMES}]$")], Document] = Field({}, max_length=MAX_PINS)
     jobs: list[SavedJob] = Field([], max_length=MAX_JOBS)
     documents: dict[str, Document] = Field({})
     own: dict[str, dict[str, str | Document]] = Field({})
 
 
-def _index(visit: Visit) -> Index:
-    store = visit.store
+def _index(work: Work) -> Index:
+    store = work.training.store
     jobs = [store.finished(kind) if job.error else job for kind, job in list(store.jobs.items())]
     return Index(
         version=1,
-        scenario=visit.scenario.document,
+        scenario=work.training.scenario.document,
+        serving=work.serving.scenario.document,
         pins={name: pin.scenario.document for name, pin in store.pins.items()},
         jobs=[
             SavedJob(
@@ -72,11 +80,11 @@ def _index(visit: Visit) -> Index:
     )
 
 
-def _contents(visit: Visit) -> tuple[str, list[Path]]:
+def _contents(work: Work) -> tuple[str, list[Path]]:
     """The index, and the uploads that it names."""
-    index = json.dumps(_index(visit).model_dump(mode="json"), indent=1)
+    index = json.dumps(_index(work).model_dump(mode="json"), indent=1)
     named = set(re.findall(r'"([\w-]+)["/]', index))
-    return index, sorted(path for path in visit.folder.glob("*/*") if path.parent.name in named)
+    return index, sorted(path for path in work.training.folder.glob("*/*") if path.parent.name in named)
 
 
 def _check_sizes(index_bytes: int, files_bytes: list[int]) -> None:
@@ -85,17 +93,17 @@ def _check_sizes(index_bytes: int, files_bytes: list[int]) -> None:
     check_limit("bytes in the work file", index_bytes + sum(files_bytes), MAX_BYTES)
 
 
-def check_saving(visit: Visit) -> None:
-    index, files = _contents(visit)
+def check_saving(work: Work) -> None:
+    index, files = _contents(work)
     _check_sizes(len(index), [path.stat().st_size for path in files])
 
 
-def saved(visit: Visit) -> bytes:
-    index, files = _contents(visit)
+def saved(work: Work) -> bytes:
+    index, files = _contents(work)
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(INDEX, index)
         for path in files:
-            archive.write(path, path.relative_to(visit.folder))
+            archive.write(path, path.relative_to(work.training.folder))
     return packed.getvalue()
 
 
@@ -136,12 +144,13 @@ def _scenario(document: Document | None, folder: Path) -> Any:
     return document and (serving_from_document if is_serving(document) else from_document)(document, folder)
 
 
-def restore(visit: Visit, content: bytes) -> None:
+def restore(work: Work, content: bytes) -> None:
     """Call it inside `attempt`. It adds to the work in hand, and all is checked before any of that changes."""
-    index, files = _unpacked(content)
+    (visit, serving), (index, files) = work, _unpacked(content)
     _add_uploads(visit.folder, files)
     store = visit.store
     visit.checked(index.scenario)
+    serving.checked(index.serving)
     tasks = [parse(task_named(job.task), job.options, job.task) for job in index.jobs]
     scenarios = [_scenario(job.scenario, visit.folder) for job in index.jobs]
     pins = {name: simulate(visit.checked(document)) for name, document in index.pins.items()}
@@ -150,6 +159,7 @@ def restore(visit: Visit, content: bytes) -> None:
         raise InputError(f"there is no room for its {len(pins)} pinned plans. Unpin {extra}, and open it again.")
 
     visit.adopt(index.scenario)
+    serving.adopt(index.serving)
     for name, pin in sorted(pins.items(), key=lambda each: each[0] in store.pins):
         store.pin(pin, name)
     store.documents |= index.documents

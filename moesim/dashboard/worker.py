@@ -16,7 +16,6 @@ import cloudpickle
 from moesim.base.errors import InputError
 from moesim.dashboard.limits import check_size, guarded
 from moesim.dashboard.tasks.task import Context, Task
-from moesim.scenario.scenario import Scenario
 from moesim.train.job import Job
 from moesim.train.step import Step
 
@@ -56,7 +55,7 @@ def _run(task: Task, scenario: Any, folder: Path, answers: IO[bytes]) -> None:
 
     try:
         with guarded(folder):
-            if isinstance(scenario, Scenario):
+            if scenario:
                 check_size(scenario)
             value = task.run(scenario, Context(folder, progress, lambda line: send(answers, "line", line)))
         send(answers, "value", value)

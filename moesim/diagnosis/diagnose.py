@@ -40,6 +40,10 @@ def diagnose(
     """
     require_step_time(step_time_s)
     inputs = gather([files] if isinstance(files, str | Path | Scenario | Mapping) else files, overrides, topology)
+    return diagnose_inputs(inputs, step_time_s)
+
+
+def diagnose_inputs(inputs: Inputs, step_time_s: float | None) -> Diagnosis:
     measured = measured_of(inputs, step_time_s)
     result = simulate(without_unexplained(inputs.scenario)) if inputs.scenario else None
     notes, missing = [*inputs.notes, *_about_memory(result, measured)], [*inputs.missing]

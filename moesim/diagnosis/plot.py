@@ -19,13 +19,16 @@ def parts_figure(parts: Sequence[Part], title: str) -> go.Figure:
             "title": {"text": "<br>".join(map(escape, wrap(title, TITLE_COLUMNS))), "font": {"size": 15}},
             "height": 170 + ROW_PIXELS * len(parts),
             "template": "plotly_white",
-            "barmode": "group",
-            "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
             "xaxis": {"title": {"text": "seconds"}},
-            "yaxis": {"autorange": "reversed", "automargin": True, "ticklabelstandoff": 6},
         }
     )
+    return add_parts(figure, parts)
+
+
+def add_parts(figure: go.Figure, parts: Sequence[Part]) -> go.Figure:
+    figure.update_layout(barmode="group", showlegend=True)
+    figure.update_yaxes(autorange="reversed", automargin=True, ticklabelstandoff=6)
     sides = (
         ("measured", MEASURED_COLOUR, [part.measured_s for part in parts]),
         ("predicted", PREDICTED_COLOUR, [part.predicted_s for part in parts]),

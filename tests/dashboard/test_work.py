@@ -13,6 +13,8 @@ import pytest
 import moesim
 from moesim.dashboard import link, uploads, work_file
 from moesim.dashboard.controls import as_csv
+from moesim.dashboard.file_list import FileList
+from moesim.dashboard.serving_visit import ServingVisit
 from moesim.dashboard.tasks.measurements import Calibrate, Validate
 from moesim.dashboard.tasks.task import Context
 from moesim.dashboard.views import measurements
@@ -20,6 +22,7 @@ from moesim.dashboard.visit import Visit
 
 ROOT = Path(__file__).parents[2]
 START = {"model": "granite-3.1-1b-a400m", "topology": "h100", "gpus": 8, "plan": {"global_batch": 8, "seq_len": 512}}
+SERVED = {"model": "granite-3.1-1b-a400m", "topology": "h100", "gpus": 1, "serve": {"engine": "vllm"}}
 
 
 @pytest.fixture
@@ -30,13 +33,15 @@ def visit(tmp_path):
 
 def restored(visit, content):
     with visit.attempt("work"):
-        work_file.restore(visit, content)
+        work_file.restore(work_file.Work(visit, ServingVisit(visit.folder, SERVED)), content)
     return visit.message
 
 
 def zipped(files=(), **index):
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("work.json", json.dumps({"version": 1, "scenario": START | {"gpus": 4}} | index))
+        archive.writestr(
+            "work.json", json.dumps({"version": 1, "scenario": START | {"gpus": 4}, "serving": SERVED} | index)
+        )
         for name, content in dict(files).items():
             archive.writestr(name, content)
     return packed.getvalue()
@@ -49,8 +54,8 @@ def test_a_work_file_holds_the_uploads_in_use_and_adds_to_other_work(visit, tmp_
     visit.refresh()
     visit.pin(visit.result)
     visit.store.remember("topology", {"mine": {"base": "a100"}})
-    measurements._change(visit, "gpus", 16)
-    content = work_file.saved(visit)
+    FileList(visit, Validate, measurements.KEY).change("gpus", 16)
+    content = work_file.saved(work_file.Work(visit, ServingVisit(visit.folder, SERVED)))
     assert zipfile.ZipFile(io.BytesIO(content)).namelist() == ["work.json", trace]
 
     other = Visit(tmp_path / "other", START)
@@ -124,7 +129,7 @@ def test_a_message_about_an_nccl_log_names_the_pages_control(visit):
 
 def test_a_file_that_is_uploaded_twice_counts_once(visit):
     for files in ({"a.csv": b"1"}, {"a.csv": b"1", "b.csv": b"2"}, {"a.csv": b"3"}):
-        measurements._add(visit, uploads.save(visit.folder, "tables", files))
+        FileList(visit, Validate, measurements.KEY).add(uploads.save(visit.folder, "tables", files))
     listed = visit.store.documents[measurements.KEY]["files"]
     assert [(visit.folder / name).read_bytes() for name in listed] == [b"1", b"2", b"3"]
 

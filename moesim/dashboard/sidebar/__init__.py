@@ -1,7 +1,5 @@
 """The scenario's controls, which stand beside every page."""
 
-import streamlit as st
-
 from moesim.dashboard.controls import control_rows
 from moesim.dashboard.sidebar import files, pickers, routing
 from moesim.dashboard.sidebar.folds import FOLDED, SOFTWARE, fold
@@ -21,6 +19,4 @@ def show(visit: Visit) -> None:
     control_rows(visit, "plan", USUAL)
     for title in FOLDED:
         fold(visit, title)
-    with (folded := st.expander("Upload or edit", key="files", on_change="rerun")):
-        if folded.open:
-            files.show(visit, change_scenario)
+    files.show(visit, change_scenario)

@@ -8,10 +8,10 @@ import streamlit as st
 from moesim.base.documents import parse_yaml, read_document
 from moesim.base.errors import InputError
 from moesim.dashboard.controls import bound, uploader
+from moesim.dashboard.editor import AnyEditor
 from moesim.dashboard.portable import model_entry, topology_entry
 from moesim.dashboard.sidebar.pickers import Change, free_label, own_entries
 from moesim.dashboard.text import messages
-from moesim.dashboard.visit import Visit
 from moesim.hardware.topology import Topology, load_topology
 from moesim.model.architecture import Model
 from moesim.model.families.read import model_from_config
@@ -19,7 +19,13 @@ from moesim.model.families.read import model_from_config
 Named = TypeVar("Named", Model, Topology)
 
 
-def show(visit: Visit, change: Change) -> None:
+def show(visit: AnyEditor, change: Change) -> None:
+    with (folded := st.expander("Upload or edit", key="files", on_change="rerun")):
+        if folded.open:
+            _controls(visit, change)
+
+
+def _controls(visit: AnyEditor, change: Change) -> None:
     def use_text(text: str) -> None:
         visit.kept["draft"] = text
         with visit.attempt("yaml"):
@@ -32,12 +38,12 @@ def show(visit: Visit, change: Change) -> None:
     uploader(visit, "scenario", "Scenario", about, lambda name: visit.adopt(read_document(visit.folder / name)))
     rejected = visit.message and visit.message.control == "yaml"
     text = visit.kept["draft"] if rejected else visit.scenario.to_yaml()
-    about = "Every field can be set here, such as `topology.slow` and `plan.rank_order`."
+    about = "Every field can be set here, such as `topology.slow`."
     st.text_area("Scenario as YAML", height=320, help=about, **bound("yaml", text, use_text))
     messages(visit, "yaml")
 
 
-def uploaders(visit: Visit, change: Change) -> None:
+def uploaders(visit: AnyEditor, change: Change) -> None:
     """Of a model and of a cluster."""
 
     def use(field: str, record: Named, entry_of: Callable[[Named], Any]) -> None:

@@ -19,6 +19,8 @@ from moesim.train.plan.documents import read_lengths
 from moesim.train.plan.fields import SWITCHES
 
 SOFTWARE = "Software"
+HARDWARE = ("Change the model", "Change the cluster", "Fabric")
+"""The folds that a serving scenario has too."""
 
 
 class Fold(NamedTuple):
@@ -29,7 +31,7 @@ class Fold(NamedTuple):
     """Draws what follows them."""
 
 
-def fold(visit: Visit, title: str) -> None:
+def fold(visit: Any, title: str) -> None:
     """It opens by itself when one of its fields is at fault."""
     section, rows, more = FOLDED[title]
     if visit.error and visit.error.control in {f"{section}.{name}" for row in rows for name in row.split()}:

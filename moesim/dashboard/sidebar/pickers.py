@@ -8,17 +8,17 @@ from typing import Any
 import streamlit as st
 
 from moesim.dashboard.controls import bound
+from moesim.dashboard.editor import AnyEditor
 from moesim.dashboard.text import messages
-from moesim.dashboard.visit import Visit
 from moesim.hardware.topology import topology_presets
 from moesim.model.load import model_presets
 from moesim.scenario.scenario import ScenarioFile
 
-Change = Callable[[Visit, str, Any, str], None]
+Change = Callable[[Any, str, Any, str], None]
 """Gives `model`, `topology` or `gpus` a value, and leaves any message beside the control that is named last."""
 
 
-def show(visit: Visit, change: Change) -> None:
+def show(visit: AnyEditor, change: Change) -> None:
     _picker(visit, "model", "Model", model_presets(), change)
     messages(visit, "model")
     cluster, size = st.columns([3, 2], gap="xsmall")
@@ -29,7 +29,7 @@ def show(visit: Visit, change: Change) -> None:
     messages(visit, "topology", "gpus")
 
 
-def own_entries(visit: Visit, field: str) -> dict[str, Any]:
+def own_entries(visit: AnyEditor, field: str) -> dict[str, Any]:
     """The models, clusters or traces that the visitor uploaded or changed, by their labels in the list."""
     return visit.kept.setdefault("own", {}).setdefault(field, {})
 
@@ -38,7 +38,7 @@ def free_label(name: str, is_free: Callable[[str], bool]) -> str:
     return next(filter(is_free, (name if number == 1 else f"{name} ({number})" for number in count(1))))
 
 
-def _picker(visit: Visit, field: str, label: str, presets: Sequence[str], change: Change) -> None:
+def _picker(visit: AnyEditor, field: str, label: str, presets: Sequence[str], change: Change) -> None:
     entry, own = visit.scenario.document[field], own_entries(visit, field)
     current = entry
     if not isinstance(entry, str):
@@ -50,5 +50,5 @@ def _picker(visit: Visit, field: str, label: str, presets: Sequence[str], change
     st.selectbox(label, [*own, *presets], help=about, **picked)
 
 
-def _pick(visit: Visit, field: str, change: Change, label: str) -> None:
+def _pick(visit: AnyEditor, field: str, change: Change, label: str) -> None:
     change(visit, field, own_entries(visit, field).get(label, label), field)

@@ -3,8 +3,7 @@
 from typing import Any
 
 from moesim.dashboard.limits import TooLarge
-from moesim.dashboard.portable import named_files
-from moesim.dashboard.sidebar.routing import rerouted
+from moesim.dashboard.sidebar.routing import reset_for
 from moesim.dashboard.starting_plan import starting_plan
 from moesim.dashboard.visit import Visit
 from moesim.model.load import load_model
@@ -23,13 +22,7 @@ def change_scenario(visit: Visit, field: str, value: Any, control: str) -> None:
 
 
 def _change_model(visit: Visit, entry: Any, control: str) -> None:
-    before, has_experts = visit.scenario, load_model(entry, visit.folder).experts
-    reset: dict[str, Any] = {}
-    if not has_experts:
-        reset = {"routing": "natural", "placement": "contiguous"}
-    elif files := named_files(before):  # they were made for the last model
-        usual = {"routing": rerouted(before.routing, {"policy": "natural"}), "placement": "contiguous"}
-        reset = {field: usual[field] for field in files}
+    before, reset = visit.scenario, reset_for(visit, load_model(entry, visit.folder))
     changes = {"model": entry, **reset}
     changed = from_document(apply_changes(before.document, changes), visit.folder)
     if all(changed.document[field] == visit.start.get(field) for field in ("model", "topology", "gpus")):

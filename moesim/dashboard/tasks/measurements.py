@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
 from moesim.accuracy.calibrate import Calibration, calibrate
 from moesim.accuracy.rows import LogHints, Row, _run_row, read_rows
 from moesim.accuracy.validate import Validation, report_row, score
@@ -15,13 +13,12 @@ from moesim.base.errors import InputError
 from moesim.base.files import locate
 from moesim.base.schema import Count
 from moesim.dashboard.limits import MAX_TABLE_RUNS, check_limit, check_size, check_tables
-from moesim.dashboard.tasks.task import Context, Task
+from moesim.dashboard.tasks.task import Context, OnFiles
 from moesim.hardware.topology import Topology
 from moesim.interop.logs import is_training_log, with_cluster
 from moesim.scenario.overrides import parse_assignments
 from moesim.scenario.scenario import Scenario
 
-MAX_FILES = 1024
 OP, GPUS, PER_NODE = "Collective", "GPUs in the log", "GPUs a node"
 LACKS, ON_OPEN_CLUSTER = "What a training log lacks", "They ran on the cluster in the sidebar"
 _CONTROLS = {
@@ -52,8 +49,7 @@ class _Inputs:
     hints: LogHints
 
 
-class Measurements(Task):
-    files: tuple[str, ...] = Field((), max_length=MAX_FILES)
+class Measurements(OnFiles):
     op: str | None = None
     gpus: Count | None = None
     gpus_per_node: Count | None = None

@@ -7,8 +7,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pydantic import Field
+
 from moesim.base.errors import InputError
 from moesim.base.schema import Record
+
+MAX_FILES = 1024
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Task(Record):
     def depends_on(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
         """The part of a scenario that the result follows from."""
         return document
+
+
+class OnFiles(Task):
+    files: tuple[str, ...] = Field((), max_length=MAX_FILES)
 
 
 def task_named(name: str) -> type[Task]:

@@ -1,9 +1,6 @@
 """The visitor's own measurements: their list, their options, and the calibration on them."""
 
-import filecmp
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import streamlit as st
@@ -11,11 +8,9 @@ import streamlit as st
 from moesim.accuracy.calibrate import Calibration
 from moesim.accuracy.nccl_log import OPS
 from moesim.base import units
-from moesim.base.errors import InputError
-from moesim.base.files import locate
-from moesim.base.schema import parse
 from moesim.dashboard import outcomes
-from moesim.dashboard.controls import bound, table, uploader
+from moesim.dashboard.controls import table
+from moesim.dashboard.file_list import FileList
 from moesim.dashboard.jobs import Job
 from moesim.dashboard.portable import topology_entry
 from moesim.dashboard.tasks import measurements as asked
@@ -30,37 +25,8 @@ KEY = "measurements"
 CALIBRATED = " (calibrated)"
 
 
-def _task(visit: Visit) -> Validate:
-    try:
-        return parse(Validate, visit.store.documents.get(KEY, {}), KEY)
-    except InputError:  # from a work file that was edited; it is said once
-        del visit.store.documents[KEY]
-        raise
-
-
-def _change(visit: Visit, name: str, value: Any) -> None:
-    with visit.attempt(KEY):
-        visit.store.documents[KEY] = _task(visit).replace(**{name: value}).given()
-
-
-def _add(visit: Visit, name: str) -> None:
-    saved = visit.folder / name
-    names = [f"{name}/{path.name}" for path in sorted(saved.iterdir())] if saved.is_dir() else [name]
-    listed = _task(visit).files
-    _change(visit, "files", [*listed, *(new for new in names if not any(_is_copy(visit, new, old) for old in listed))])
-
-
-def _is_copy(visit: Visit, new: str, old: str) -> bool:
-    """The same file again, alone or among others, must not count twice."""
-    return Path(new).name == Path(old).name and filecmp.cmp(
-        visit.folder / new, locate(old, visit.folder), shallow=False
-    )
-
-
-def _options(visit: Visit, task: Validate) -> None:
-    def option(name: str) -> dict[str, Any]:
-        return bound(f"{KEY}-{name}", getattr(task, name), partial(_change, visit, name))
-
+def _options(listed: FileList[Validate]) -> None:
+    task, option = listed.task, listed.option
     about, (op, gpus, per_node) = "Only for a log that does not tell.", st.columns(3, gap="xsmall")
     ops = list(dict.fromkeys(filter(None, (*OPS, task.op))))
     op.selectbox(asked.OP, ops, None, placeholder="from log", help=about, **option("op"))
@@ -70,29 +36,18 @@ def _options(visit: Visit, task: Validate) -> None:
     st.text_input(asked.LACKS, placeholder="such as topology=h100 plan.tp=2", help=about, **option("changes"))
     about = "Otherwise each row's own topology or GPU column, or the log, says what it ran on."
     st.toggle(asked.ON_OPEN_CLUSTER, help=about, **option("on_open_cluster"))
-    messages(visit, KEY)
-
-
-def _files(visit: Visit, task: Validate) -> None:
-    about = "Tables that `moesim measure` writes, tables of your own runs, training logs, or nccl-tests logs."
-    uploader(visit, "tables", "Add measured tables or logs", about, partial(_add, visit), several=True)
-    if task.files:
-        files = bound(f"{KEY}-files", list(task.files), partial(_change, visit, "files"))
-        st.multiselect("In use", task.files, format_func=partial(_label, task.files), wrap=True, **files)
-
-
-def _label(files: tuple[str, ...], file: str) -> str:
-    alike = [each for each in files if Path(each).name == Path(file).name]
-    return f"{Path(file).name} ({alike.index(file) + 1})" if file in alike[1:] else Path(file).name
+    messages(listed.visit, KEY)
 
 
 def show(visit: Visit) -> None:
-    task = _task(visit)
+    listed = FileList(visit, Validate, KEY)
     box, settings = st.columns(2, gap="medium")
     with box:
-        _files(visit, task)
+        about = "Tables that `moesim measure` writes, tables of your own runs, training logs, or nccl-tests logs."
+        listed.show("tables", "Add measured tables or logs", about)
     with settings:
-        _options(visit, task)
+        _options(listed)
+    task = listed.task
     calibrating = Calibrate(**task.given())
     if not task.files:
         st.caption("Upload measurements to see how well they are predicted, and to calibrate the cluster on them.")

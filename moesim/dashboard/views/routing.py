@@ -1,27 +1,21 @@
 """Routing and placement: how uneven the experts' load is, what that costs, and what a placement wins back."""
 
-from functools import partial
-
 import pandas as pd
 import streamlit as st
 
 from moesim.base import units
-from moesim.base.errors import InputError
 from moesim.dashboard.charts.style import heat_map
-from moesim.dashboard.controls import control_rows, download_table, uploader
+from moesim.dashboard.controls import control_rows, download_table
 from moesim.dashboard.portable import named_files
-from moesim.dashboard.sidebar.routing import picker, rerouted
-from moesim.dashboard.text import bullets, chart, heading, headline, messages, sentence
+from moesim.dashboard.sidebar.routing import sources
+from moesim.dashboard.text import bullets, chart, heading, headline, sentence
 from moesim.dashboard.views import placement
 from moesim.dashboard.visit import Visit
 from moesim.results.loads import loads_of
 from moesim.results.result import Result
-from moesim.routing.formats import SUFFIXES
 from moesim.routing.info import trace_info
 from moesim.routing.pool import trace_of
 from moesim.routing.spec import APPLIES_TO, Routing
-from moesim.scenario.overrides import apply_changes
-from moesim.scenario.scenario import from_document
 
 SPANS = ("One micro-batch", "Whole step")
 
@@ -43,29 +37,11 @@ def show(visit: Visit, result: Result) -> None:
 def _controls(visit: Visit) -> None:
     routing = visit.scenario.routing
     trace = named_files(visit.scenario).get("routing")
-    picker(visit)
-    messages(visit, "routing")
-    about = f"A recording of real routing: {', '.join(SUFFIXES)}. Choose the files of all ranks together."
-    uploader(visit, "trace", "Or upload a trace", about, partial(_use_trace, visit), several=True)
-    st.checkbox("It is of another model", key="adapt", help=Routing.model_fields["adapt"].description)
+    sources(visit)
     with st.expander("Options"):
         source = "a trace" if trace else routing.policy
         names = [name for name in Routing.model_fields if name not in ("policy", "trace", "adapt")]
         control_rows(visit, "routing", [name for name in names if source in APPLIES_TO.get(name, [source])])
-
-
-def _use_trace(visit: Visit, name: str) -> None:
-    """A trace that cannot be replayed is an error here, so that the routing in use stays."""
-    routing = rerouted(visit.scenario.routing, {"trace": name, "adapt": bool(st.session_state.get("adapt"))})
-    document = apply_changes(visit.scenario.document, {"routing": routing})
-    scenario = from_document(document, visit.folder)
-    try:
-        trace_of(scenario.routing, scenario.model)
-    except InputError as error:
-        raise InputError(
-            str(error).replace("set routing.adapt=true", "tick the box below and upload it again")
-        ) from None
-    visit.adopt(document)
 
 
 def _cost(result: Result) -> None:

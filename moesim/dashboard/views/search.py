@@ -1,4 +1,4 @@
-"""Search and compare: a tab for each way of looking at many plans."""
+"""Search: a tab for each way of looking at many plans."""
 
 from functools import partial
 
