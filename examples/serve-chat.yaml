@@ -3,5 +3,5 @@ model: deepseek-v3
 topology: h200
 gpus: 64
 serve: {engine: sglang}
-workload: {trace: requests.csv, rate_per_s: 60}
+workload: {trace: requests.csv, rate_per_s: 40}
 placement: contiguous

@@ -205,3 +205,11 @@ def test_bad_input(changes, options, message):
 def test_training_has_no_phase(small):
     with pytest.raises(InputError, match="phase is for serving"):
         moesim.place(small(), phase="decode")
+
+
+def test_the_guides_service_loses_by_skew_and_a_placement_wins_most_of_it_back():
+    best = moesim.search_plans("examples/serve-chat.yaml", ttft_ms=2000, tpot_ms=20, top=1).best
+    assert best.result.service.decode_pool.ep > 8 and best.result.requests_per_s == pytest.approx(40)
+    placed = moesim.place(best.scenario, phase="decode")
+    loss = placed.before.e2e_ms / placed.scores[-1].e2e_ms - 1
+    assert placed.speedup - 1 > loss / 2 > 0.02 and placed.break_even_s

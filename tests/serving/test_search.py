@@ -50,6 +50,12 @@ def test_the_front_trades_a_gpus_speed_for_a_users(found):
         assert cheaper.tokens_per_s_per_user < faster.tokens_per_s_per_user
 
 
+def test_the_front_gains_no_speed_by_leaving_users_in_the_queue():
+    found = moesim.search_plans(SMALL | {"workload": {"input_len": 64, "output_len": 64, "concurrency": 64}})
+    waits_ms = [plan.result.e2e_ms for plan in found.front]
+    assert waits_ms == sorted(waits_ms, reverse=True)
+
+
 def test_an_open_loop_takes_the_fewest_gpus_and_its_file_finds_the_trace(cli, tmp_path):
     rows = [f"{at / 12:.3f},{6000 + 40 * (at % 50)},32" for at in range(300)]
     (tmp_path / "requests.csv").write_text("\n".join(["arrival_s,input_len,output_len", *rows]))

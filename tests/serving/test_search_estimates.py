@@ -5,9 +5,10 @@ import pytest
 import moesim
 from moesim.search.serving.demand import Demand
 from moesim.search.serving.limits import Limits
+from moesim.search.serving.pursuit import Pursuit
 from moesim.search.serving.sizing import Correction, Sizer
 from moesim.search.serving.space import Space
-from moesim.search.serving.trials import scenario_of
+from moesim.search.serving.trials import Trials, scenario_of
 
 MODEL = {"base": "deepseek-v3", "layers": 6}
 
@@ -42,3 +43,12 @@ def test_the_steady_state_is_close_to_the_simulation(engine, load, prefill):
     assert guess.state.tpot_s * 1e3 == pytest.approx(result.tpot_ms, rel=0.25)
     assert guess.state.ttft_s * 1e3 == pytest.approx(result.ttft_ms, rel=0.5)
     assert guess.state.requests_per_s == pytest.approx(result.requests_per_s, rel=0.25)
+
+
+def test_an_overloaded_size_corrects_the_estimate_by_what_it_served():
+    space = space_of({"max_batch": 16}, {"output_len": 256, "length_spread": 0.5, "rate_per_s": 450}, gpus=64)
+    design = space.design({"tp": 1, "dp": 1, "ep": 1})
+    pursuit = Pursuit(Trials(space), Limits(), [design])
+    too_few = pursuit.run(Sizer(space, design, Limits(), Correction(caution=0.5)).best())
+    assert too_few.overloaded
+    assert next(pursuit.promising()).gpus == pytest.approx(450 / too_few.capacity_per_s * too_few.gpus, rel=0.12)

@@ -160,6 +160,12 @@ def test_with_two_pools_the_slower_sets_the_throughput():
     assert "prefill pool" in two.limit
 
 
+def test_a_prefill_pool_that_is_busy_with_small_steps_is_not_the_limit():
+    result = moesim.simulate(scenario({"input_len": 256, "output_len": 8, "rate_per_s": 60}, 2, prefill_gpus=1))
+    assert result.pools[0].prefill_step.share_of_time > 0.9
+    assert "prefill pool" not in result.limit
+
+
 def test_a_transfer_takes_its_bytes_over_the_nic():
     def ttft_s(nic_gbps):
         topology = {"gpus_per_node": 1, "nics_per_node": 1, "nic_gbps": nic_gbps}

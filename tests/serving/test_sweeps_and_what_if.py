@@ -58,6 +58,11 @@ def test_each_change_is_what_simulate_gives_and_faster_parts_help():
         assert moesim.simulate(moesim.load(SERVED, change.changes)).tpot_ms == change.tpot_ms
 
 
+def test_a_usual_change_that_is_asked_for_is_listed_once():
+    names = {change.name for change in moesim.what_if(SERVED, {"routing": "balanced"}).changes}
+    assert "routing=balanced" in names and "balanced routing" not in names
+
+
 def test_under_an_open_loop_the_gain_is_in_latency():
     found = moesim.what_if(SERVED | {"workload": {"output_len": 32, "rate_per_s": 2, "requests": 100}})
     best = found.changes[0]

@@ -69,12 +69,14 @@ def limit_of(service: Service, outcome: Outcome, pools: Sequence[PoolResult], sm
 
 def _cause(service: Service, pools: Sequence[PoolResult], requests: int) -> str:
     first, last = pools[0], pools[-1]
-    if len(pools) > 1 and first.prefill_step and first.prefill_step.share_of_time > BUSY:
-        return f"Limited by the prefill pool, which is busy {first.prefill_step.share_of_time:.0%} of the time."
     room, waited = max(last.queued_for.items(), key=lambda each: each[1], default=("", 0))
     if waited > OFTEN * requests:
         cap = "the KV cache, which caps the batch" if room == "cache" else f"max_batch = {service.serve.max_batch}"
         return f"Limited by {cap}; the excess waits."
+    prefill = first.prefill_step if len(pools) > 1 else None
+    # Small steps keep a pool busy too, long before it is full.
+    if prefill and prefill.share_of_time > BUSY and prefill.tokens >= service.pools[0].max_step_tokens / 2:
+        return f"Limited by the prefill pool, which is busy {prefill.share_of_time:.0%} of the time."
     steps = [(kind, step) for pool in pools for kind, step in pool.mean_steps().items()]
     if not steps:
         return "No step runs: every answer is one token long."

@@ -11,7 +11,7 @@ from moesim.search.serving.demand import Demand
 from moesim.search.serving.limits import Limits
 from moesim.search.serving.pursuit import LEAST_GAIN, Pursuit
 from moesim.search.serving.shortlist import Shortlist, best_of_layouts
-from moesim.search.serving.sizing import Guess
+from moesim.search.serving.sizing import Correction, Guess
 from moesim.search.serving.space import Space
 from moesim.search.serving.trials import Trials
 
@@ -110,9 +110,13 @@ class Explorer:
         low_ms, high_ms = (1e3 * (1 + 2 * LEAST_GAIN) * each[0].state.tpot_s for each in (fastest, cheapest))
         for done, tpot_ms in enumerate(np.geomspace(low_ms, high_ms, self.effort.front_points).tolist()):
             pursuit = self._pursuit(replace(limits, tpot_ms=tpot_ms), guesses_at(tpot_ms))
+            if self.space.demand.kind == "rate":  # the capacities that were learnt hold at any limit
+                pursuit.corrections = {
+                    design: Correction(caution=max(by.caution, 1)) for design, by in self._leaders.corrections.items()
+                }
             for _ in range(2):  # once more if its first token comes too late
                 guess = next(pursuit.promising(), None)
-                if not guess or guess.excess > 1:
+                if not guess or guess.excess > 1 or guess.size.max_batch:  # with which users only wait elsewhere
                     break
                 is_slight = self.trials.expected_work(guess) <= SLIGHT_SHARE * self.effort.work
                 if not self._affords(guess) and not (is_slight and done <= self.effort.front_points / 2):

@@ -38,9 +38,15 @@ def in_order(results: Iterable[ServingResult]) -> list[ServingResult]:
 
 
 def front_of(results: Iterable[ServingResult]) -> list[ServingResult]:
-    """The cheapest, and then each time the cheapest that is noticeably faster for a user."""
+    """The cheapest, and then each time the cheapest that is noticeably faster for a user, with the wait counted."""
     front: list[ServingResult] = []
     for result in sorted(results, key=lambda each: (cost_of(each), each.tpot_ms or 0)):
-        if result.tpot_ms and (not front or result.tpot_ms * LEAST_FRONT_STEP < (front[-1].tpot_ms or 0)):
+        if result.tpot_ms and (not front or _is_faster(result, front[-1])):
             front.append(result)
     return front
+
+
+def _is_faster(result: ServingResult, other: ServingResult) -> bool:
+    """A small batch shortens TPOT too by leaving users in the queue."""
+    ends_sooner = (result.e2e_ms or 0) <= (other.e2e_ms or 0)
+    return ends_sooner and (result.tpot_ms or 0) * LEAST_FRONT_STEP < (other.tpot_ms or 0)

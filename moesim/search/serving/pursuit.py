@@ -109,12 +109,13 @@ class Pursuit:
 
     def _learnt(self, guess: Guess, result: ServingResult) -> Correction:
         by, (rate_per_s, ttft_s, tpot_s) = guess.correction, guess.state
-        if result.overloaded:
-            return by._replace(caution=by.caution * CAUTION_STEP**2)
+        if result.overloaded and result.capacity_per_s:
+            return by._replace(caution=max(by.caution, 1, guess.capacity_per_s / result.capacity_per_s))
         ttft_ms, tpot_ms = (self.limits.reached_ms(result, name) for name in ("ttft", "tpot"))
         ttft = ttft_ms / 1e3 / ttft_s if ttft_ms and ttft_s else 1
         tpot = tpot_ms / 1e3 / tpot_s if tpot_ms and tpot_s else 1
         if self.space.demand.kind != "rate":
             return Correction(by.ttft * ttft, by.tpot * tpot, by.rate * result.requests_per_s / rate_per_s, by.caution)
-        caution = by.caution * (CAUTION_STEP if max(ttft, tpot) > WIDEST_CORRECTION else 1)
+        caution = by.caution if self.limits.are_met(result) else max(by.caution, 1)  # daring did not pay
+        caution *= CAUTION_STEP if max(ttft, tpot) > WIDEST_CORRECTION else 1
         return Correction(by.ttft * _bounded(ttft), by.tpot * _bounded(tpot), 1, caution)

@@ -51,6 +51,8 @@ class Guess:
     correction: Correction
     excess: float
     """The largest ratio of a latency to its limit, or of the load to the capacity."""
+    capacity_per_s: float
+    """Under an open loop, and without caution."""
 
     @property
     def cost(self) -> float:
@@ -120,9 +122,10 @@ class Sizer:
         state = guess.state._replace(requests_per_s=guess.state.requests_per_s / parts)
         return self._guess(Size(replicas // parts, prefill_replicas // parts, users // parts), state)
 
-    def _guess(self, size: Size, state: State, load: float = 0) -> Guess:
+    def _guess(self, size: Size, state: State, capacity_per_s: float = inf) -> Guess:
         gpus = size.replicas * self.last.gpus + (size.prefill_replicas * self.prefill.gpus if self.prefill else 0)
-        return Guess(self.design, size, gpus, state, self.correction, max(self._excess(state), load))
+        load = self.demand.rate_per_s * self.correction.caution / capacity_per_s / MOST_UTILISATION
+        return Guess(self.design, size, gpus, state, self.correction, max(self._excess(state), load), capacity_per_s)
 
     def _excess(self, state: State) -> float:
         return max(state.ttft_s / self._ttft_s, state.tpot_s / self._tpot_s)
@@ -209,8 +212,8 @@ class Sizer:
             if self.limits.p99:
                 ttft_s *= max(demand.p99_over_mean_input, 2)
             ttft_s += demand.backlog_s(prefills_per_s / caution, self.limits.p99)
-        load = demand.rate_per_s * caution / capacity_per_s / MOST_UTILISATION
-        return self._guess(Size(replicas, prefill_replicas), self._corrected(demand.rate_per_s, ttft_s, tpot_s), load)
+        state = self._corrected(demand.rate_per_s, ttft_s, tpot_s)
+        return self._guess(Size(replicas, prefill_replicas), state, capacity_per_s)
 
     def _fewest_gpus(self) -> Guess | None:
         gpus, serve, size = self.space.gpus, self.serve, self.last.gpus

@@ -79,12 +79,17 @@ class Trials:
         if (key := (guess.design, guess.size)) not in self.results:
             try:
                 self.results[key] = result = self._simulate(scenario_of(self.space, guess))
-                saturating = _saturating_work(guess) if result.capacity_per_s else 0
-                self.work += max(self.expected_work(guess), ONE_POOL_WORK * result.requests + saturating)
+                self.work += self._work_of(guess, result)
             except InputError as error:
                 self.results[key] = None
                 self.space.rejected[str(error).rstrip(".")] += 1
         return self.results[key]
+
+    def _work_of(self, guess: Guess, result: ServingResult) -> float:
+        if result.overloaded:  # which shows before a long run is made
+            return PRICING_WORK + OPEN_LOOP_WORK * self.space.demand.number + result.requests
+        saturating = _saturating_work(guess) if result.capacity_per_s else 0
+        return max(self.expected_work(guess), ONE_POOL_WORK * result.requests + saturating)
 
     def _simulate(self, scenario: ServingScenario) -> ServingResult:
         service = Service(scenario)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from moesim.base.errors import InputError
@@ -15,7 +15,7 @@ from moesim.search.serving.launchable import objections
 from moesim.serve.experts import BALANCER
 from moesim.serve.outcome import outcome_of
 from moesim.serve.pools import ALL_TO_ALLS
-from moesim.serve.service import Service
+from moesim.serve.service import Service, ServingSetup
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,7 +82,8 @@ def what_if_served(
     for name, usual in _usual_changes(service):
         with suppress(InputError):
             applied, changed = _changed(scenario, service, usual)
-            if set(objections(changed)) <= set(objections(service)):
+            is_new = all(_choices(changed) != _choices(other) for *_, other in trials)
+            if is_new and set(objections(changed)) <= set(objections(service)):
                 trials.append((name, False, applied, changed))
     base, found = _simulated(service), []
     for done, (name, is_asked, applied, changed) in enumerate(trials, 1):
@@ -92,6 +93,10 @@ def what_if_served(
         if progress:
             progress(done, len(trials))
     return ServingWhatIf(base, sorted(found, key=lambda each: (not each.fits, each.overloaded, -each.speedup)))
+
+
+def _choices(service: Service) -> list[object]:
+    return [getattr(service.setup, each.name) for each in fields(ServingSetup)]
 
 
 def _simulated(service: Service) -> ServingResult:
@@ -124,9 +129,9 @@ def _changed(scenario: ServingScenario, service: Service, changes: Changes) -> t
 
 def _usual_changes(service: Service) -> Iterator[tuple[str, Changes]]:
     topology, serve, setup, pool = service.topology, service.serve, service.setup, service.decode_pool
-    for name, fields in RATES.items():
-        if "nic_gbps" not in fields or service.gpus > topology.gpus_per_domain:
-            yield name, {f"topology.{field}": 2 * getattr(topology, field) for field in fields}
+    for name, rates in RATES.items():
+        if "nic_gbps" not in rates or service.gpus > topology.gpus_per_domain:
+            yield name, {f"topology.{rate}": 2 * getattr(topology, rate) for rate in rates}
     if topology.slow:
         yield "no slow parts", {"topology.slow": []}
     if serve.kv_cache != "fp8":
