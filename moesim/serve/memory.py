@@ -1,5 +1,6 @@
 """What one GPU holds while serving. What weights and activations leave is the KV cache."""
 
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class KvSize(NamedTuple):
         return self.fixed_bytes + tokens * self.token_bytes
 
 
+@lru_cache(maxsize=256)
 def kv_size(
     model: Model, degrees: Degrees, kv_cache: str, usual_len: float, drafts: bool, window_share: float
 ) -> KvSize:

@@ -1,4 +1,7 @@
-"""A replica's scheduler, as events: continuous batching over attention-DP ranks that step together."""
+"""A replica's scheduler, as events: continuous batching over attention-DP ranks that step together.
+
+What runs in every event compares with `if`, which is faster than `min` and `max`.
+"""
 
 from collections.abc import Callable, Sequence
 from math import ceil, inf, sqrt
@@ -51,7 +54,8 @@ class Replica:
         self._takes_turns, self._mixes = engine.balancing == "round-robin", engine.mixes_phases
         self._step_tokens, self._queries = pool.max_step_tokens * pool.pp, 1 + costs.drafts
         self._batches, self._contexts, self._last_steps = [0] * pool.dp, [0.0] * pool.dp, [inf] * pool.dp
-        self._running = 0
+        self._running, self._largest_batch, self._next_end = 0, 0, inf
+        """The sum and the largest of `_batches`, and the least of `_last_steps`."""
         self._to_ask: dict[int, Rank] = {}
         """Ranks whose first waiting request may be admitted."""
         self._timer: simpy.Event | None = None
@@ -86,15 +90,17 @@ class Replica:
         if self._timer is None:
             self._schedule(self.env.now)
         elif self._steps > 1:
-            gone_s, first_s, growth_s = self.env.now - self._start_s - SAME_MOMENT_S, self._first_s, self._growth_s
+            now_s = self.env.now
+            gone_s, first_s, growth_s = now_s - self._start_s - SAME_MOMENT_S, self._first_s, self._growth_s
             pace_s = first_s - growth_s / 2
-            steps = max(ceil(2 * gone_s / (pace_s + sqrt(max(pace_s * pace_s + 2 * growth_s * gone_s, 0)))), 1)
+            square = pace_s * pace_s + 2 * growth_s * gone_s
+            steps = ceil(2 * gone_s / (pace_s + sqrt(square if square > 0 else 0))) if gone_s > 0 else 1
             if steps < self._steps:
-                self._run(self._start_s, steps, first_s, growth_s)
+                self._run(now_s, self._start_s, steps, first_s, growth_s)
 
-    def _run(self, start_s: float, steps: int, first_s: float, growth_s: float) -> None:
+    def _run(self, now_s: float, start_s: float, steps: int, first_s: float, growth_s: float) -> None:
         self._start_s, self._steps, self._first_s, self._growth_s = start_s, steps, first_s, growth_s
-        left_s = start_s + steps * (first_s + growth_s * (steps - 1) / 2) - self.env.now
+        left_s = start_s + steps * (first_s + growth_s * (steps - 1) / 2) - now_s
         self._timer = timer = simpy.Timeout(self.env, left_s if left_s > 0 else 0)
         timer.callbacks.append(self._wake)
 
@@ -104,9 +110,8 @@ class Replica:
         now_s, steps, self._steps = self.env.now, self._steps, 0
         self._count(now_s, steps)
         self.step += steps
-        last_steps = self._last_steps
-        while self.step in last_steps:
-            rank = self.ranks[last_steps.index(self.step)]
+        while self.step == self._next_end:
+            rank = self.ranks[self._last_steps.index(self.step)]
             self._leave(rank.finish(), rank)
         for rank, request in self._prefilled:  # prefill yields a token
             rank.release(request)
@@ -132,18 +137,16 @@ class Replica:
         if chunks:
             shape = self._mixed_shape(chunks, batch, context)
             self.shape, self.step_s = shape, sum(self.costs.time(*shape))
-            self._run(now_s, 1, self.step_s + self.delay_s, 0.0)
+            self._run(now_s, now_s, 1, self.step_s + self.delay_s, 0.0)
         else:
             context_len, growth, group_batch = context / batch, gain * batches[busiest] / batch, self._running
             low, high = span_of(context_len)
             at_zero_s, per_token_s = self.costs.decode_line(batch, group_batch, low, high)
             self.shape, self.step_s = (batch, group_batch, context_len, growth), at_zero_s + per_token_s * low
             self._decode_s = self.step_s
-            steps = min(
-                min(self._last_steps) - self.step, most_steps, (high - context_len) / growth + 1, put_off_steps or inf
-            )
-            steps = 1 if self.delay_s else max(int(steps), 1)
-            self._run(now_s, steps, at_zero_s + per_token_s * context_len + self.delay_s, per_token_s * growth)
+            steps = min(self._next_end - self.step, most_steps, (high - context_len) / growth + 1, put_off_steps or inf)
+            steps = 1 if self.delay_s or steps < 1 else int(steps)
+            self._run(now_s, now_s, steps, at_zero_s + per_token_s * context_len + self.delay_s, per_token_s * growth)
         self.delay_s = 0.0
 
     def _put_off_steps(self) -> int:
@@ -162,7 +165,7 @@ class Replica:
         batches, rules, most_steps = self._batches, self.rules, self._most_skipped
         if not self._running:
             return 0, 0.0, 0, most_steps
-        batch, grown = max(batches), rules.gain * self.step
+        batch, grown = self._largest_batch, rules.gain * self.step
         if batch == self._running:
             busiest = batches.index(batch)
             context = self._contexts[busiest] + grown * batch
@@ -206,7 +209,8 @@ class Replica:
                     rank.release(waiting.popleft())
                     self._start_decoding(rank, request)
                     continue
-                size = min(request.to_prefill, max(budget - tokens, 1) if self._chunks else self._step_tokens)
+                room = (budget - tokens if budget > tokens else 1) if self._chunks else self._step_tokens
+                size = request.to_prefill if request.to_prefill < room else room
                 attention_s += self.costs.chunk_attention_s(size, request.length - request.to_prefill, not tokens)
                 tokens, prompts, request.to_prefill = tokens + size, prompts + 1, request.to_prefill - size
                 if not request.to_prefill:
@@ -227,14 +231,19 @@ class Replica:
                 rank.miss_step()
                 self._contexts[rank.index], self._last_steps[rank.index] = rank.context_at_zero, rank.last_step()
                 group_tokens -= len(rank.running) * queries
+            self._next_end = min(self._last_steps) if batch else inf
             if not group_tokens:
                 rank_tokens, sequences, decode_s = 0, 0, 0.0
         for rank, tokens, prompts, chunks_s in chunks:
             own = len(rank.running) if self._mixes else 0
             group_tokens += tokens
-            rank_tokens, sequences = max(rank_tokens, tokens + own * queries), max(sequences, prompts + own)
+            if tokens + own * queries > rank_tokens:
+                rank_tokens = tokens + own * queries
+            if prompts + own > sequences:
+                sequences = prompts + own
             attention_s = max(attention_s, decode_s, chunks_s + (decode_s if own else 0))
-            self._peak_tokens = max(self._peak_tokens, rank.used_tokens(self.step))
+            if (used_tokens := rank.used_tokens(self.step)) > self._peak_tokens:
+                self._peak_tokens = used_tokens
         return StepShape(rank_tokens, group_tokens, sequences, attention_s, False)
 
     def _count(self, now_s: float, steps: int) -> None:
@@ -263,13 +272,24 @@ class Replica:
 
     def _changed(self, rank: Rank) -> None:
         index, batch = rank.index, len(rank.running)
-        self._running += batch - self._batches[index]
-        self._batches[index], self._contexts[index] = batch, rank.context_at_zero
-        self._last_steps[index] = rank.last_step()
+        old_batch, old_end, end = self._batches[index], self._last_steps[index], rank.last_step()
+        self._running += batch - old_batch
+        self._batches[index], self._contexts[index], self._last_steps[index] = batch, rank.context_at_zero, end
+        if batch >= self._largest_batch:
+            self._largest_batch = batch
+        elif old_batch == self._largest_batch and old_batch not in self._batches:
+            self._largest_batch = max(self._batches)
+        if end <= self._next_end:
+            self._next_end = end
+        elif old_end == self._next_end:
+            self._next_end = min(self._last_steps)
         if rank.waiting:
             self._to_ask[index] = rank
 
     def _leave(self, request: Request, rank: Rank) -> None:
-        self._changed(rank)
+        if self.rules.decodes:
+            self._changed(rank)
+        elif rank.waiting:
+            self._to_ask[rank.index] = rank
         self.loads[rank.index] -= 1
         self._leaves(request, self, rank.index)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
+from operator import attrgetter
 
 import numpy as np
 import simpy
@@ -110,9 +111,11 @@ class Server:
             for replica in self._first.replicas:
                 replica.interrupt()
         self.env.run()
-        times_s = np.array([(each.sent_s, each.first_token_s, each.done_s) for each in made]).T
+        sent_s, first_token_s, done_s = (
+            np.fromiter(map(attrgetter(name), made), float) for name in ("sent_s", "first_token_s", "done_s")
+        )
         replicas = dict(zip(service.pools, (self._first.replicas, self._last.replicas), strict=False))
-        return Run(requests, cached_lens, *times_s, replicas, self.parts)
+        return Run(requests, cached_lens, sent_s, first_token_s, done_s, replicas, self.parts)
 
     def _accepted_s(self, request: Request, sent_s: float) -> float:
         """The front end takes one prompt at a time."""

@@ -38,10 +38,12 @@ class KvTransfers:
         """Each end is a replica and its rank, whose transfers take turns."""
         start_s = max(now_s, self._free_s[sender], self._free_s[receiver])
         seconds = self._size.bytes_of(tokens) * self._byte_s
-        sharing = [(replica, _rates(share)) for replica, _ in (sender, receiver) if (share := self._share(replica))]
-        if sharing:
-            seconds /= min(rates[0] for _, rates in sharing)
-        end_s = self._free_s[sender] = self._free_s[receiver] = start_s + seconds
+        sharing, slowest = [], 1.0
+        for replica, _ in (sender, receiver):
+            if share := self._share(replica):
+                sharing.append((replica, rates := _rates(share)))
+                slowest = min(slowest, rates[0])
+        end_s = self._free_s[sender] = self._free_s[receiver] = start_s + seconds / slowest
         for replica, rates in sharing:  # its ranks wait for the slowest, so transfers at one time delay it once
             new_s = end_s - max(start_s, self._shared_until_s[replica])
             if new_s > 0:
