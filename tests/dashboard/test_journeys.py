@@ -174,7 +174,7 @@ def test_measurements_add_up_and_their_calibration_keeps_the_clusters_edits(visi
 
     user.settle().press("Pin")
     user.sees("push_pinPinned").choose("topology", "h100")
-    user.sees("push_pinPindownload").go("Search")
+    user.sees("push_pinPinundo").go("Search")
     user.tab("Pinned plans")
     figures = user.sees("measured steps: 1").main.locator(".figures")
     assert figures.evaluate("box => box.scrollWidth <= box.clientWidth")

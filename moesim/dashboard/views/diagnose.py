@@ -28,6 +28,7 @@ from moesim.search.wording import describe_plan
 KEY = "diagnosis"
 PATIENCE_S = 1.0
 ROW_PIXELS = 34
+_SOURCES: dict[str | None, str] = {"step": "as typed", "log": "from the log", "profile": "from the profile"}
 
 
 def show(visit: Visit, result: Result) -> None:
@@ -76,6 +77,8 @@ def _report(visit: Visit, job: Job) -> None:
             opened = partial(outcomes.use, visit, job, "opened", lambda: visit.adopt(portable_document(scenario)))
             st.button("Open this job", on_click=opened, help="In the sidebar, and so on every page.")
         messages(visit, "opened")
+    else:
+        heading("The job in the files")
     st.info(message(found.verdict))
     for line in found.missing:
         st.warning(message(line))
@@ -94,21 +97,20 @@ def _report(visit: Visit, job: Job) -> None:
 
 
 def _totals(found: Diagnosis) -> None:
-    measured, predicted = found.measured, found.predicted
-    real, expected, *memory = st.columns(4)
+    measured, predicted, columns = found.measured, found.predicted, iter(st.columns(4))
     if measured.step_time_s:
         spread_s = measured.step_time_spread_s
-        note = f"spread {units.seconds(spread_s)}" if spread_s else ""
-        with real:
+        note = f"spread {units.seconds(spread_s)}" if spread_s else _SOURCES[measured.step_time_from]
+        with next(columns):
             headline("Measured step", units.seconds(measured.step_time_s), note, "A log's steady steps, if it has any.")
     if predicted:
         note = f"90%: {' to '.join(map(units.seconds, predicted.step_time_interval_s))}"
-        with expected:
+        with next(columns):
             headline("Predicted step", units.seconds(predicted.step_time_s), note, "Of the same job, without faults.")
-    for column, kind in zip(memory, ("allocated", "reserved"), strict=True):
+    for kind in ("allocated", "reserved"):
         if measured_gib := getattr(measured, f"peak_{kind}_gib"):
-            note = f"predicted {getattr(predicted, f'peak_{kind}_gib'):.1f} GiB" if predicted else ""
-            with column:
+            note = f"predicted {getattr(predicted, f'peak_{kind}_gib'):.1f} GiB" if predicted else _SOURCES["log"]
+            with next(columns):
                 headline(f"Measured {kind}", f"{measured_gib:.1f} GiB", note, "The peak that the log reports.")
 
 
