@@ -5,6 +5,7 @@ from math import ceil, inf, sqrt
 
 import numpy as np
 
+from moesim.base.errors import InputError
 from moesim.serve.capacity import equal_parts, saturated_run, steady_rate_per_s
 from moesim.serve.server import Run, Server, cached_lens_of
 from moesim.serve.service import Service
@@ -16,6 +17,7 @@ STEADY_GROWTH = 1.05  # from the third quarter of a run to the last; a growing q
 NEARLY_FULL = 0.8  # of the capacity, above which a queue takes long to settle
 NEARLY_FULL_REQUESTS = 20_000
 MOST_OWN_REQUESTS = 400_000  # where the workload does not say how many
+MOST_CHUNKS = 20_000_000  # of prefill, each of which is an event
 POOLED_REPLICAS = 8  # a router evens out Poisson arrivals over more of them little better
 
 
@@ -39,6 +41,7 @@ class Outcome:
 
 def outcome_of(service: Service) -> Outcome:
     workload, requests = service.setup.workload, service.requests
+    _check_chunks(service)
     arrivals = arrivals_of(workload, requests)
     if service.serve.phase != "both" and requests.arrivals_s is None and not (workload.requests or workload.trace):
         run, concurrency = saturated_run(service, workload.concurrency)
@@ -47,6 +50,17 @@ def outcome_of(service: Service) -> Outcome:
         run = Server(service).run(requests, workload.concurrency)
         return Outcome(run, arrivals, workload.concurrency, slice(None), len(requests) / run.done_s.max())
     return _open_loop(service, arrivals, (len(requests) - 1) / float(requests.arrivals_s[-1]))
+
+
+def _check_chunks(service: Service) -> None:
+    pool = service.pools[0]
+    chunks = int(service.requests.input_lens.sum()) // (pool.max_step_tokens * pool.pp)
+    if chunks > MOST_CHUNKS and pool.role != "decode":
+        field = "prefill_max_step_tokens" if service.prefill_pool else "max_step_tokens"
+        raise InputError(
+            f"the prompts make {chunks:,} chunks of {pool.max_step_tokens:,} tokens, over the limit of "
+            f"{MOST_CHUNKS:,}. Lower workload.requests, or raise serve.{field}."
+        )
 
 
 def _open_loop(service: Service, arrivals: Arrivals, offered_per_s: float) -> Outcome:

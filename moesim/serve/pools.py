@@ -116,13 +116,17 @@ class Choices(NamedTuple):
     max_step_tokens: int | None
 
 
+def decoding_gpus(serve: Deployment, gpus: int) -> int:
+    if gpus <= (serve.prefill_gpus or 0):
+        raise InputError(f"serve.prefill_gpus = {serve.prefill_gpus} leaves none of gpus = {gpus} to decode. Lower it.")
+    return gpus - (serve.prefill_gpus or 0)
+
+
 def pools_of(
     serve: Deployment, model: Model, topology: Topology, gpus: int, crowding: Callable[[Degrees], Crowding]
 ) -> tuple[Pool, Pool | None]:
     """The pool that decodes, and the one that only prefills. Open degrees make the smallest replica that has room."""
-    own_gpus = gpus - (serve.prefill_gpus or 0)
-    if own_gpus < 1:
-        raise InputError(f"serve.prefill_gpus = {serve.prefill_gpus} leaves none of gpus = {gpus} to decode. Lower it.")
+    own_gpus = decoding_gpus(serve, gpus)
     degrees = (serve.tp, serve.dp, serve.ep, serve.etp, serve.pp or 1, serve.replicas)
     own = Choices("serve.", own_gpus, *degrees, serve.max_step_tokens)
     role: Role = "decode" if serve.prefill_gpus else serve.phase

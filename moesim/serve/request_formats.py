@@ -13,9 +13,9 @@ from moesim.base.errors import InputError
 MOONCAKE_BLOCK_TOKENS = 512
 BAILIAN_BLOCK_TOKENS = 16
 LEAST_SHARE_OF_FITTING_HASHES = 0.9
-_INPUTS = ("input_len", "input_length", "input_tokens", "prompt_len", "prompt_tokens")
+_INPUTS: tuple[str, ...] = ("input_len", "input_length", "input_tokens", "prompt_len", "prompt_tokens")
 _INPUTS += ("contexttokens", "context_tokens", "request_tokens", "num_prefill_tokens")
-_OUTPUTS = ("output_len", "output_length", "output_tokens", "completion_tokens")
+_OUTPUTS: tuple[str, ...] = ("output_len", "output_length", "output_tokens", "completion_tokens")
 _OUTPUTS += ("generatedtokens", "generated_tokens", "response_tokens", "num_decode_tokens")
 _UNITS_S = {"arrival_s": 1.0, "arrival_ms": 1e-3, "arrived_at": 1.0, "timestamp_s": 1.0, "timestamp_ms": 1e-3}
 _LIKE_A_TIME = re.compile(r"time|arriv|^date|^start|^created|^ts?$|_at$")

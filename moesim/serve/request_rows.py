@@ -59,7 +59,7 @@ def _lengths(cells: Any) -> NDArray[np.int64]:
     lens = np.from_dlpack(_cast(cells, pa.int64(), _LENGTH_FAULT))  # to_numpy would import pandas
     if (is_bad := (lens < 0) | (lens > MAX_TOKENS)).any():
         raise _BadCell(int(is_bad.argmax()), cells, _LENGTH_FAULT)
-    return lens
+    return lens.astype(np.int64, copy=False)
 
 
 def _in_digits(cell: str) -> str:
@@ -145,7 +145,7 @@ class JsonRows:
 
     def read(self, text: str, first_line: int) -> Batch | None:
         try:
-            rows = self.decoder.decode_lines(text)
+            rows: list[Any] = self.decoder.decode_lines(text)
         except (msgspec.DecodeError, RecursionError):
             rows = [self._row(line, number) for number, line in _numbered(text, first_line)]
         if not rows:

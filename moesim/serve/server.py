@@ -1,6 +1,6 @@
 """The whole service on one SimPy loop: clients, a front end, a router, and the pools' replicas."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
@@ -123,7 +123,7 @@ class Server:
         self._front_free_s = max(self._front_free_s, sent_s) + self._token_s * request.length
         return self._front_free_s + self._latency_s
 
-    def _open_loop(self, requests: list[Request], arrivals_s: list[float]) -> Iterator[simpy.Event]:
+    def _open_loop(self, requests: list[Request], arrivals_s: list[float]) -> Generator[simpy.Event, None, None]:
         env = self.env
         for request, arrival_s in zip(requests, arrivals_s, strict=True):
             yield simpy.Timeout(env, max(self._accepted_s(request, arrival_s) - env.now, 0))

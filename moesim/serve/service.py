@@ -25,6 +25,7 @@ from moesim.serve.memory import KvSize, activation_bytes, kv_size, weight_bytes
 from moesim.serve.pools import Crowding, Degrees, Pool, pools_of
 from moesim.serve.prices import ReplicaPrices, Stack
 from moesim.serve.rank import Rules
+from moesim.serve.requests import Requests
 from moesim.serve.step import StepCosts
 from moesim.serve.workload import requests_of
 from moesim.software.engines import ENGINES
@@ -74,6 +75,7 @@ class Service:
         self.setup, self.model, self.topology, self.gpus = setup, setup.model, setup.topology, setup.gpus
         given, model, topology = _with_placed_slots(setup), setup.model, setup.topology
         self.engine, self.requests = ENGINES[given.engine], requests_of(setup.workload)
+        check_answers(given, self.requests)
         self.constants = resolve_constants((*topology.scopes, given.engine), topology.constants)
         weights = given.weights or _usual_weights(model, topology)
         blockwise = given.release == "latest" or not is_before(given.release, BLOCKWISE_FP8_SINCE)
@@ -194,6 +196,11 @@ class Service:
 
 _POOL_FIELDS = ("replicas", "redundant_experts", "dispatcher", "two_batch_overlap", "max_batch", "max_step_tokens")
 _PREFILL_FIELDS = ("gpus", "replicas", "tp", "dp", "ep", "max_step_tokens")
+
+
+def check_answers(serve: Deployment, requests: Requests) -> None:
+    if serve.phase == "decode" and requests.output_lens.max() == 1:
+        raise InputError("serve.phase: decode has nothing to do, as every answer is one token long. Leave it out.")
 
 
 def _usual_weights(model: Model, topology: Topology) -> Weights:

@@ -104,6 +104,8 @@ def test_a_field_changes_the_latency_or_the_throughput(field):
         ({"serve.engine": "sglnag"}, "Did you mean sglang"),
         ({"workload.rate_per_s": 3}, "Keep one"),
         ({"workload.requests": 10**9}, "2000000"),
+        ({"workload.requests": 10**6, "workload.input_len": 10**6}, "chunks of 8,192 tokens, over the limit"),
+        ({"serve.phase": "decode", "workload": {"output_len": 1}}, "nothing to do"),
         ({"workload": {"trace": "none.csv"}}, "there is no file"),
         ({"routing": "capacity-1.0"}, "drop no tokens"),
         ({"plan.global_batch": 8}, "Keep one of them"),

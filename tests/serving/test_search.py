@@ -134,6 +134,8 @@ def test_what_an_engine_cannot_launch_needs_any_framework():
         (["--open", "weights"], "not a field that a search chooses"),
         (["--open", "tp", "--set", "serve.tp=2"], "Keep one"),
         (["--set", "serve.tp=4"], "make no deployment of 2 GPUs"),
+        (["--set", "serve.prefill_gpus=8"], "leaves none of gpus"),
+        (["--set", "serve.phase=decode", "--set", "workload.output_len=1"], "nothing to do"),
         (["--set", "serve.phase=decode", "--ttft-ms", 100], "has no TTFT"),
     ],
 )

@@ -45,6 +45,17 @@ def test_the_steady_state_is_close_to_the_simulation(engine, load, prefill):
     assert guess.state.requests_per_s == pytest.approx(result.requests_per_s, rel=0.25)
 
 
+def test_the_cheaper_design_that_is_nearest_to_its_limit_is_tried_next():
+    space = space_of({}, {"input_len": 4096, "output_len": 64, "concurrency": 64})
+    designs = [space.design({"tp": 8 // dp, "dp": dp, "ep": 8, "max_step_tokens": 4096}) for dp in (1, 2, 4, 8)]
+    waits_s = [Sizer(space, each, Limits(), Correction()).best().state.ttft_s for each in designs]
+
+    def nearest(share):
+        return Pursuit(Trials(space), Limits(ttft_ms=share * 1e3 * min(waits_s)), designs).nearest_miss()
+
+    assert nearest(0.95).state.ttft_s == min(waits_s) and nearest(0.5) is None
+
+
 def test_an_overloaded_size_corrects_the_estimate_by_what_it_served():
     space = space_of({"max_batch": 16}, {"output_len": 256, "length_spread": 0.5, "rate_per_s": 450}, gpus=64)
     design = space.design({"tp": 1, "dp": 1, "ep": 1})

@@ -23,7 +23,7 @@ SHORT_ANSWER = 100  # so that a decode row without `output_len` runs at about th
 USUAL_DRAFTS = 2  # of a published benchmark that ran MTP, and does not say how
 _DESCRIPTIONS = ("engine_version", "moe_kernel", "stream_interval", "quality", "ttft_median_ms", "itl_median_ms")
 _OVERLOADED = "it is overloaded, so TTFT grows with the run's length, and is predicted only where that is stated"
-_SECTIONS = {"serve": Deployment, "workload": Workload}
+_SECTIONS: dict[str, type[Record]] = {"serve": Deployment, "workload": Workload}
 
 _cells: dict[str, Any] = {name: (str, "") for section in _SECTIONS.values() for name in section.model_fields}
 _cells |= {

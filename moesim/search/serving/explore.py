@@ -82,7 +82,10 @@ class Explorer:
         leaders, margin = self._leaders, self.effort.margin
         while guess := next((each for each in leaders.promising(wanted, margin) if self._affords(each, share)), None):
             self._run(leaders, guess)
-        if wanted == 1 and self.space.demand.kind != "open":  # where a guess cannot be moved closer to its limits
+        if wanted == 1 and self.space.demand.kind in ("users", "batch"):  # which have one size, so only a run can tell
+            while (guess := leaders.nearest_miss()) and self._affords(guess, share):
+                self._run(leaders, guess)
+        if wanted == 1 and self.space.demand.kind == "rate":
             for _ in range(self.effort.misses):
                 if (guess := next(leaders.promising(1, -LEAST_GAIN, DARING), None)) and self._affords(guess, share):
                     self._run(leaders, guess)

@@ -79,6 +79,13 @@ class Pursuit:
             if guess.cost * design.doubt < min(bar, own, by_layout.get(design.layout, inf) * (1 + margin)):
                 yield guess
 
+    def nearest_miss(self) -> Guess | None:
+        """Of those that would be the cheapest but seem just to miss a limit, the likeliest to keep it."""
+        bar = min(self._costs.values(), default=inf) * (1 - LEAST_GAIN)
+        guesses = filter(None, (self._guess(each, 1) for each in self.designs))
+        near = [each for each in guesses if each.cost * each.design.doubt < bar and each.excess < NEAR_MISS]
+        return min(near, key=lambda guess: guess.excess, default=None)
+
     def safest(self) -> Guess | None:
         """For when the estimate has been too hopeful too often."""
         cautious = [(each, self._correction(each)._replace(caution=MOST_CAUTION / 2)) for each in self.designs]

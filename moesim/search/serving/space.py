@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 from moesim.base.errors import InputError, divisors
@@ -16,8 +17,8 @@ from moesim.search.serving.prices import PriceBook
 from moesim.search.serving.steady import Steady
 from moesim.serve.experts import BALANCER
 from moesim.serve.fields import PREFILL_FIELDS, Workload
-from moesim.serve.pools import ALL_TO_ALLS, Pool, splits_heads
-from moesim.serve.service import Service
+from moesim.serve.pools import ALL_TO_ALLS, Pool, decoding_gpus, splits_heads
+from moesim.serve.service import Service, check_answers
 from moesim.software.engines import ENGINES
 
 Fields = dict[str, Any]
@@ -60,7 +61,8 @@ class Space:
         is_open = "placement" not in scenario.document and scenario.placement == "contiguous"
         self.balances = is_open and bool(self.model.experts) and scenario.routing.policy != "balanced"
         self.rejected: Counter[str] = Counter()
-        usual = Workload(input_len=round(demand.input_len), output_len=round(demand.output_len), requests=1)
+        check_answers(self.serve, demand.requests)
+        usual = Workload(input_len=round(demand.input_len), output_len=ceil(demand.output_len), requests=1)
         self._setup = replace(scenario, workload=usual, topology=scenario.topology.model_copy(update={"slow": ()}))
         self._book = PriceBook(self.gpus)
         self._designs: dict[Hashable, Design | None] = {}
@@ -121,7 +123,7 @@ class Space:
         """Of one pipeline stage of a replica."""
         serve, node = self.serve, self.scenario.topology.gpus_per_node
         tp, dp, ep, replicas = (getattr(serve, prefix + name) for name in ("tp", "dp", "ep", "replicas"))
-        own = serve.prefill_gpus if prefix else self.gpus - (serve.prefill_gpus or 0)
+        own = serve.prefill_gpus if prefix else decoding_gpus(serve, self.gpus)
         most = (own or self.gpus - 1) // (replicas or 1) // (1 if prefix else serve.pp or 1)
         if tp and dp:
             return [tp * dp] if tp * dp <= most else []
