@@ -63,3 +63,12 @@ def test_an_overloaded_size_corrects_the_estimate_by_what_it_served():
     too_few = pursuit.run(Sizer(space, design, Limits(), Correction(caution=0.5)).best())
     assert too_few.overloaded
     assert next(pursuit.promising()).gpus == pytest.approx(450 / too_few.capacity_per_s * too_few.gpus, rel=0.12)
+
+
+@pytest.mark.parametrize("dp", [1, 4])
+@pytest.mark.parametrize("step_tokens", [4096, 16_384])
+def test_whole_prompts_leave_steps_partly_empty(dp, step_tokens):
+    serve = {"engine": "trtllm", "phase": "prefill", "tp": 1, "dp": dp, "max_step_tokens": step_tokens}
+    space = space_of(serve, {"input_len": 4096, "length_spread": 0.5}, gpus=dp)
+    served_per_s = moesim.simulate(space.scenario).requests_per_s
+    assert space.design({}).last.prefills_per_s == pytest.approx(served_per_s, rel=0.12)

@@ -1,6 +1,7 @@
 """A workload as the few statistics that a steady state depends on."""
 
 from functools import cached_property
+from math import ceil
 from typing import Literal
 
 import numpy as np
@@ -37,6 +38,7 @@ class Demand:
         self.prompt_lens = sorted({float(np.sqrt(np.mean(np.square(each, dtype=float)))) for each in classes})
         """Equally likely ones, with the same work in attention."""
         self.p99_over_mean_input = float(np.quantile(inputs, 0.99)) / self.input_len
+        self._fills: dict[int, float] = {}
 
     @cached_property
     def hit_share(self) -> float:
@@ -79,6 +81,18 @@ class Demand:
             waits_s = ahead_s - np.minimum(np.minimum.accumulate(ahead_s), 0)
             found.append((waits_s.mean(), np.quantile(waits_s, 0.99)))
         return np.array(found).T.copy()
+
+    def whole_prompt_fill(self, step_tokens: int) -> float:
+        """The share of a step that prompts fill, where only those longer than a step are split."""
+        if step_tokens not in self._fills:
+            lens, steps, room = self.requests.input_lens[:SAMPLED_REQUESTS] * (1 - self.hit_share), 0, 0.0
+            for length in lens.tolist():
+                if length > room:
+                    steps += (own_steps := ceil(length / step_tokens))
+                    room = own_steps * step_tokens
+                room -= length
+            self._fills[step_tokens] = float(lens.sum()) / (steps * step_tokens - room)
+        return self._fills[step_tokens]
 
     def requests_for(self, users: float) -> float:
         """That a run of a closed loop sends."""

@@ -92,9 +92,12 @@ class Steady:
     def prefills_per_s(self) -> float:
         """The most, with a queue at every rank."""
         rank_tokens = min(self._step_tokens, ceil(self.rules.max_batch * self._new_tokens))
+        dp, fill = self.pool.dp, 1 if self.engine.chunks_prefill else self.demand.whole_prompt_fill(rank_tokens)
+        group_tokens = ceil(fill * rank_tokens) * dp
+        rank_tokens = ceil(rank_tokens * (1 - (1 - fill) / dp))  # the fullest of many ranks is about full
         prompts = rank_tokens / self._new_tokens
-        shape = (rank_tokens, rank_tokens * self.pool.dp, ceil(prompts), prompts * self._prompt_attention_s, False)
-        return prompts * self.pool.dp / sum(self.costs.time(*shape))
+        shape = (rank_tokens, group_tokens, ceil(prompts), prompts * self._prompt_attention_s, False)
+        return group_tokens / self._new_tokens / sum(self.costs.time(*shape))
 
     def start_slowdown(self, users: int) -> float:
         """While users who started at once are prefilled, the first of them already decode in the same steps."""
