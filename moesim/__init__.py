@@ -36,6 +36,7 @@ _HOME = {
     "advise": "search.advice",
     "export_launch": "interop.export",
     "import_launch": "interop.importing",
+    "read_log": "interop.logs",
     "diagnose": "diagnosis.diagnose",
     "validate": "accuracy.validate",
     "calibrate": "accuracy.calibrate",
