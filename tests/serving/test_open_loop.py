@@ -54,3 +54,10 @@ def test_a_queue_that_grows_is_overload_even_below_what_a_closed_loop_serves():
     result = simulate(lengths | {"rate_per_s": rate_per_s}, **service)
     assert result.overloaded and result.ttft_ms is None
     assert 0.9 * rate_per_s < result.capacity_per_s < rate_per_s
+
+
+def test_a_measured_run_of_a_trace_is_predicted_as_one_pass(tmp_path):
+    path, table = trace(tmp_path, 1), tmp_path / "serving_runs.csv"
+    table.write_text(f"model,topology,gpus,engine,trace,rate_per_s,tpot_ms\nqwen3-30b-a3b,h200,1,sglang,{path},9,10\n")
+    once = simulate({"trace": path, "rate_per_s": 9, "requests": 50}, serve={})
+    assert moesim.validate([table]).to_dict()["rows"][0]["predicted"]["tpot_ms"] == pytest.approx(once.tpot_ms)

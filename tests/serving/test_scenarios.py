@@ -193,6 +193,13 @@ def test_the_commands_report_and_write_a_timeline(cli, tmp_path):
     assert cli("model", path, "--json").json["architecture"]["layers"] == 6
 
 
+def test_a_timeline_of_too_many_requests_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr("moesim.results.serving.timeline.MOST_REQUESTS", 95)
+    with pytest.raises(moesim.InputError, match="96 requests is over the limit"):
+        simulate().write_timeline(tmp_path / "timeline.json")
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
     "changes",
     [OPEN, OPEN | {"workload.rate_per_s": 5}, OPEN | {"workload.rate_per_s": 1e5, "serve.max_batch": 4}]

@@ -13,7 +13,7 @@ from moesim.hardware.topology import Topology
 from moesim.model.load import load_model
 from moesim.results.serving.simulate import figures_of, summarise
 from moesim.scenario.serving import ServingScenario, serving_from_document
-from moesim.serve.fields import Deployment, Workload
+from moesim.serve.fields import MAX_REQUESTS, Deployment, Workload
 from moesim.serve.outcome import Outcome, outcome_of
 from moesim.serve.server import Server
 from moesim.serve.service import Service
@@ -48,6 +48,8 @@ def scenario_of(row: Any, topology: Topology, folder: Path) -> ServingScenario:
         sections["serve"]["draft_tokens"] = USUAL_DRAFTS
     if row.phase.lower() == "decode" and not row.trace:
         sections["workload"].setdefault("output_len", SHORT_ANSWER)
+    if row.trace:  # what was measured is the trace once, at whatever rate
+        sections["workload"].setdefault("requests", MAX_REQUESTS)
     rest = {name: cells[name] for name in ("model", "gpus", "routing", "placement") if name in cells}
     return serving_from_document({"topology": topology, **rest, **sections}, folder)
 
@@ -56,7 +58,7 @@ def scenario_of(row: Any, topology: Topology, folder: Path) -> ServingScenario:
 def _run_on(scenario: ServingScenario, hardware: Topology) -> tuple[Service, Outcome]:
     service = Service(replace(scenario, topology=hardware))
     outcome = outcome_of(service)
-    if outcome.overloaded and (scenario.workload.requests or scenario.workload.trace):
+    if outcome.overloaded and scenario.workload.requests:
         # What was measured is this many requests, whose queue had only so long to grow.
         run = Server(service).run(service.requests, None)
         requests_per_s = len(run.requests) / run.done_s.max()

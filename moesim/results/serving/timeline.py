@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moesim.base.errors import InputError
 from moesim.base.files import atomic_output
 from moesim.cost.limits import US
 from moesim.serve.outcome import Outcome
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 STEPS, PARTS = 0, 1  # a replica's threads
+MOST_REQUESTS = 250_000  # each takes about 2 kB
 
 
 def _replicas(service: Service, outcome: Outcome) -> Iterator[tuple[str, int, Replica]]:
@@ -48,6 +50,11 @@ def steps_table(service: Service, outcome: Outcome) -> "pd.DataFrame":
 
 def write_timeline(service: Service, outcome: Outcome, path: Path, inputs: list[Path]) -> None:
     """A run of decode steps is one slice. Below a slice, its first step's parts are each summed over the layers."""
+    if (requests := len(outcome.run.requests)) > MOST_REQUESTS:
+        raise InputError(
+            f"a timeline of {requests:,} requests is over the limit of {MOST_REQUESTS:,}. Set workload.requests to "
+            "fewer."
+        )
     with atomic_output(path, inputs) as scratch, scratch.open("w", encoding="utf-8") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
         for at, event in enumerate(_events(service, outcome)):
