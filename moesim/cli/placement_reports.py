@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from moesim.base import units
+from moesim.base.units import milliseconds
 from moesim.cli.common import console, show_caveats, table
-from moesim.cli.serving_reports import milliseconds
 from moesim.search.wording import memory_cell, memory_legend
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from moesim.base import units
+from moesim.base.units import milliseconds
 from moesim.cli.common import console, show_caveats, show_footnotes, table
 from moesim.cli.reports import SMALLEST_SHARE_SHOWN, show_assumptions
 from moesim.search.wording import describe_setting, footnotes
@@ -13,10 +14,6 @@ from moesim.search.wording import describe_setting, footnotes
 if TYPE_CHECKING:
     from moesim.results.comparison import Comparison
     from moesim.results.serving.result import MeanStep, PoolResult, ServingResult
-
-
-def milliseconds(value_ms: float | None) -> str:
-    return "-" if value_ms is None else units.seconds(value_ms / 1e3)
 
 
 def show_result(result: "ServingResult", all_assumptions: bool) -> None:

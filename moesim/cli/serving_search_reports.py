@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from moesim.base.units import milliseconds
 from moesim.cli.common import console, show_footnotes, table
 from moesim.cli.search_reports import show_points
-from moesim.cli.serving_reports import milliseconds
 from moesim.search.wording import footnotes
 
 if TYPE_CHECKING:

@@ -26,7 +26,7 @@ def places(service: Service) -> int:
             each = 2 * max(pool.max_step_tokens * pool.pp / requests.input_lens.mean(), 1)
         else:
             length = requests.input_lens.mean() + requests.output_lens.mean() / 2
-            each = min(pool.max_batch, rules.capacity_tokens / (length + rules.request_tokens))
+            each = min(pool.max_batch, rules.capacity_tokens / (length + rules.request_tokens + rules.headroom_tokens))
         total += each * pool.dp * pool.replicas
     return ceil(total)
 

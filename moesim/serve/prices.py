@@ -42,6 +42,8 @@ class Stack(NamedTuple):
     prompt_len: float
     overhead_scale: float
     """Of the engine's release, against the latest's."""
+    step_request_s: float
+    """The host's time for each request of a rank's batch."""
 
 
 class ReplicaPrices:

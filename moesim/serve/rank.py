@@ -33,6 +33,10 @@ class Rules(NamedTuple):
     gain: float
     """Tokens that a request gains in a decode step."""
     decodes: bool
+    headroom_tokens: int = 0
+    """That admission leaves free for each request."""
+    swaps: bool = False
+    """A preempted request keeps its KV cache, on the host."""
 
 
 class Rank:
@@ -76,9 +80,8 @@ class Rank:
             context = self.context_tokens(step)
             promised = context + rules.reserved_output_share * (self._final_tokens - context) + self._held_tokens
             # With a step's growth to spare, it is not preempted before it has gained a token.
-            spare = (
-                rules.capacity_tokens - promised - rules.request_tokens * len(self.running) - rules.gain * (held + 1)
-            )
+            room = max(rules.gain, rules.headroom_tokens) * (held + 1)
+            spare = rules.capacity_tokens - promised - rules.request_tokens * len(self.running) - room
             if held >= rules.max_batch or needed > spare:
                 self._lacks = "batch" if held >= rules.max_batch else "cache"
                 return False
@@ -111,7 +114,7 @@ class Rank:
         return self._forget(heappop(self.running)[2])
 
     def preempt(self, step: int) -> None:
-        """The newest request gives up its cache, and goes first in line to compute it again."""
+        """The newest request gives up its cache, and goes first in line to get it back."""
         entry = max(self.running, key=lambda each: (each[2].first_step, each[1]))
         self.running.remove(entry)
         heapify(self.running)
@@ -119,7 +122,7 @@ class Rank:
         gained = min(int((step - self.missed_steps - request.first_step) * self.rules.gain), request.to_generate - 1)
         request.length += gained
         request.to_generate -= gained
-        request.to_prefill = request.length
+        request.to_prefill = 0 if self.rules.swaps else request.length
         self.waiting.insert(1 if self.waiting and self.waiting[0].is_admitted else 0, request)
 
     def _forget(self, request: Request) -> Request:

@@ -12,6 +12,7 @@ from moesim.base.errors import InputError
 from moesim.base.units import GIB
 from moesim.cost.collectives import Network
 from moesim.cost.kernels import Gpu
+from moesim.cost.limits import US
 from moesim.hardware.constants import resolve_constants
 from moesim.hardware.fabric import wire
 from moesim.hardware.topology import Topology
@@ -134,9 +135,8 @@ class Service:
     def stack(self) -> Stack:
         gpu, network = Gpu(self.topology, self.constants), Network(self.topology, self.constants)
         prompt_len = float(self.requests.input_lens.mean())
-        return Stack(
-            self.model, self.precisions, self.setup.routing, gpu, network, self.wiring, prompt_len, self.overhead_scale
-        )
+        overheads = self.overhead_scale, self._step_request_s
+        return Stack(self.model, self.precisions, self.setup.routing, gpu, network, self.wiring, prompt_len, *overheads)
 
     def memory(self, pool: Pool) -> PoolMemory:
         model, degrees, lengths = self.model, pool.degrees, self.requests.input_lens
@@ -161,13 +161,16 @@ class Service:
         if not memory.fits:
             cache_bytes = max((1 - ROOMY_WEIGHT_SHARE) * self.usable_bytes, memory.longest_request_bytes)
         token_bytes = max(memory.kv.token_bytes, 1)  # a model of states and windows alone has none
+        headroom_tokens = self.engine.decode_pool_headroom_tokens if pool.role == "decode" else 0
         return Rules(
             max_batch=pool.max_batch,
             capacity_tokens=cache_bytes / token_bytes,
             request_tokens=memory.kv.fixed_bytes / token_bytes + self.engine.page_tokens / 2,
-            reserved_output_share=self.engine.reserved_output_share,
+            reserved_output_share=0 if headroom_tokens else self.engine.reserved_output_share,
             gain=self.serve.accepted_tokens or 1,
             decodes=pool.role != "prefill",
+            headroom_tokens=headroom_tokens,
+            swaps=pool.role == "decode" and self.engine.decode_pool_swaps,
         )
 
     def placement_of(self, pool: Pool) -> Placement | str:
@@ -192,6 +195,13 @@ class Service:
         year, _, month = self.serve.release.partition("-")
         age_years = 0 if year == "latest" else max(LATEST_MEASURED - int(year) - (int(month or 7) - 1) / 12, 0)
         return 1 + self.constants.old_release_overhead * tanh(age_years / RELEASE_YEARS)
+
+    @property
+    def _step_request_s(self) -> float:
+        release, since = self.serve.release, self.engine.compiled_before
+        if since and release != "latest" and is_before(release, since):
+            return self.constants.compiled_step_request_us * US
+        return self.constants.step_request_us * US * self.overhead_scale
 
 
 _POOL_FIELDS = ("replicas", "redundant_experts", "dispatcher", "two_batch_overlap", "max_batch", "max_step_tokens")

@@ -63,7 +63,7 @@ class StepCosts:
         self._lines: dict[tuple[int, int, int], Line] = {}
         self._draft_share, self._stage_imbalance = 1 / layers + c.draft_verify_share, ceil(layers / pp) * pp / layers
         self._gap_s, self._draft_gap_s = (each * US for each in (c.step_gap_us, c.draft_gap_us))
-        self._request_s = c.step_request_us * US * prices.stack.overhead_scale
+        self._request_s = prices.stack.step_request_s
         self._eager_s = prices.launches * c.engine_launch_us * US
         self._graph_batch = 0 if prices.dispatcher(True) == "deepep" else max(engine.graph_batches)
         if self.pool.role == "decode":  # a pool that only decodes is set up with graphs for all its batches

@@ -88,6 +88,10 @@ def _no_skew(step: "Step") -> str:
     return "the routing is forced to be even" if job.routing.policy == "balanced" else ""
 
 
+def _no_offload(step: "Step") -> str:
+    return "" if step.job.plan.offload else "nothing is offloaded"
+
+
 def _has_room(step: "Step") -> str:
     if step.peak_reserved_gib >= FULL_GPU_SHARE * step.memory_limit_gib:
         return ""
@@ -102,5 +106,5 @@ FAULTS = {
     "host": Fault(_slow_host),
     "memory": Fault(_memory_pressure, _has_room),
     "kernels": Fault(_slow_kernels),
-    "offload": Fault(_slow_offload, lambda step: "" if step.job.plan.offload else "nothing is offloaded"),
+    "offload": Fault(_slow_offload, _no_offload),
 }

@@ -119,6 +119,19 @@ def test_a_full_cache_caps_the_batch_and_only_some_engines_preempt(engine, preem
     assert "KV cache" in result.limit
 
 
+@pytest.mark.parametrize(("output_len", "preempts"), [(400, False), (6000, True)])
+def test_sglangs_decode_pool_keeps_room_to_grow_and_never_prefills(output_len, preempts):
+    workload = {"input_len": 2000, "output_len": output_len, "concurrency": 200, "requests": 400}
+    pool = moesim.simulate(scenario(workload, phase="decode", memory_share=0.35)).pools[0]
+    assert pool.queued_for["cache"] and bool(pool.preemptions) == preempts and not pool.prefill_step
+
+
+def test_no_interval_promises_more_than_arrives():
+    result = moesim.simulate(scenario({"input_len": 256, "output_len": 100, "rate_per_s": 5}))
+    low, high = result.intervals["tokens_per_s_per_gpu"]
+    assert low < high == pytest.approx(5 * 100)
+
+
 def test_an_overloaded_server_is_reported_alike_whatever_the_runs_length():
     results = [moesim.simulate(one_at_a_time(rate_per_s=100, requests=requests)) for requests in (300, 3000, None)]
     service_ms = moesim.simulate(one_at_a_time(concurrency=1)).ttft_ms

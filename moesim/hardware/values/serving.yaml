@@ -10,6 +10,8 @@ step_gap_us: {unit: us, range: [1, 100000], prior: 50,
   about: The GPU's wait between two steps}
 step_request_us: {unit: us, range: [0.01, 1000], prior: 20, fit: {serving_runs: [all]},
   about: Host time for each request of a rank's batch beside the GPU's step}
+compiled_step_request_us: {unit: us, range: [0.01, 1000], prior: 5, fit: {serving_runs: [all]},
+  about: The same where the engine schedules in C++}
 draft_gap_us: {unit: us, range: [1, 100000], prior: 300, fit: {serving_runs: [all]},
   about: The GPU's wait for each draft}
 draft_verify_share: {unit: share of a step, range: [0.0001, 2], prior: 0.001, by_scope: {hopper: 0.1},

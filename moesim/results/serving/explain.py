@@ -145,7 +145,7 @@ def caveats_of(service: Service, outcome: Outcome, pools: Sequence[PoolResult]) 
     if service.drafts and not service.model.mtp_layers:
         caveats.append(f"{service.model.name} has no MTP layer, so drafts are priced as a draft model of one layer")
     if preemptions := sum(pool.preemptions for pool in pools):
-        caveats.append(f"the KV cache ran out {preemptions:,} times, and a request was computed again")
+        caveats.append(f"the KV cache ran out {preemptions:,} times, and a request was preempted")
     if service.topology.unexplained:
         caveats.append("what the calibration left unexplained in training steps is not applied to serving")
     return caveats

@@ -75,7 +75,7 @@ def summarise(scenario: ServingScenario, service: Service, outcome: Outcome) -> 
         tpot_median_ms=quantiles_ms.get("tpot_median_ms"),
         ttft_p99_ms=quantiles_ms.get("ttft_p99_ms"),
         tpot_p99_ms=quantiles_ms.get("tpot_p99_ms"),
-        intervals=intervals_of(service, figures),
+        intervals=_intervals(service, outcome, figures),
         overloaded=outcome.overloaded,
         offered_per_s=outcome.offered_per_s,
         capacity_per_s=outcome.capacity_per_s,
@@ -94,6 +94,15 @@ def summarise(scenario: ServingScenario, service: Service, outcome: Outcome) -> 
         service=service,
         outcome=outcome,
     )
+
+
+def _intervals(service: Service, outcome: Outcome, figures: dict[str, float]) -> dict[str, tuple[float, float]]:
+    """However fast a service turns out to be, it serves no more than arrives."""
+    intervals, name = intervals_of(service, figures), "tokens_per_s_per_gpu"
+    if outcome.offered_per_s:
+        low, high = intervals[name]
+        intervals[name] = low, min(high, figures[name] * max(float(outcome.offered_per_s / outcome.requests_per_s), 1))
+    return intervals
 
 
 def _summed(replicas: Sequence[Replica]) -> Totals:

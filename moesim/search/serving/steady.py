@@ -45,7 +45,7 @@ class Steady:
         self.evenness = 1.0 if demand.kind == "rate" else min(DRIFT * demand.output_spread, 1)
         """The share of a request's life over which the others arrive."""
         grown = max(0.5 + rules.reserved_output_share / 2, 1 - self.evenness / 2) - 0.5
-        length = demand.context_len + grown * demand.output_len + rules.request_tokens
+        length = demand.context_len + max(grown * demand.output_len, rules.headroom_tokens) + rules.request_tokens
         self.places = self.pool.dp * max(int(min(rules.max_batch, rules.capacity_tokens / length)), 1)
         c = costs.prices.stack.gpu.constants
         self._lag_steps, self._handshake_s = c.output_lag_steps, c.kv_handshake_us * US

@@ -36,6 +36,12 @@ class Engine(NamedTuple):
     """For which attention-DP ranks put prefill off, until all of them have a prompt."""
     splits_step_tokens: bool = False
     """The default `max_step_tokens` is shared among the attention-DP ranks."""
+    decode_pool_headroom_tokens: int = 0
+    """If set, a pool that only decodes keeps this room for each request, in place of `reserved_output_share`."""
+    decode_pool_swaps: bool = False
+    """There, a preempted request's KV cache waits on the host, and is not computed again."""
+    compiled_before: str | None = None
+    """Earlier releases schedule in C++, and not in Python."""
 
 
 ENGINES = {

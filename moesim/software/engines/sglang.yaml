@@ -12,3 +12,5 @@ memory_share: 0.9  # assumed: its own default covers weights and cache only, and
 dispatchers: [allgather, deepep, deepep-low-latency, nvlink]
 two_batch_overlap: true
 window_share: 0.8  # --swa-full-tokens-ratio
+decode_pool_headroom_tokens: 512  # --num-reserved-decode-tokens
+decode_pool_swaps: true

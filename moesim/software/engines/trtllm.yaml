@@ -13,3 +13,4 @@ dispatchers: [nvlink, allgather, deepep, deepep-low-latency]
 two_batch_overlap: false
 prefill_wait_steps: 50  # `attention_dp_config.enable_balance`, which NVIDIA's recipes turn on
 window_share: 1  # unless `max_attention_window` is set
+compiled_before: "2025-01"  # when its PyTorch backend appeared
