@@ -3,17 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
-from itertools import combinations
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from moesim.accuracy.rows import LogHints, Row, read_rows, shipped_tables
+from moesim.base.files import is_confined
 from moesim.hardware.topology import Topology, TopologySource
 from moesim.scenario.overrides import Overrides
 from moesim.scenario.serving import ServingScenario
+from moesim.search.workers import run_locally
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -137,12 +139,20 @@ def validate(
 ) -> Validation:
     """With no tables, the shipped ones. `overrides` change the scenarios of logs and benchmarks, as `--set` does."""
     rows, notes = read_rows(as_sources(tables) or shipped_tables(), topology, hints, overrides)
-    reports = []
-    for row in rows:
-        reports.append(report_row(row))
+    # Only serving runs repay other processes: a training run shares much with the last, and a kernel takes no time.
+    served = [(at, replace(row)) for at, row in enumerate(rows) if row.kind.name == "serving_runs"]
+    others = (each for each in enumerate(rows) if each[1].kind.name != "serving_runs")
+    found: dict[int, dict[str, Any]] = {}
+    for at, report in chain(map(_numbered, others), run_locally(_numbered, served, 1 if is_confined() else None)):
+        found[at] = report
         if progress:
-            progress(len(reports), len(rows))
+            progress(len(found), len(rows))
+    reports = [found[at] for at in range(len(rows))]
     return Validation(reports, score(reports), notes)
+
+
+def _numbered(job: tuple[int, Row]) -> tuple[int, dict[str, Any]]:
+    return job[0], report_row(job[1])
 
 
 def report_row(row: Row, topology: Topology | None = None, details: bool = True) -> dict[str, Any]:

@@ -2,30 +2,30 @@
 ratios:
   one pool:
     tokens_per_s_per_gpu:
-    - 0.715
-    - 1.296
+    - 0.717
+    - 1.216
     ttft_ms:
-    - 0.474
-    - 3.511
+    - 0.465
+    - 3.516
     tpot_ms:
-    - 0.853
-    - 1.326
+    - 0.845
+    - 1.315
     e2e_ms:
-    - 0.858
-    - 1.472
+    - 0.866
+    - 1.488
   two pools:
     tokens_per_s_per_gpu:
-    - 0.616
-    - 1.233
+    - 0.627
+    - 1.22
     ttft_ms:
-    - 0.54
-    - 5.601
+    - 0.579
+    - 5.571
     tpot_ms:
-    - 0.783
-    - 1.418
+    - 0.785
+    - 1.381
     e2e_ms:
-    - 0.809
-    - 1.623
+    - 0.812
+    - 1.593
 measured:
 - allgather on blackwell
 - allgather on hopper
