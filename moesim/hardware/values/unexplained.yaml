@@ -7,13 +7,13 @@ parts:
   all_to_all: 0.659
   tp: 0.249
   dp: 0.253
-  offload: 0.673
+  offload: 0.674
   waiting: 0.239
   host: 0.152
   bubble: 0.511
 overhead_s: 0.203
 job: 0.14
-per_job_trait: 0.619
-per_share: 2.508
+per_job_trait: 0.62
+per_share: 2.512
 settings: 0.099
 per_setting: 0.182
