@@ -1,4 +1,4 @@
-"""Seconds from a changed control to its result in headless Chromium, for DeepSeek-V3 on 2,048 GPUs.
+"""Seconds from a changed control to its result in headless Chromium, for the opening scenarios.
 
 Run: python benchmarks/dashboard.py
 """
@@ -17,10 +17,17 @@ CHANGES = (
     *(("plan.ep", 32), ("plan.schedule", "dualpipev"), ("plan.precision", "bf16"), ("plan.pp", 8)),
     *(("plan.dispatcher", "hybridep"), ("topology", "h200"), ("plan.tp", 2)),
 )
-PAGES = ("plan", "timeline", "network", "routing")
-# Timed in the page, from the click to the first frame that shows a new heading, and to that in which all is drawn.
+SERVING_CHANGES = (
+    *(("serve.kv_cache", "fp8"), ("serve.tp", 2), ("serve.draft_tokens", 2), ("serve.engine", "vllm")),
+    *(("serve.replicas", 2), ("topology", "b200"), ("serve.weights", "nvfp4")),
+)
+PAGES = dict.fromkeys(("plan", "timeline", "network", "routing"), CHANGES) | {"serve": SERVING_CHANGES}
+# Timed in the page, from the click to the first frame that shows a new result, and to that in which all is drawn.
+# The first result is the heading, but on Serve it is the figures, which come from a worker.
 STOPWATCH = f"""() => {{
-    const heading = () => document.querySelector('.st-key-title').innerText, old = heading();
+    const figures = '.st-key-current-SimulateService [data-testid=stHorizontalBlock]';
+    const where = location.pathname === '/serve' ? figures : '.st-key-title';
+    const heading = () => document.querySelector(where)?.innerText ?? old, old = heading();
     window.timed = new Promise(done => addEventListener('pointerup', () => {{
         const start = performance.now(), idle = {driver["IDLE"]};
         let first;
@@ -46,9 +53,11 @@ def main() -> None:
     print(f"{'page':10}{'first result':>14}{'all drawn':>11}{'slowest':>9}  (s; medians of {len(CHANGES)} changes)")
     with driver["serving"]() as address, driver["chromium"]() as browser:
         user = driver["Visitor"](browser, address)
-        for page in PAGES:
+        for page, changes in PAGES.items():
             user.open(page.removeprefix("plan"))
-            first_ms, all_ms = zip(*(change_ms(user, *change) for change in CHANGES), strict=True)
+            if page == "serve":
+                user.sees("KV cache over time")
+            first_ms, all_ms = zip(*(change_ms(user, *change) for change in changes), strict=True)
             print(f"{page:10}{median(first_ms) / 1e3:14.2f}{median(all_ms) / 1e3:11.2f}{max(all_ms) / 1e3:9.2f}")
 
 

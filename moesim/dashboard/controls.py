@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -85,7 +86,6 @@ LABELS = {
     "prefill_gpus": "Prefill GPUs",
     "draft_tokens": "Drafts",
     "two_batch_overlap": "Two-batch overlap",
-    "redundant_experts": "Redundant",
     "max_step_tokens": "Tokens a step",
     "prefill_max_step_tokens": "Its tokens a step",
     "input_len": "Input tokens",
@@ -95,25 +95,50 @@ LABELS = {
 }
 # Text that a spreadsheet would run. A signed figure, such as +3.1%, is none.
 _FORMULA = re.compile(r"(?![-+][\d.,]+%?\Z) *[-=+@\t\r']")
+_UNDRAWN = object()
 Setter = Callable[[Any], None]
 
 
-def bound(key: str, value: Any, apply: Setter) -> dict[str, Any]:
-    """Arguments for a widget that shows `value`, whatever changed it, and hands what the user enters to `apply`."""
-    if key not in st.session_state or st.session_state[key] != value:
-        st.session_state[key] = value
-    return {"key": key, "on_change": lambda: apply(st.session_state[key])}
+def bound(name: str, value: Any, apply: Setter, options: Sequence[Any] | None = None) -> dict[str, Any]:
+    """Arguments for a widget that shows `value`, whatever changed it, and hands what the user enters to `apply`.
+
+    A value that the user did not enter gets a new widget, whose default it is. Were it set on the old one, the browser
+    would send another value until it is drawn, as with each poll of a job, and that would pass for a change.
+    """
+    generations = st.session_state.setdefault("generations", Counter())
+    if st.session_state.get(f"{name}__{generations[name]}", _UNDRAWN) != value:
+        generations[name] += 1
+    key = f"{name}__{generations[name]}"
+
+    def changed() -> None:
+        if st.session_state[key] != value:  # Streamlit also calls it for a widget that has just left the page
+            apply(st.session_state[key])
+
+    held = {"key": key, "on_change": changed}
+    if options is None:
+        return held | {"value": value}
+    return (
+        held
+        | {"options": options}
+        | ({"default": value} if isinstance(value, list) else {"index": options.index(value)})
+    )
 
 
-def setting(visit: AnyEditor, key: str, default: Any, among: Sequence[Any] = ()) -> dict[str, Any]:
+def bound_text(name: str, value: Any, apply: Setter) -> dict[str, Any]:
+    """For a box in which a value is typed as in a file, so that 1e3 works. An empty one gives None."""
+    shown = "" if value is None else f"{value:.10g}" if isinstance(value, float) else units.setting(value)
+    return bound(name, shown, lambda typed: apply(typed.strip() or None))
+
+
+def setting(visit: AnyEditor, key: str, default: Any, options: Sequence[Any] | None = None) -> dict[str, Any]:
     """Arguments for a widget outside the scenario, whose value lasts through other tabs, other pages and a reload."""
     settings = visit.store.settings
     value = settings.get(key, default)
-    if among and isinstance(value, list):
-        value = [each for each in value if each in among]
-    elif among and value not in among:
-        value = among[0]
-    return bound(key, value, partial(settings.__setitem__, key))
+    if options and isinstance(value, list):
+        value = [each for each in value if each in options]
+    elif options and value not in options:
+        value = options[0]
+    return bound(key, value, partial(settings.__setitem__, key), options)
 
 
 def field_control(key: str, kind: type[Record], value: Any, options: Sequence[Any] | None, apply: Setter) -> None:
@@ -125,15 +150,12 @@ def field_control(key: str, kind: type[Record], value: Any, options: Sequence[An
         st.toggle(label, help=about, disabled=fixed, **bound(key, value, apply))
     elif isinstance(value, tuple):
         offered = list(dict.fromkeys([*(options or ()), *value]))
-        st.multiselect(label, offered, help=about, placeholder="none", wrap=True, **bound(key, list(value), apply))
+        st.multiselect(label, help=about, placeholder="none", wrap=True, **bound(key, list(value), apply, offered))
     elif options is not None:
         offered = list(options) if value in options else sorted([*options, value])
-        st.selectbox(label, offered, help=about, **bound(key, value, apply))
-    else:  # as typed in a file, so 1e3 works and an empty box restores the default
-        shown = "" if value is None else f"{value:.10g}" if isinstance(value, float) else units.setting(value)
-        st.text_input(
-            label, help=about, placeholder="default", **bound(key, shown, lambda typed: apply(typed.strip() or None))
-        )
+        st.selectbox(label, help=about, **bound(key, value, apply, offered))
+    else:
+        st.text_input(label, help=about, placeholder="default", **bound_text(key, value, apply))
 
 
 def plan_control(visit: Visit, name: str) -> None:
@@ -184,11 +206,13 @@ def file_box(
 ) -> None:
     """`use` gets the contents by name. The box then empties, so it never shows a file that is not in use."""
     control = f"upload-{kind}"
-    key = f"{control}-{st.session_state.setdefault(f'{control}-count', 0)}"
+    generations = st.session_state.setdefault("generations", Counter())
+    generation = generations[control]
+    key = f"{control}-{generation}"
 
     def received() -> None:
-        if entered := st.session_state[key]:
-            st.session_state[f"{control}-count"] += 1
+        if generations[control] == generation and (entered := st.session_state[key]):
+            generations[control] += 1
             files: Mapping[str, bytes] = {each.name: each.getvalue() for each in (entered if several else [entered])}
             with visit.attempt(control):
                 use(files)

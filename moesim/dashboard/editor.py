@@ -1,17 +1,19 @@
 """One browser tab's scenario of either kind, and every way in which it changes. It always loads, but may not run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from moesim.base import units
 from moesim.base.errors import InputError
+from moesim.dashboard.jobs import Job
 from moesim.dashboard.limits import check_size, guarded
 from moesim.dashboard.link import KEPT, from_link
 from moesim.dashboard.portable import portable_document
 from moesim.dashboard.store import Store, store_of
+from moesim.dashboard.tasks.task import Task
 from moesim.routing.placement import count_slots
 from moesim.scenario.overrides import apply_changes
 from moesim.scenario.scenario import Scenario
@@ -45,6 +47,10 @@ class Editor(Generic[ScenarioT]):
     message: Message | None = None
     """About the last change."""
     earlier: list[ScenarioT] = field(default_factory=list)
+    asked: dict[type[Task], Job] = field(default_factory=dict)
+    """The jobs that its pages started by themselves."""
+    awaited: list[Job] = field(default_factory=list)
+    """Those that had not ended when the page that is being drawn looked for their results."""
     _tried: ScenarioT | None = None
     _derived: dict[str, Any] = field(default_factory=dict)
 
@@ -55,7 +61,7 @@ class Editor(Generic[ScenarioT]):
     def read(self, document: Mapping[str, Any]) -> ScenarioT:
         raise NotImplementedError
 
-    def resolve(self) -> None:
+    def resolve(self, scenario: ScenarioT) -> None:
         """Work out what the page shows of the scenario, or raise why it cannot run."""
         raise NotImplementedError
 
@@ -75,11 +81,20 @@ class Editor(Generic[ScenarioT]):
             return
         try:
             with self.work():
-                self.resolve()
+                self.resolve(self.scenario)
             self.error, self._derived = None, {}
         except InputError as error:
             self.error = Message(f"plan.{error.fields[0]}" if isinstance(error, IllegalPlan) else "", str(error))
+            if self._tried is None:
+                self._resolve_earlier()
         self._tried = self.scenario
+
+    def _resolve_earlier(self) -> None:
+        """After a reload, the last scenario that could run is shown again."""
+        for scenario in reversed(self.earlier):
+            with suppress(InputError), self.work():
+                return self.resolve(scenario)
+        return None
 
     def derived(self, name: str, compute: Callable[[], T]) -> T:
         """Something that follows from the last scenario that ran, computed once for it."""
@@ -167,7 +182,9 @@ class Editor(Generic[ScenarioT]):
         """The browser's Back is an Undo, and its Forward a change like any other."""
         earlier = self.earlier
         self.follow(parameters)
-        if self.earlier is not earlier:
+        if self.earlier is earlier:
+            self.message = None  # between two pages, Streamlit leaves an entry with the other's scenario
+        else:
             found = [at for at, each in enumerate(earlier) if each.document == self.scenario.document]
             self.earlier = earlier[: found[-1]] if found else self.earlier
 
@@ -176,14 +193,17 @@ class Editor(Generic[ScenarioT]):
         with self.attempt(LINK):
             if KEPT in parameters:
                 if parameters[KEPT] not in self.store.long_links:
-                    raise InputError("Its scenario is too long for a link. Ask the sender for the Scenario file.")
+                    raise InputError("its scenario is too long for a link. Ask the sender for the Scenario file.")
                 document = self.store.long_links[parameters[KEPT]]
             else:
                 document = from_link(parameters, self.start)
             try:
                 self.adopt(document)
-            except InputError:
-                self.adopt(apply_changes(document, dict.fromkeys(self.UPLOADED)))
+            except InputError as error:
+                try:
+                    self.adopt(apply_changes(document, dict.fromkeys(self.UPLOADED)))
+                except InputError:
+                    raise error from None
                 self.message = Message(
                     LINK,
                     "This link names a trace or a placement that was not uploaded in this browser, so both are left "
@@ -191,7 +211,7 @@ class Editor(Generic[ScenarioT]):
                 )
                 return
         if self.message:
-            self.message = Message(LINK, f"The link was not opened. {self.message.text}")
+            self.message = Message(LINK, f"The link was not opened: {self.message.text}")
 
 
 AnyEditor = Editor[Any]

@@ -1,6 +1,7 @@
 """A page's uploaded files and its options. They are kept as the fields of its task, which a work file holds."""
 
 import filecmp
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import streamlit as st
 from moesim.base.errors import InputError
 from moesim.base.files import locate
 from moesim.base.schema import parse
-from moesim.dashboard.controls import bound, uploader
+from moesim.dashboard.controls import bound, bound_text, uploader
 from moesim.dashboard.editor import AnyEditor
 from moesim.dashboard.tasks.task import OnFiles
 
@@ -36,9 +37,13 @@ class FileList(Generic[TaskT]):
         with self.visit.attempt(self.key):
             self.visit.store.documents[self.key] = self.task.replace(**{name: value}).given()
 
-    def option(self, name: str) -> dict[str, Any]:
-        """Arguments for the control of one of the task's fields."""
-        return bound(f"{self.key}-{name}", getattr(self.task, name), partial(self.change, name))
+    def option(self, name: str, options: Sequence[Any] | None = None) -> dict[str, Any]:
+        """Arguments for the toggle or the list of one of the task's fields."""
+        return bound(f"{self.key}-{name}", getattr(self.task, name), partial(self.change, name), options)
+
+    def typed(self, name: str) -> dict[str, Any]:
+        """As `option`, for a box."""
+        return bound_text(f"{self.key}-{name}", getattr(self.task, name), partial(self.change, name))
 
     def add(self, name: str) -> None:
         """The same file again, alone or among others, does not count twice."""
@@ -53,8 +58,8 @@ class FileList(Generic[TaskT]):
     def show(self, upload_kind: str, label: str, about: str) -> None:
         uploader(self.visit, upload_kind, label, about, self.add, several=True)
         if files := self.task.files:
-            listed = bound(f"{self.key}-files", list(files), partial(self.change, "files"))
-            st.multiselect("In use", files, format_func=partial(_label, files), wrap=True, **listed)
+            listed = bound(f"{self.key}-files", list(files), partial(self.change, "files"), files)
+            st.multiselect("In use", format_func=partial(_label, files), wrap=True, **listed)
 
 
 def _label(files: tuple[str, ...], file: str) -> str:

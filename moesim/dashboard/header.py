@@ -8,10 +8,10 @@ from pathlib import Path
 import streamlit as st
 
 from moesim.base import units
-from moesim.dashboard import work_file
+from moesim.dashboard import archives, work_file
 from moesim.dashboard.controls import file_box
 from moesim.dashboard.editor import LINK, AnyEditor
-from moesim.dashboard.portable import bundle, named_files
+from moesim.dashboard.portable import SCENARIO_FILE, bundle, named_files
 from moesim.dashboard.serving_visit import ServingVisit
 from moesim.dashboard.store import MAX_PINS
 from moesim.dashboard.text import errors_shown, plain
@@ -100,7 +100,7 @@ def _buttons(shown: AnyEditor, training: Visit, serving: ServingVisit) -> None:
         _work(shown, work_file.Work(training, serving))
     if asked:
         content = partial(bundle, shown.scenario) if is_zip else shown.scenario.to_yaml
-        _download("scenario.zip" if is_zip else "scenario.yaml", content)
+        _download("scenario.zip" if is_zip else SCENARIO_FILE, content)
 
 
 def _pin(visit: Visit, result: Result) -> None:
@@ -109,7 +109,7 @@ def _pin(visit: Visit, result: Result) -> None:
     elif len(visit.store.pins) >= MAX_PINS and not visit.store.is_pinned(result):
         visit.remark(LINK, f"Nothing was pinned: {MAX_PINS} plans are. Unpin one under Search.")
     else:
-        visit.pin(result)
+        visit.store.pin(result)
 
 
 def _work(shown: AnyEditor, work: work_file.Work) -> None:
@@ -118,7 +118,7 @@ def _work(shown: AnyEditor, work: work_file.Work) -> None:
         with errors_shown():
             work_file.check_saving(work)
             _download(work_file.NAME, partial(work_file.saved, work))
-    about = f"A {work_file.NAME} of up to {work_file.MAX_BYTES // 10**6} MB. Its results are computed again."
+    about = f"A {work_file.NAME} of up to {archives.MAX_BYTES // 10**6} MB. Its results are computed again."
     file_box(shown, "work", "Open work", about, lambda files: work_file.restore(work, *files.values()))
 
 

@@ -77,12 +77,19 @@ class Job:
                 self.ended.set()
                 _CHANGE.notify_all()
 
+    def _has_its_turn(self) -> bool:
+        waiting, running = (
+            [job for job in jobs if job.task.is_quick == self.task.is_quick] for jobs in (_waiting, _running)
+        )
+        return waiting[0] is self and len(running) < limits.MAX_RUNNING_JOBS
+
     def _work(self) -> None:
         with _CHANGE:
-            _CHANGE.wait_for(lambda: self.error or (_waiting[0] is self and len(_running) < limits.MAX_RUNNING_JOBS))
+            _CHANGE.wait_for(lambda: self.error or self._has_its_turn())
             if self.error:
                 return
-            _running.append(_waiting.pop(0))
+            _waiting.remove(self)
+            _running.append(self)
             _CHANGE.notify_all()
         overtime = f"it was stopped at the dashboard's limit of {limits.LONG_S:g} s. Ask for less."
         alarm = threading.Timer(limits.LONG_S, self.cancel, [overtime])

@@ -1,6 +1,6 @@
 """What one visitor may ask of the server. The command line has far wider limits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
 from math import prod
@@ -9,6 +9,7 @@ from typing import Any
 
 from moesim.base.errors import InputError
 from moesim.base.files import confined_to
+from moesim.scenario.overrides import Overrides
 from moesim.scenario.scenario import Scenario
 from moesim.scenario.serving import ServingScenario
 from moesim.serve.workload import ROUNDS, trace_of
@@ -88,17 +89,20 @@ def check_sweep(scenario: Scenario, axes: Mapping[str, Sequence[Any]]) -> None:
         check_size(point)
 
 
-def check_tables(paths: Sequence[Path], topology: Any = None, hints: Any = None) -> None:
+def check_tables(paths: Sequence[Path], topology: Any = None, hints: Any = None, overrides: Overrides = ()) -> None:
     from moesim.accuracy.rows import read_rows
     from moesim.accuracy.runs import written_scenario
+    from moesim.accuracy.tables.serving import scenario_of
 
-    rows, _ = read_rows(paths, topology, hints)
-    runs = [row for row in rows if row.kind.name == "runs" and not row.error]
+    readers: dict[str, Callable[..., Any]] = {"runs": written_scenario, "serving_runs": scenario_of}
+    rows, _ = read_rows(paths, topology, hints, overrides)
+    runs = [row for row in rows if row.kind.name in readers and not row.error]
     check_limit("rows in the tables", len(rows), MAX_TABLE_ROWS)
-    check_limit("training runs in the tables", len(runs), MAX_TABLE_RUNS)
+    check_limit("training and serving runs in the tables", len(runs), MAX_TABLE_RUNS)
     for row in runs:
         try:
-            scenario = written_scenario(row.inputs, row.topology, row.path.parent)
+            is_benchmark = isinstance(row.inputs, ServingScenario)
+            scenario = row.inputs if is_benchmark else readers[row.kind.name](row.inputs, row.topology, row.path.parent)
         except InputError:
             continue  # validation reports it in its row
         check_size(scenario)

@@ -39,6 +39,8 @@ window.onpopstate = event => {{
 }};
 </script>"""
 SERVE = "serve"
+OF_FILES = ("diagnose", "validation")
+"""Their figures are of other jobs, so the open scenario's caveats would mislead."""
 PAGES = {
     "plan": "Plan",
     "timeline": "Timeline",
@@ -116,14 +118,16 @@ def _keep_in_url(visit: AnyEditor) -> None:
 
 def _page(path: str) -> None:
     training, serving = _work()
-    shown, active = serving if path == SERVE else training, training.store.active()
+    shown = serving if path == SERVE else training
+    shown.awaited = shown.store.active()
     view = import_module(f"moesim.dashboard.views.{path}")
     with (top := st.container()):
         if path == SERVE and serving.service:
             header.serving(serving, serving.service, training)
         if path != SERVE and training.result:
             header.training(training, training.result, serving)
-            caveats(training.result.caveats)
+            if path not in OF_FILES:
+                caveats(training.result.caveats)
         messages(shown, LINK)
         if shown.error:
             _cannot_run(shown, shown.error.text, has_figures=path != SERVE and bool(training.result))
@@ -134,7 +138,7 @@ def _page(path: str) -> None:
         with st.container(key=f"{'stale' if training.error else 'page'}-{path}"), errors_shown():
             view.show(training, training.result)
     with top:  # last, since the page may have started a job
-        outcomes.watch(training.store, active)
+        outcomes.watch(shown)
 
 
 def _cannot_run(visit: AnyEditor, reason: str, has_figures: bool) -> None:

@@ -12,7 +12,7 @@ from moesim.base.schema import Record
 from moesim.dashboard.controls import setting
 from moesim.dashboard.editor import AnyEditor
 from moesim.dashboard.jobs import CANCELLED, Job
-from moesim.dashboard.store import Store, store_of
+from moesim.dashboard.store import store_of
 from moesim.dashboard.tasks.plans import with_choices
 from moesim.dashboard.tasks.task import Task
 from moesim.dashboard.text import message, plain
@@ -20,15 +20,25 @@ from moesim.dashboard.visit import Visit
 from moesim.search.ranking import RankedPlan
 
 POLL_S = 0.4
+PATIENCE_S = 1.0
+"""How long a page waits for a result that is usually quick, before it draws the last one as out of date."""
 IDLE_POLL_S = 600
 MAX_NAMED_DIFFERENCES = 5
 MAX_VALUE_CHARACTERS = 40
 _SHORT_FORMS = {"model": "base", "topology": "base", "routing": "policy"}
 
 
-def watch(store: Store, active: list[Job]) -> None:
-    """Progress bars. The page is drawn again when one of the jobs that were `active` as it was last drawn ends."""
-    watched = list(dict.fromkeys([*active, *store.active()]))
+def start(visit: AnyEditor, task: Task, scenario: Any, patience_s: float = 0) -> Job:
+    job = visit.store.start(task, scenario)
+    if not job.ended.wait(patience_s):
+        visit.awaited.append(job)
+    return job
+
+
+def watch(visit: AnyEditor) -> None:
+    """Progress bars. The page is drawn again when a job that it awaits has ended, even while it was being drawn."""
+    store = visit.store
+    watched = list({type(job.task): job for job in (*visit.awaited, *store.active())}.values())
 
     # A page with a timer also runs as soon as a dropped connection is back, and so is ready for the next change.
     @st.fragment(run_every=POLL_S if watched else IDLE_POLL_S)
@@ -58,7 +68,7 @@ def _by_field(document: Mapping[str, Any]) -> dict[str, Any]:
 def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for name in {**before, **now}:
         if before.get(name) != now.get(name):
-            was, stands = (units.setting(each.get(name, "default")) for each in (before, now))
+            was, stands = (units.setting(each.get(name, "default")) or "empty" for each in (before, now))
             is_short = max(len(was), len(stands)) <= MAX_VALUE_CHARACTERS and "/" not in was + stands  # nor an upload
             yield f"{name} was {was} and is now {stands}" if is_short else f"{name} changed"
 
@@ -78,6 +88,20 @@ def differences(job: Job, scenario: Any, task: Task | None = None) -> list[str]:
     return [*of_scenario, *_changed(_options(job.task), _options(task or job.task))]
 
 
+def current(visit: AnyEditor, task: Task, scenario: Any) -> Job | None:
+    """A job with the result for these: the visitor's last, or this tab's own, which another tab may have replaced."""
+    jobs = (visit.store.finished(type(task)), visit.asked.get(type(task)))
+    return next((job for job in jobs if job and job.has_result and not differences(job, scenario, task)), None)
+
+
+def failure(visit: AnyEditor, task: Task, scenario: Any) -> None:
+    """Says why, if the last job was for these and gave no result."""
+    last = visit.store.jobs.get(type(task))
+    if last and last.error and not differences(last, scenario, task):
+        say = st.info if last.error == CANCELLED else st.error
+        say(f"**The {task.title} gave no result:** {message(last.error)}")
+
+
 @contextmanager
 def outcome(visit: AnyEditor, task: Task, scenario: Any) -> Iterator[Job | None]:
     """Gives the last finished job of this kind, if any. `task` and `scenario` are those now on screen.
@@ -85,12 +109,10 @@ def outcome(visit: AnyEditor, task: Task, scenario: Any) -> Iterator[Job | None]
     What the block draws is dimmed, under a notice, if the job had others.
     """
     kind = type(task)
-    job, last = visit.store.finished(kind), visit.store.jobs.get(kind)
+    job = current(visit, task, scenario) or visit.store.finished(kind)
     changed = differences(job, scenario, task) if job else []
     with st.container():
-        if last and last.error and not differences(last, scenario, task):
-            say = st.info if last.error == CANCELLED else st.error
-            say(f"**The {task.title} gave no result:** {message(last.error)}")
+        failure(visit, task, scenario)
         if job and changed:
             _out_of_date(visit, job, changed, scenario)
     with st.container(key=f"{'stale' if changed else 'current'}-{kind.__name__}"):
@@ -132,20 +154,21 @@ def keep_current(visit: AnyEditor, task: Task, scenario: Any, patience_s: float 
 
     A tab asks only once by itself, or two tabs with different scenarios would replace each other's job for ever.
     """
-    name, last = type(task).__name__, visit.store.jobs.get(type(task))
-    is_last = last and not differences(last, scenario, task)
-    if last and is_last and not last.error:
-        return
-    own = st.session_state.get(f"asked-{name}")
-    was_asked = is_last or (own and not differences(own, scenario, task))
-    if not was_asked or st.button(f"Run the {task.title} again", key=f"again-{name}"):
-        st.session_state[f"asked-{name}"] = job = visit.store.start(task, scenario)
-        job.ended.wait(patience_s)
+    kind = type(task)
+    jobs = (current(visit, task, scenario), visit.store.jobs.get(kind), visit.asked.get(kind))
+    job = next((each for each in jobs if each and not differences(each, scenario, task)), None)
+    if not job or (job.error and st.button(f"Run the {task.title} again", key=f"again-{kind.__name__}")):
+        job = start(visit, task, scenario, patience_s)
+    visit.asked[kind] = job
 
 
-def option(visit: AnyEditor, default: Task, name: str, among: Sequence[Any] = ()) -> dict[str, Any]:
-    """Arguments for the control of one of a task's fields. Until it is touched, it shows that of the last job."""
+def last_option(visit: AnyEditor, default: Task, name: str) -> Any:
+    """Of the last job of that kind, if there was one."""
     last = visit.store.jobs.get(type(default))
     value = getattr(last.task if last else default, name)
-    key = f"{type(default).__name__}-{name}"
-    return setting(visit, key, list(value) if isinstance(value, tuple) else value, among)
+    return list(value) if isinstance(value, tuple) else value
+
+
+def option(visit: AnyEditor, default: Task, name: str, options: Sequence[Any] | None = None) -> dict[str, Any]:
+    """Arguments for the control of one of a task's fields. Until it is touched, it shows that of the last job."""
+    return setting(visit, f"{type(default).__name__}-{name}", last_option(visit, default, name), options)

@@ -17,6 +17,8 @@ from moesim.scenario.either import AnyScenario
 from moesim.scenario.serving import ServingScenario
 from moesim.serve.experts import SERVED_PLACEMENTS
 
+SCENARIO_FILE = "scenario.yaml"
+
 
 def _changes(record: Model | Topology, base: Model | Topology) -> dict[str, Any]:
     return {"base": base.name, **record.changes_from(base)}
@@ -82,10 +84,10 @@ def _document(scenario: AnyScenario, names: Mapping[str, str]) -> dict[str, Any]
     return document | {field: name for field, name in names.items() if field.endswith("placement")}
 
 
-def portable_document(scenario: AnyScenario) -> dict[str, Any]:
-    """Plain data with the same numbers, in which only traces and placements are named by a path."""
-    files = named_files(scenario)
-    return _document(scenario, {field: path.relative_to(scenario.folder).as_posix() for field, path in files.items()})
+def portable_document(scenario: AnyScenario, folder: Path | None = None) -> dict[str, Any]:
+    """Plain data with the same numbers. Only traces and placements are named by a path, from `folder` or its own."""
+    files, folder = named_files(scenario), folder or scenario.folder
+    return _document(scenario, {field: path.relative_to(folder).as_posix() for field, path in files.items()})
 
 
 def served_document(scenario: AnyScenario, folder: Path) -> dict[str, Any]:
@@ -106,7 +108,7 @@ def bundle(scenario: AnyScenario) -> bytes:
     """A ZIP file of the scenario and the files that it names."""
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        archive.writestr("scenario.yaml", scenario.to_yaml())
+        archive.writestr(SCENARIO_FILE, scenario.to_yaml())
         batches = {
             scenario.folder / path.relative_to(scenario.folder).parts[0] for path in named_files(scenario).values()
         }

@@ -40,8 +40,8 @@ class ServingVisit(Editor[ServingScenario]):
             raise InputError("this is no serving scenario, which has `serve` or `workload`. Open it on the Plan page.")
         return serving_from_document(document, self.folder)
 
-    def resolve(self) -> None:
-        self.service = _service(self.scenario)
+    def resolve(self, scenario: ServingScenario) -> None:
+        self.service = _service(scenario)
 
     def change_and_repair(self, control: str, changes: Mapping[str, Any]) -> None:
         changed = self.read(apply_changes(self.scenario.document, changes))
@@ -60,14 +60,23 @@ class ServingVisit(Editor[ServingScenario]):
             asked = self.scenario.serve.given() | {name: value}
             self._adopt_fields(control, self.scenario, asked, self.with_value(name, value))
 
+    def takes(self, changes: Mapping[str, Any]) -> bool:
+        """Whether some deployment is legal after these."""
+        try:
+            changed = self.read(apply_changes(self.scenario.document, changes))
+        except InputError:
+            return False
+        return _repaired(changed, changed.serve.given(), LAYOUT) is not None
+
     def can_be_repaired(self) -> bool:
-        return _repaired(self.scenario, self.scenario.serve.given(), LAYOUT) is not None
+        return self.takes({})
 
     def _adopt_fields(self, control: str, scenario: ServingScenario, asked: Fields, legal: Fields | None) -> None:
         self.adopt({**scenario.document, "serve": asked if legal is None else legal})
         if legal is not None:
+            opened = {name: each for name, each in asked.items() if each is not None and name not in legal}
             resolved = _service(self.scenario).serve.model_dump(mode="json", exclude_none=True)
-            self.remark_on_repair(control, {name: each for name, each in asked.items() if each is not None}, resolved)
+            self.remark_on_repair(control, opened, resolved)
 
 
 def _service(scenario: ServingScenario) -> Service:

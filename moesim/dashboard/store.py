@@ -59,11 +59,6 @@ class Store:
     def active(self) -> list[Job]:
         return [job for job in list(self.jobs.values()) if not job.ended.is_set()]
 
-    def forget(self, kind: type[Task]) -> None:
-        self._replaced.pop(kind, None)
-        if job := self.jobs.pop(kind, None):
-            job.cancel()
-
     def pin(self, result: Result, preferred: str = PIN_NAMES[0]) -> None:
         free = [name for name in (preferred, *PIN_NAMES) if name not in self.pins]
         if free and not self.is_pinned(result):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
+from typing import Any
 
 import plotly.graph_objects as go
 import streamlit as st
@@ -67,9 +68,20 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], left: int = 
     st.html(f"<div class=figures><table>{line(headers, 'th')}{''.join(line(row, 'td') for row in rows)}</table></div>")
 
 
-def chart(figure: go.Figure, key: str, on_select: Callable[[], None] | None = None) -> None:
+def chart(figure: go.Figure, key: str, on_click: Callable[[Any], None] | None = None) -> None:
+    """`on_click` gets the custom data of the point."""
+    drawn = st.session_state.get(key)
+
+    def selected() -> None:
+        if on_click and st.session_state[key] != drawn:  # Streamlit also calls it for a chart that has just left
+            for point in st.session_state[key].selection.points:
+                if "customdata" in point:
+                    on_click(point["customdata"])
+
     tools = {"displaylogo": False, "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]]}
-    st.plotly_chart(figure, key=key, config=tools, on_select=on_select or "ignore", selection_mode="points")
+    st.plotly_chart(
+        figure, key=key, config=tools, on_select=selected if on_click else "ignore", selection_mode="points"
+    )
 
 
 def messages(visit: AnyEditor, *controls: str) -> None:

@@ -26,8 +26,8 @@ class Visit(Editor[Scenario]):
             raise InputError("this is a serving scenario. Open it on the Serve page.")
         return from_document(document, self.folder)
 
-    def resolve(self) -> None:
-        self.result = simulate(self.scenario)
+    def resolve(self, scenario: Scenario) -> None:
+        self.result = simulate(scenario)
 
     def change_and_repair(self, control: str, changes: Mapping[str, Any]) -> None:
         document = apply_changes(self.scenario.document, changes)
@@ -45,9 +45,6 @@ class Visit(Editor[Scenario]):
         before, after = asked.given(), (legal or asked).given()
         self.adopt({**document, "plan": after})
         self.remark_on_repair(control, before, after)
-
-    def pin(self, result: Result) -> None:
-        self.store.pin(result)
 
     @property
     def plan(self) -> Plan:

@@ -1,18 +1,17 @@
 """The library's messages name the command line's remedies. Here they get the page's."""
 
 import re
+from collections.abc import Mapping
 
+LACKS = "What the files lack"
+"""The control that stands for `--set`, on a page of uploaded files."""
 _IN_PAGE_WORDS = (
     (
         r"Change those fields with --set, or run `moesim search` with --set plan\.framework=(\w+)",
         r"Change those fields, or search with \1 as the framework",
     ),
     (
-        r"Find one that does with `moesim search --open all`, or export it as it is with --allow-oom",
-        'Search for one that does, or turn on "Even if it does not fit"',
-    ),
-    (
-        r"Find one that does with `moesim search`, or export it as it is with --allow-oom",
+        r"Find one that does with `moesim search( --open all)?`, or export it as it is with --allow-oom",
         'Search for one that does, or turn on "Even if it does not fit"',
     ),
     (r"With --open all,", "With nothing held fixed,"),
@@ -38,8 +37,22 @@ _IN_PAGE_WORDS = (
     (r"(Add|Give) --set ([\w.]+)=", r"Set \2 to "),
     (r"--set ([\w.]+)=", r"\1 set to "),
     (r" with --set\b", ""),
+    (r"(?<=\. )Check the path\.", "Check its name, or upload it together with the scenario."),
 )
 _OF_TRACE_CONVERT = re.compile(r"(?<![\w-])--(pp|layout|model|experts)\b")
+_AS_ASSIGNMENTS = {
+    r"--gpus( N)?\b": "--set gpus=N",
+    r"--topology( NAME)?\b": "--set topology=NAME",
+    r"--set \S+=[\w-]+( --set \S+=[\w-]+)*": lambda found: f'{found[0].replace("--set ", "")} under "{LACKS}"',
+    r"--set\b": f'"{LACKS}"',
+}
+
+
+def naming(controls: Mapping[str, str], message: str) -> str:
+    """On a page of uploaded files. `controls` has its words for some patterns; other options become assignments."""
+    for pattern, words in (*controls.items(), *_AS_ASSIGNMENTS.items()):
+        message = re.sub(pattern, words, message)  # type: ignore[call-overload]
+    return message
 
 
 def in_page_words(message: str) -> str:

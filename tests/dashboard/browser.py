@@ -16,9 +16,10 @@ PATIENCE_S = 120
 IDLE = """() => document.querySelector('[data-test-script-state=notRunning][data-test-connection-state=CONNECTED]')
     && !document.querySelector('[data-stale=true], [data-testid=stSkeleton]')
     && [...document.querySelectorAll('[data-testid=stPlotlyChart]')].every(chart => chart.querySelector('.main-svg'))"""
-NOTE_SOCKET = (
-    "window.WebSocket = class extends WebSocket { constructor(...all) { super(...all); window.socket = this } }"
-)
+NOTE_SOCKET = """window.WebSocket = class extends WebSocket {
+    constructor(...all) { super(...all); window.socket = this }
+    send(message) { super.send(window.lastSent = message.slice()) }
+}"""
 expect.set_options(timeout=PATIENCE_S * 1000)
 
 
@@ -96,6 +97,14 @@ class Visitor:
         self.page.wait_for_function("() => socket !== lost && socket.readyState === WebSocket.OPEN")
         return self.settle()
 
+    @contextmanager
+    def repeating_late(self):
+        """After the block, the browser's last request before it arrives again, as a poll that was on its way does."""
+        self.page.evaluate("() => { window.late = lastSent }")
+        yield
+        self.page.evaluate("() => new Promise(done => { socket.addEventListener('message', done); socket.send(late) })")
+        self.settle()
+
     def go(self, title):
         self.page.get_by_test_id("stTopNavLink").filter(has_text=title).first.click()
 
@@ -110,7 +119,8 @@ class Visitor:
 
     def control(self, key):
         """By its key, which for a field of the scenario is the field's dotted name."""
-        return self.page.locator(f".st-key-{key.replace('.', '-')}")
+        name = f"st-key-{key.replace('.', '-')}"
+        return self.page.locator(f".{name}, [class*={name}__]")
 
     def offer(self, key, option):
         box = self.control(key).locator("input")

@@ -156,5 +156,5 @@ def test_a_long_step_says_what_its_chart_and_its_trace_hold(tmp_path, monkeypatc
     assert "kernels are written from 0 s to" in said()
     drawn_s = json.loads(page.get("plotly_chart")[0].proto.spec)["layout"]["xaxis"]["range"]
     assert drawn_s == pytest.approx([0, visit.result.step_time_s])
-    page.slider("window").set_range(50, 100).run()
+    page.slider[0].set_range(50, 100).run()
     assert f"written from {units.seconds(visit.result.step_time_s / 2)}" in said().replace("\\", "")

@@ -46,6 +46,13 @@ def test_profiles_name_a_straggler_of_the_open_job_until_that_changes(visitor, t
     user.sees("The diagnosed job: mixtral-8x7b (modified) on 4 x a100")
 
 
+def test_a_script_asks_for_what_it_lacks_by_the_pages_control(tmp_path):
+    (tmp_path / "job.yaml").write_text("base_model: dbrx\nsequence_len: 512\nmicro_batch_size: 1\n")
+    visit = Visit(tmp_path, START)
+    with visit.work(), pytest.raises(moesim.InputError, match='gpus=N topology=NAME under "What the files lack"'):
+        Diagnose(files=("job.yaml",)).run(visit.scenario, Context(tmp_path, print, print))
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from streamlit.testing.v1 import AppTest
 
 import moesim
 from moesim.dashboard import jobs, limits, outcomes
+from moesim.dashboard.tasks.diagnosing import Diagnose
 from moesim.dashboard.tasks.measurements import Validate
 from moesim.dashboard.tasks.placing import Place
 from moesim.dashboard.tasks.plans import RunSweep, SearchPlans
@@ -71,9 +73,37 @@ def test_jobs_wait_their_turn_and_a_cancelled_one_leaves_the_last_result(visit, 
     with pytest.raises(moesim.InputError, match="busy"):
         jobs.Job(QUICK, visit.scenario, visit.folder)
     assert second.is_waiting
+    monkeypatch.setattr(limits, "MAX_WAITING_JOBS", 2)
+    quick = ended(visit.store.start(Diagnose(takes="the whole job", step_time_s=1), visit.scenario))
+    assert quick.has_result and second.is_waiting
     slow.cancel()
     assert ended(second).value == first.value and not process.is_running()
     assert visit.store.finished(RunSweep) is first
+
+
+def test_two_tabs_each_keep_their_own_result(visit):
+    other = Visit(visit.folder, visit.start | {"gpus": 16})
+    for tab in (visit, other, visit):
+        outcomes.keep_current(tab, QUICK, tab.scenario, 120)
+    found = [outcomes.current(tab, QUICK, tab.scenario) for tab in (visit, other)]
+    assert [job.scenario.gpus for job in found] == [8, 16] and visit.store.jobs[RunSweep] is found[1]
+
+
+def test_a_job_that_ends_while_the_page_is_drawn_draws_it_again(visit, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # Streamlit leaves its script there
+
+    def script(visit, task):
+        import streamlit as st
+
+        from moesim.dashboard import outcomes
+
+        visit.awaited = visit.store.active()
+        outcomes.keep_current(visit, task, visit.scenario)
+        st.text("found" if outcomes.current(visit, task, visit.scenario) else "awaited")
+        visit.asked[type(task)].ended.wait()
+        outcomes.watch(visit)
+
+    assert AppTest.from_function(script, args=(visit, QUICK), default_timeout=120).run().text[0].value == "found"
 
 
 def test_a_job_ends_at_the_time_limit_or_with_its_process(visit, monkeypatch):

@@ -27,7 +27,9 @@ def test_a_job_goes_on_elsewhere_and_its_result_is_marked_when_the_scenario_chan
 
     user.settle().tab("Sweep")
     user.sees("Run sweep").choose("sweep-Vary", "plan.seq_len")
-    user.type("sweep-Vary-plan.seq_len", ", ".join(str(2**17 + n) for n in range(200)), confirm=False)
+    user.settle().choose("sweep-And", "model.layers")
+    user.type("sweep-And-model.layers", 200)  # so that it lasts until it is cancelled
+    user.settle().type("sweep-Vary-plan.seq_len", ", ".join(str(2**17 + n) for n in range(200)), confirm=False)
     user.press("Run sweep")
     expect(user.main).to_contain_text("The sweep is running")
     user.page.reload()
@@ -36,6 +38,19 @@ def test_a_job_goes_on_elsewhere_and_its_result_is_marked_when_the_scenario_chan
     expect(user.control("job-RunSweep")).to_have_count(0)
     user.settle().tab("Sweep")
     user.sees("The sweep gave no result: it was cancelled")
+
+
+def test_a_late_request_and_back_across_pages_change_no_scenario(user):
+    user.type("gpus", 16)
+    user.sees("on 16 x").tab("Pinned plans")
+    with user.sees("Press Pin").repeating_late():
+        user.press("Undo")
+        user.sees("on 8 x")
+    user.go("Serve")
+    user.sees("KV cache over time").go("Plan")
+    user.sees("Step time").sees("on 8 x h100").page.go_back()
+    expect(user.sees("KV cache over time").control("title")).to_contain_text("deepseek-v3 on 48 x h200")
+    expect(user.main).not_to_contain_text("not opened")
 
 
 def test_typed_values_pins_and_results_last_and_travel_as_one_file(user, visitor, tmp_path):

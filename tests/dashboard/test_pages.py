@@ -52,6 +52,10 @@ SCENARIOS = {
 }
 
 
+def control(page, name):
+    return next(each for each in (*page.toggle, *page.selectbox, *page.multiselect) if each.key.startswith(f"{name}__"))
+
+
 def every_view():
     from importlib import import_module
 
@@ -75,7 +79,7 @@ def test_every_view_draws(tmp_path, monkeypatch, name):
     scenario = load({"model": model, "topology": topology, "gpus": gpus, "plan": plan, "routing": routing})
     visit = Visit(tmp_path, served_document(scenario, tmp_path))
     visit.refresh()
-    visit.pin(visit.result)
+    visit.store.pin(visit.result)
     page = AppTest.from_function(every_view, default_timeout=120)
     page.session_state.visit = visit
     page.run()
@@ -120,16 +124,14 @@ def test_the_software_controls_offer_what_the_framework_and_the_gpu_run(tmp_path
     page.session_state.visit = visit
     page.run()
     before = visit.result
-    assert {f"plan.{name}" for name in SWITCHES} <= {
-        each.key for each in (*page.toggle, *page.selectbox, *page.multiselect)
-    }
-    assert page.selectbox("plan.attention_kernel").options == ["cudnn", "flash2", "eager"]
-    assert "fused" not in page.selectbox("plan.expert_kernel").options  # it needs MXFP8
-    assert page.toggle("plan.compile").disabled
-    page.selectbox("plan.loss_kernel").select("plain").run()
+    assert all(control(page, f"plan.{name}") for name in SWITCHES)
+    assert control(page, "plan.attention_kernel").options == ["cudnn", "flash2", "eager"]
+    assert "fused" not in control(page, "plan.expert_kernel").options  # it needs MXFP8
+    assert control(page, "plan.compile").disabled
+    control(page, "plan.loss_kernel").select("plain").run()
     assert visit.result.step_time_s > before.step_time_s
     assert "loss_kernel: fused" in page.caption[0].value.replace("\\", "")
-    page.multiselect("plan.unfused").set_value([]).run()
+    control(page, "plan.unfused").set_value([]).run()
     assert visit.result.plan["unfused"] == []
     next(button for button in page.button if button.label == "Use the defaults").click().run()
     assert visit.result.plan == before.plan
@@ -157,8 +159,8 @@ def test_a_sweep_keeps_a_field_named_before_its_section_and_shows_caveats(tmp_pa
     visit.refresh()
     page = AppTest.from_function(sweep_view, default_timeout=120)
     page.session_state.visit = visit
-    page.run().selectbox("sweep-Vary").select("topology.nic_gbps")
-    page.selectbox("sweep-And").select("topology").run()
+    control(page.run(), "sweep-Vary").select("topology.nic_gbps")
+    control(page, "sweep-And").select("topology").run()
     page.text_input[0].input("50")
     page.text_input[1].input("h100, h200")
     page.button[0].click().run()

@@ -11,11 +11,13 @@ from streamlit.testing.v1 import AppTest
 
 import moesim
 from moesim.base import units
-from moesim.dashboard.portable import served_document
+from moesim.dashboard.portable import bundle, served_document
 from moesim.dashboard.serving_visit import ServingVisit
+from moesim.dashboard.sidebar import files
 from moesim.dashboard.sidebar import serving as sidebar
 from moesim.dashboard.tasks.serving import SearchDeployments, SimulateService
 from moesim.dashboard.tasks.task import Context
+from moesim.dashboard.views.serve.figures import rounded
 from moesim.dashboard.wording import in_page_words
 from moesim.scenario.overrides import apply_changes
 
@@ -62,6 +64,30 @@ def test_a_new_degree_keeps_the_replica_and_says_what_gave_way(tmp_path):
     visit.refresh()
     assert visit.service.decode_pool.degrees[:3] == (4, 8, 32)
     assert visit.message.text == "Changed to stay legal: dp 32 → 8."
+    visit.choose("prefill_gpus", "16")
+    assert not visit.message
+
+
+def test_a_new_model_is_served_in_its_own_format(tmp_path):
+    visit = opened(tmp_path, EXAMPLES / "serve-deepseek-v3.yaml")
+    sidebar.change_scenario(visit, "model", "gpt-oss-120b", "model")
+    visit.refresh()
+    assert visit.service.serve.weights == "mxfp4"
+
+
+def test_a_scenario_opens_with_its_trace_and_again_from_its_download(tmp_path):
+    first, second = (opened(tmp_path / name, SMALL) for name in ("first", "second"))
+    chosen = {name: (EXAMPLES / name).read_bytes() for name in ("serve-chat.yaml", "requests.csv")}
+    with first.work():
+        files.open_scenario(first, chosen)
+    with second.work():
+        files.open_scenario(second, {"scenario.zip": bundle(first.scenario)})
+    assert second.scenario.document == first.scenario.document and second.scenario.gpus == 64
+    assert second.scenario.workload.trace.read_bytes() == chosen["requests.csv"]
+
+
+def test_figures_have_no_exponent():
+    assert list(map(rounded, (16234.5, 244.2, 3.1, 0.04321, 0))) == ["16,234", "244", "3.10", "0.0432", "0"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +157,7 @@ def test_every_kind_of_service_draws(tmp_path, monkeypatch, changes):
     page.session_state.visit = visit = opened(tmp_path, SMALL, changes)
     page.session_state.served = run(SimulateService(), visit)
     assert not page.run().exception
-    assert page.metric[0].value == f"{moesim.simulate(moesim.load(SMALL, changes)).tokens_per_s_per_gpu:,.0f}"
+    assert page.metric[0].value == rounded(moesim.simulate(moesim.load(SMALL, changes)).tokens_per_s_per_gpu)
 
 
 def test_a_service_is_sized_for_a_trace_and_outlasts_other_pages(visitor, cli, tmp_path):
@@ -146,6 +172,9 @@ def test_a_service_is_sized_for_a_trace_and_outlasts_other_pages(visitor, cli, t
     user.sees("it finds the fewest GPUs").unfold("Requests")
     (trace := tmp_path / "day.csv").write_text("".join((EXAMPLES / "requests.csv").read_text().splitlines(True)[:60]))
     user.upload("requests", trace)
+    user.sees("day.csv").choose("lengths", "mean lengths")
+    expect(user.control("title")).not_to_contain_text("day.csv")
+    user.settle().choose("lengths", "file day.csv")
     user.sees("day.csv").main.get_by_role("button", name="Search").click()
     user.sees("designs").control("open-1").get_by_role("button").click()
     user.sees("on 1 x h100")

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import moesim
-from moesim.dashboard import link, uploads, work_file
+from moesim.dashboard import archives, link, uploads, work_file
 from moesim.dashboard.controls import as_csv
 from moesim.dashboard.file_list import FileList
 from moesim.dashboard.serving_visit import ServingVisit
@@ -52,7 +52,7 @@ def test_a_work_file_holds_the_uploads_in_use_and_adds_to_other_work(visit, tmp_
     uploads.save(visit.folder, "trace", {"refused.npz": b"cut"})
     visit.change("", {"routing": trace})
     visit.refresh()
-    visit.pin(visit.result)
+    visit.store.pin(visit.result)
     visit.store.remember("topology", {"mine": {"base": "a100"}})
     FileList(visit, Validate, measurements.KEY).change("gpus", 16)
     content = work_file.saved(work_file.Work(visit, ServingVisit(visit.folder, SERVED)))
@@ -60,7 +60,7 @@ def test_a_work_file_holds_the_uploads_in_use_and_adds_to_other_work(visit, tmp_
 
     other = Visit(tmp_path / "other", START)
     other.refresh()
-    other.pin(own := other.result)
+    other.store.pin(own := other.result)
     assert not restored(other, content) and not restored(other, content)
     assert other.scenario.document == visit.scenario.document
     assert [pin.step_time_s for pin in other.store.pins.values()] == [own.step_time_s, visit.result.step_time_s]
@@ -86,7 +86,7 @@ def test_a_work_file_holds_the_uploads_in_use_and_adds_to_other_work(visit, tmp_
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_work_file_changes_nothing(visit, tmp_path, monkeypatch, content, cause):
-    monkeypatch.setattr(work_file, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(archives, "MAX_BYTES", 2**20)
     (served := tmp_path / "served.yaml").write_text("base: a100")
     (visit.folder / "routing").mkdir()
     (visit.folder / "routing/served.yaml").symlink_to(served)
@@ -113,11 +113,27 @@ def test_a_training_log_gives_what_the_command_line_gives(visit):
     texts = runpy.run_path(str(ROOT / "tests/logs/log_texts.py"))
     small = {"num_layers": 8, "seq_length": 1024}
     (log := visit.folder / "train.log").write_text(texts["arguments"](**small) + texts["iterations"]([700.0] * 9))
-    with pytest.raises(moesim.InputError, match='topology=h100 under "What a training log lacks"'):
+    with pytest.raises(moesim.InputError, match='topology=h100 under "What the files lack"'):
         run(Validate(files=(log.name,)), visit)
     options, overrides = {"files": (log.name,), "changes": "topology=h100"}, {"topology": "h100"}
     assert run(Validate(**options), visit) == moesim.validate(log, overrides=overrides)
     assert run(Calibrate(**options), visit).to_yaml() == moesim.calibrate(log, overrides=overrides).to_yaml()
+
+
+def test_a_serving_benchmark_takes_what_it_lacks_from_the_page(visit):
+    result = {"backend": "vllm", "completed": 8, "num_prompts": 8, "duration": 2.0, "max_concurrency": 4}
+    result |= {"total_input_tokens": 800, "total_output_tokens": 800, "output_throughput": 400, "mean_tpot_ms": 9}
+    result |= {"request_throughput": 4, "mean_ttft_ms": 50, "request_rate": "inf"}
+    (path := visit.folder / "bench.json").write_text(json.dumps(result))
+    with pytest.raises(moesim.InputError, match='model=NAME under "What the files lack"') as refused:
+        run(Validate(files=(path.name,)), visit)
+    assert "--" not in str(refused.value).partition(path.name)[2]
+    changes = "model=llama3-8b topology=h100 gpus=1"
+    options, overrides = {"files": (path.name,), "changes": changes}, changes.split()
+    assert run(Validate(**options), visit) == moesim.validate(path, overrides=overrides)
+    assert run(Calibrate(**options), visit).to_yaml() == moesim.calibrate(path, overrides=overrides).to_yaml()
+    with pytest.raises(moesim.InputError, match="over the dashboard's limit"):
+        run(Validate(files=(path.name,), changes="model=llama3-8b topology=h100 gpus=8192"), visit)
 
 
 def test_a_message_about_an_nccl_log_names_the_pages_control(visit):

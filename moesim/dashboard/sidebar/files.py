@@ -1,20 +1,26 @@
 """Uploads of a model, a cluster or a whole scenario, and the scenario as text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import streamlit as st
 
 from moesim.base.documents import parse_yaml, read_document
 from moesim.base.errors import InputError
-from moesim.dashboard.controls import bound, uploader
+from moesim.dashboard.archives import add_uploads, unpacked
+from moesim.dashboard.controls import bound, file_box, uploader
 from moesim.dashboard.editor import AnyEditor
-from moesim.dashboard.portable import model_entry, topology_entry
+from moesim.dashboard.portable import SCENARIO_FILE, model_entry, portable_document, topology_entry
 from moesim.dashboard.sidebar.pickers import Change, free_label, own_entries
 from moesim.dashboard.text import messages
+from moesim.dashboard.uploads import save
+from moesim.dashboard.work_file import NAME as WORK
 from moesim.hardware.topology import Topology, load_topology
 from moesim.model.architecture import Model
 from moesim.model.families.read import model_from_config
+from moesim.scenario.either import load
 
 Named = TypeVar("Named", Model, Topology)
 
@@ -29,18 +35,44 @@ def _controls(visit: AnyEditor, change: Change) -> None:
     def use_text(text: str) -> None:
         visit.kept["draft"] = text
         with visit.attempt("yaml"):
-            if not isinstance(document := parse_yaml(text, "the scenario"), dict):
-                raise InputError("the scenario needs `key: value` lines.")
-            visit.adopt(document)
+            visit.adopt(_parsed(text))
 
     uploaders(visit, change)
-    about = "A scenario file. Its model and cluster must be presets or written out in it."
-    uploader(visit, "scenario", "Scenario", about, lambda name: visit.adopt(read_document(visit.folder / name)))
+    about = "A scenario together with the files that it names, or a ZIP file that Scenario wrote."
+    file_box(visit, "scenario", "Scenario", about, partial(open_scenario, visit), several=True)
     rejected = visit.message and visit.message.control == "yaml"
     text = visit.kept["draft"] if rejected else visit.scenario.to_yaml()
     about = "Every field can be set here, such as `topology.slow`."
     st.text_area("Scenario as YAML", height=320, help=about, **bound("yaml", text, use_text))
     messages(visit, "yaml")
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    if not isinstance(document := parse_yaml(text, "the scenario"), dict):
+        raise InputError("the scenario needs `key: value` lines.")
+    return document
+
+
+def open_scenario(visit: AnyEditor, files: Mapping[str, bytes]) -> None:
+    """Call it inside `attempt`."""
+    (name, content), *others = files.items()
+    if not others and name.lower().endswith(".zip"):
+        refusal = f"this is no ZIP file that Scenario wrote. Unpack it and choose its files; a {WORK} opens under Work."
+        text, named = unpacked(content, SCENARIO_FILE, refusal)
+        add_uploads(visit.folder, named)
+        visit.adopt(_parsed(text))
+    else:
+        saved = visit.folder / save(visit.folder, "scenario", files)
+        visit.adopt(portable_document(load(_scenario_in(saved) if others else saved), visit.folder))
+
+
+def _scenario_in(folder: Path) -> Path:
+    found = [path for path in folder.glob("*.y*ml") if "topology" in read_document(path)]
+    if len(found) != 1:
+        raise InputError(
+            f"{len(found)} of these files are scenarios in YAML. Choose one, with the files that it names."
+        )
+    return found[0]
 
 
 def uploaders(visit: AnyEditor, change: Change) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import streamlit as st
@@ -38,6 +39,14 @@ def free_label(name: str, is_free: Callable[[str], bool]) -> str:
     return next(filter(is_free, (name if number == 1 else f"{name} ({number})" for number in count(1))))
 
 
+def own_file(visit: AnyEditor, field: str, name: str) -> str:
+    """Keeps an upload in the list of `field`, and gives its label there."""
+    own = own_entries(visit, field)
+    label = free_label(f"file {Path(name).name}", lambda label: own.get(label, name) == name)
+    own[label] = name
+    return label
+
+
 def _picker(visit: AnyEditor, field: str, label: str, presets: Sequence[str], change: Change) -> None:
     entry, own = visit.scenario.document[field], own_entries(visit, field)
     current = entry
@@ -45,9 +54,9 @@ def _picker(visit: AnyEditor, field: str, label: str, presets: Sequence[str], ch
         name = getattr(visit.scenario, field).name
         current = f"{name} (modified)" if name in presets else name
         own[current] = entry
-    picked = bound(field, current, partial(_pick, visit, field, change))
+    picked = bound(field, current, partial(_pick, visit, field, change), [*own, *presets])
     about = "A preset, or one of your own. Change its fields, or upload another, in the folds below."
-    st.selectbox(label, [*own, *presets], help=about, **picked)
+    st.selectbox(label, help=about, **picked)
 
 
 def _pick(visit: AnyEditor, field: str, change: Change, label: str) -> None:

@@ -83,7 +83,7 @@ def _picker(visit: AnyEditor) -> None:
         "How tokens choose experts. `natural` is a trained router, `young` one in its first hundreds of steps or on "
         "one narrow data set, and `balanced` is perfectly even."
     )
-    st.selectbox("Routing", offered, help=about, **bound("routing", current, partial(_pick, visit, choices)))
+    st.selectbox("Routing", help=about, **bound("routing", current, partial(_pick, visit, choices), offered))
 
 
 def _takes(scenario: AnyScenario, source: Mapping[str, Any]) -> bool:

@@ -1,12 +1,12 @@
 """The controls of a serving scenario."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any, get_args
 
 import streamlit as st
 
 from moesim.base.errors import divisors
+from moesim.base.files import locate
 from moesim.dashboard.controls import bound, control_rows, field_control, uploader
 from moesim.dashboard.serving_visit import LAYOUT, ServingVisit
 from moesim.dashboard.sidebar import files, pickers, routing
@@ -14,6 +14,7 @@ from moesim.dashboard.sidebar.folds import HARDWARE, fold
 from moesim.dashboard.text import messages, plain
 from moesim.dashboard.visit import Visit
 from moesim.model.load import load_model
+from moesim.scenario.overrides import apply_changes
 from moesim.scenario.serving import ServingFile
 from moesim.serve.experts import BALANCER, SERVED_PLACEMENTS
 from moesim.serve.fields import Deployment, DispatcherName, Weights
@@ -23,6 +24,8 @@ from moesim.software.engines import ENGINES
 USUAL_USERS, USUAL_RATE_PER_S = 64, 10
 MOST_DRAFTS = 4
 CLOSED, POISSON, OFFLINE, OWN_TIMES = "closed loop", "at a rate", "offline batch", "the trace's times"
+MEANS = "mean lengths"
+_LOADS = ("concurrency", "rate_per_s")
 _LISTED: dict[str, tuple[Any, ...]] = {
     "engine": tuple(ENGINES),
     "weights": get_args(Weights),
@@ -61,7 +64,8 @@ def change_scenario(visit: ServingVisit, field: str, value: Any, control: str) -
             visit.change_and_repair(control, {field: value})
             return
         model = load_model(value, visit.folder)
-        opened = [name for name in LAYOUT if name != "prefill_gpus"] + ([] if model.mtp_layers else ["draft_tokens"])
+        opened = [name for name in (*LAYOUT, "weights") if name != "prefill_gpus"]
+        opened += [] if model.mtp_layers else ["draft_tokens"]
         reset = routing.reset_for(visit, model) | {"prefill_placement": None}
         visit.change_and_repair(control, {"model": value, **reset, **{f"serve.{name}": None for name in opened}})
         visit.remark(control, "The smallest replicas that hold this model; Search finds cheaper ones. Undo goes back.")
@@ -94,7 +98,7 @@ def _rows(visit: ServingVisit, *rows: str) -> None:
 
 
 def _more(visit: ServingVisit) -> None:
-    _rows(visit, "two_batch_overlap", "etp pp redundant_experts", "max_batch max_step_tokens")
+    _rows(visit, "two_batch_overlap", "etp pp", "redundant_experts", "max_batch max_step_tokens")
     _rows(visit, "memory_share accepted_tokens", "release phase")
     if visit.scenario.serve.prefill_gpus:
         _rows(visit, "prefill_tp prefill_dp prefill_ep", "prefill_replicas prefill_max_step_tokens")
@@ -111,12 +115,12 @@ def _workload(visit: ServingVisit) -> None:
     current = next(kind for kind, load in loads.items() if all(getattr(workload, name) for name in load))
 
     def choose(kind: str) -> None:
-        load = dict.fromkeys(("concurrency", "rate_per_s")) | loads[kind]
+        load = dict.fromkeys((*_LOADS, "requests")) | loads[kind]
         visit.change("arrivals", {f"workload.{name}": value for name, value in load.items()})
 
     kind, size = st.columns([3, 2], gap="xsmall")
     about = "In a closed loop, each user asks again when answered. A rate is of Poisson arrivals, or scales a trace."
-    kind.selectbox("Requests arrive", list(loads), help=about, **bound("arrivals", current, choose))
+    kind.selectbox("Requests arrive", help=about, **bound("arrivals", current, choose, list(loads)))
     with size:
         control_rows(visit, "workload", list(loads[current]) or ["requests"])
     messages(visit, "arrivals")
@@ -127,18 +131,33 @@ def _workload(visit: ServingVisit) -> None:
 
 
 def _requests(visit: ServingVisit) -> None:
-    def use(name: str) -> None:
-        replaced = ("input_len", "output_len", "length_spread", "requests")
-        is_timed = trace_of(visit.folder / name).arrivals_s is not None
-        opened = dict.fromkeys((*replaced, *(("concurrency", "rate_per_s") if is_timed else ())))
-        visit.change("upload-requests", {f"workload.{key}": each for key, each in (opened | {"trace": name}).items()})
+    workload, traces = visit.scenario.workload, pickers.own_entries(visit, "requests")
 
-    workload = visit.scenario.workload
+    def pick(label: str) -> None:
+        with visit.attempt("lengths"):
+            use_requests(visit, traces.get(label))
+
+    current = (
+        pickers.own_file(visit, "requests", visit.scenario.document["workload"]["trace"]) if workload.trace else MEANS
+    )
+    st.selectbox("Lengths", **bound("lengths", current, pick, [MEANS, *traces]))
+    messages(visit, "lengths")
+    about = "A CSV or JSON Lines file of requests' lengths and times."
+    uploader(visit, "requests", "Or upload a request trace", about, partial(use_requests, visit))
     names = ["prefix_hit_share seed", *([] if workload.trace else ["length_spread"])]
     control_rows(visit, "workload", [*names, *(["requests"] if workload.concurrency or workload.rate_per_s else [])])
-    uploader(visit, "requests", "Request trace", "A CSV or JSON Lines file of requests' lengths and times.", use)
-    if workload.trace:
-        st.button("Use mean lengths instead", on_click=partial(visit.change, "arrivals", {"workload.trace": None}))
+
+
+def use_requests(visit: ServingVisit, name: str | None) -> None:
+    """Call it inside `attempt`. A trace brings its times. Without a name, the one in use leaves its mean lengths."""
+    workload = visit.scenario.workload
+    changes: dict[str, Any] = dict.fromkeys(("input_len", "output_len", "length_spread", "requests")) | {"trace": name}
+    if name and trace_of(locate(name, visit.folder)).arrivals_s is not None:
+        changes |= dict.fromkeys(_LOADS)
+    elif not name and workload.trace:
+        last = trace_of(workload.trace)
+        changes |= {"input_len": round(last.input_lens.mean()), "output_len": round(last.output_lens.mean())}
+    visit.adopt(apply_changes(visit.scenario.document, {f"workload.{key}": each for key, each in changes.items()}))
 
 
 def _routing(visit: ServingVisit) -> None:
@@ -146,16 +165,19 @@ def _routing(visit: ServingVisit) -> None:
         st.caption("This model has no experts.")
         return
     routing.sources(visit)
-    current = visit.scenario.document["placement"]
+    files, current = pickers.own_entries(visit, "placement"), visit.scenario.document["placement"]
+    if current not in SERVED_PLACEMENTS:
+        current = pickers.own_file(visit, "placement", current)
+    choices = {name: name for name in SERVED_PLACEMENTS} | files
 
     def use(control: str, name: str) -> None:
         with visit.attempt(control):
             visit.change_and_repair(control, {"placement": name})
 
-    names = list(dict.fromkeys((*SERVED_PLACEMENTS, current)))
+    labels = [label for label, name in choices.items() if label == current or visit.takes({"placement": name})]
     about = f"{ServingFile.model_fields['placement'].description} `{BALANCER}` gives it this routing's loads."
-    picked = bound("placement", current, partial(use, "placement"))
-    st.selectbox("Placement", names, format_func=lambda name: Path(name).name, help=about, **picked)
+    picked = bound("placement", current, lambda label: use("placement", choices[label]), labels)
+    st.selectbox("Placement", help=about, **picked)
     messages(visit, "placement")
     about = "A file of `moesim place`, or an engine's own."
     uploader(visit, "placement", "Or upload a placement", about, partial(use, "upload-placement"))

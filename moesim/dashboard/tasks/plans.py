@@ -97,6 +97,7 @@ class RunSweep(Task):
 
 class TryChanges(Task):
     title = "trial of changes"
+    is_saved = False
 
     def run(self, scenario: Scenario, context: Context) -> WhatIf:
         return what_if(scenario, progress=context.progress)

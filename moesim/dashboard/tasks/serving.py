@@ -45,6 +45,7 @@ class Served:
 
 class SimulateService(Task):
     title = "simulation"
+    is_quick, is_saved = True, False
 
     def run(self, scenario: ServingScenario, context: Context) -> Served:
         result = simulate_serving(scenario)
@@ -71,6 +72,7 @@ def _over_time(result: ServingResult) -> pd.DataFrame:
 
 class VaryLoad(Task):
     title = "load curve"
+    is_saved = False
 
     def depends_on(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
         return apply_changes(document, _NO_LOAD)
@@ -85,6 +87,7 @@ class VaryLoad(Task):
 
 class TryServingChanges(Task):
     title = "trial of changes"
+    is_saved = False
 
     def run(self, scenario: ServingScenario, context: Context) -> dict[str, Any]:
         return what_if_served(scenario, (), context.progress).to_dict()

@@ -29,6 +29,10 @@ class Task(Record):
 
     title: ClassVar[str]
     """A noun, as in "this search"."""
+    is_quick: ClassVar[bool] = False
+    """It follows every change of a control, so it has a queue of its own and waits for no search."""
+    is_saved: ClassVar[bool] = True
+    """In a work file. One that its page starts unasked need not be."""
 
     def run(self, scenario: Any, context: Context) -> Any:
         """In a worker. The options may come from an uploaded file, so limits are checked here.

@@ -19,6 +19,7 @@ from moesim.dashboard.tasks.diagnosing import Diagnose
 from moesim.dashboard.text import bullets, caveats, chart, heading, headline, message, messages, plain
 from moesim.dashboard.views.scores import MAX_NOTES
 from moesim.dashboard.visit import Visit
+from moesim.dashboard.wording import LACKS
 from moesim.diagnosis.plot import add_parts
 from moesim.diagnosis.result import Diagnosis
 from moesim.diagnosis.wording import UNSORTED_SHOWN, describe_finding, describe_gains, describe_profile, switch_table
@@ -26,7 +27,6 @@ from moesim.results.result import Result
 from moesim.search.wording import describe_plan
 
 KEY = "diagnosis"
-PATIENCE_S = 1.0
 ROW_PIXELS = 34
 _SOURCES: dict[str | None, str] = {"step": "as typed", "log": "from the log", "profile": "from the profile"}
 
@@ -47,7 +47,7 @@ def show(visit: Visit, result: Result) -> None:
             "the sidebar."
         )
         return
-    outcomes.keep_current(visit, task, visit.scenario, PATIENCE_S)
+    outcomes.keep_current(visit, task, visit.scenario, outcomes.PATIENCE_S)
     with outcomes.outcome(visit, task, visit.scenario) as job:
         if job:
             _report(visit, job)
@@ -57,11 +57,11 @@ def _options(listed: FileList[Diagnose]) -> None:
     takes, step = st.columns([3, 2], gap="xsmall")
     about = "The whole job replaces the configuration that a log prints."
     choices = get_args(Diagnose.model_fields["takes"].annotation)
-    takes.selectbox(asked.FROM_SIDEBAR, choices, help=about, **listed.option("takes"))
-    look = {"placeholder": "from the files", "format": "%g", "help": "It replaces the time that a log reports."}
-    step.number_input(asked.STEP, 1e-4, 1e5, None, 0.1, **look, **listed.option("step_time_s"))  # type: ignore[call-overload]
+    takes.selectbox(asked.FROM_SIDEBAR, help=about, **listed.option("takes", choices))
+    about = "It replaces the time that a log reports."
+    step.text_input(asked.STEP, placeholder="from the files", help=about, **listed.typed("step_time_s"))
     about = "Fields of the job's scenario, with spaces between them."
-    st.text_input(asked.LACKS, placeholder="such as topology=h100 gpus=64", help=about, **listed.option("changes"))
+    st.text_input(LACKS, placeholder="such as topology=h100 gpus=64", help=about, **listed.typed("changes"))
     messages(listed.visit, KEY)
 
 
@@ -74,7 +74,9 @@ def _report(visit: Visit, job: Job) -> None:
             job_words = f"{scenario.model.name} on {scenario.gpus:,} x {scenario.topology.name}"
             with st.container():
                 heading(plain(f"The diagnosed job: {job_words}, {describe_plan(result.plan)}"))
-            opened = partial(outcomes.use, visit, job, "opened", lambda: visit.adopt(portable_document(scenario)))
+            opened = partial(
+                outcomes.use, visit, job, "opened", lambda: visit.adopt(portable_document(scenario, visit.folder))
+            )
             st.button("Open this job", on_click=opened, help="In the sidebar, and so on every page.")
         messages(visit, "opened")
     else:

@@ -35,7 +35,7 @@ def show(visit: Visit, result: Result) -> None:
 def choose_launcher(visit: AnyEditor, own: str, launchers: Sequence[str]) -> tuple[str, bool, DeltaGenerator]:
     """Which, whether it may run out of memory, and the row of these controls."""
     row, default = st.container(horizontal=True, vertical_alignment="bottom"), own if own in launchers else launchers[0]
-    chosen = row.segmented_control("Launch with", launchers, required=True, **setting(visit, f"launch-{own}", default))
+    chosen = row.selectbox("Launch with", width=160, **setting(visit, f"launch-{own}", default, launchers))
     return chosen, row.toggle("Even if it does not fit", **setting(visit, "allow-oom", False)), row
 
 
@@ -56,7 +56,7 @@ def show_launch(launch: ExportedLaunch, row: DeltaGenerator, caveats_shown: Sequ
 def _best(visit: Visit, framework: str) -> None:
     task = BestToLaunch(framework=framework)
     if st.button(f"Find the best plan that {framework} can run", type="primary"):
-        visit.store.start(task, visit.scenario)
+        outcomes.start(visit, task, visit.scenario)
     with outcomes.outcome(visit, task, visit.scenario) as job:
         messages(visit, "search")
         if job:

@@ -18,6 +18,7 @@ from moesim.dashboard.tasks.measurements import Calibrate, Validate, naming_cont
 from moesim.dashboard.text import bullets, heading, messages, plain
 from moesim.dashboard.views.scores import MAX_NOTES, name_of, report
 from moesim.dashboard.visit import Visit
+from moesim.dashboard.wording import LACKS
 from moesim.hardware.topology import Topology
 
 MAX_STEPS = 8
@@ -26,16 +27,15 @@ CALIBRATED = " (calibrated)"
 
 
 def _options(listed: FileList[Validate]) -> None:
-    task, option = listed.task, listed.option
     about, (op, gpus, per_node) = "Only for a log that does not tell.", st.columns(3, gap="xsmall")
-    ops = list(dict.fromkeys(filter(None, (*OPS, task.op))))
-    op.selectbox(asked.OP, ops, None, placeholder="from log", help=about, **option("op"))
-    gpus.number_input(asked.GPUS, 1, value=None, placeholder="from log", help=about, **option("gpus"))
-    per_node.number_input(asked.PER_NODE, 1, value=None, placeholder="from log", help=about, **option("gpus_per_node"))
-    about = "Fields of its scenario, with spaces between them."
-    st.text_input(asked.LACKS, placeholder="such as topology=h100 plan.tp=2", help=about, **option("changes"))
+    ops = listed.option("op", list(dict.fromkeys((None, *OPS, listed.task.op))))
+    op.selectbox(asked.OP, format_func=lambda name: name or "from log", help=about, **ops)
+    gpus.text_input(asked.GPUS, placeholder="from log", help=about, **listed.typed("gpus"))
+    per_node.text_input(asked.PER_NODE, placeholder="from log", help=about, **listed.typed("gpus_per_node"))
+    about = "Fields of the scenario of a training log or a serving benchmark, with spaces between them."
+    st.text_input(LACKS, placeholder="such as topology=h100 plan.tp=2", help=about, **listed.typed("changes"))
     about = "Otherwise each row's own topology or GPU column, or the log, says what it ran on."
-    st.toggle(asked.ON_OPEN_CLUSTER, help=about, **option("on_open_cluster"))
+    st.toggle(asked.ON_OPEN_CLUSTER, help=about, **listed.option("on_open_cluster"))
     messages(listed.visit, KEY)
 
 
@@ -43,7 +43,10 @@ def show(visit: Visit) -> None:
     listed = FileList(visit, Validate, KEY)
     box, settings = st.columns(2, gap="medium")
     with box:
-        about = "Tables that `moesim measure` writes, tables of your own runs, training logs, or nccl-tests logs."
+        about = (
+            "Tables that `moesim measure` writes, tables of your own runs, training logs, nccl-tests logs, or the "
+            "results of serving benchmarks with their scenario."
+        )
         listed.show("tables", "Add measured tables or logs", about)
     with settings:
         _options(listed)
@@ -52,7 +55,7 @@ def show(visit: Visit) -> None:
     if not task.files:
         st.caption("Upload measurements to see how well they are predicted, and to calibrate the cluster on them.")
     elif st.button("Calibrate", type="primary", help="Fit the cluster's constants to these measurements."):
-        visit.store.start(calibrating, visit.scenario)
+        outcomes.start(visit, calibrating, visit.scenario)
     with outcomes.outcome(visit, calibrating, visit.scenario) as job:
         if job:
             _calibration(visit, job)
@@ -78,6 +81,8 @@ def _calibration(visit: Visit, job: Job) -> None:
         visit.change_and_repair("calibration", {"topology": topology_entry(calibrated(before, found.topology))})
         if before.preset != found.topology.preset:
             visit.remark("calibration", f"The measurements are of {found.topology.name}, which replaces {before.name}.")
+        if any(each.table == "serving_runs" for each in found.after):
+            visit.remark("calibration", f"On the Serve page, choose {visit.scenario.topology.name} as the cluster.")
 
     with st.container(border=True):
         errors, constants = st.columns([1.1, 1], gap="medium")

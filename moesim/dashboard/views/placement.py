@@ -12,7 +12,7 @@ from moesim.dashboard.charts.style import heat_map
 from moesim.dashboard.controls import bound, table, uploader
 from moesim.dashboard.jobs import Job
 from moesim.dashboard.portable import named_files, written
-from moesim.dashboard.sidebar.pickers import free_label, own_entries
+from moesim.dashboard.sidebar.pickers import own_entries, own_file
 from moesim.dashboard.tasks.placing import Optimised, Place
 from moesim.dashboard.text import caveats, chart, heading, headline, messages, plain, sentence
 from moesim.dashboard.uploads import save
@@ -36,9 +36,9 @@ def show(visit: Visit, result: Result) -> None:
         about = "Extra copies of busy experts in each layer. They even out load, and take memory."
         counts = [-result.scenario.model.experts % plan.ep + n * plan.ep for n in range(3)]
         picked = outcomes.option(visit, Place(), "redundant", counts)
-        task = Place(redundant=st.selectbox("Redundant experts", counts, help=about, **picked))
+        task = Place(redundant=st.selectbox("Redundant experts", help=about, **picked))
         if st.button("Optimise placement", type="primary", width="stretch", disabled=plan.ep == 1):
-            visit.store.start(task, visit.scenario)
+            outcomes.start(visit, task, visit.scenario)
     with outcome:
         heading(
             "Before and after",
@@ -54,10 +54,8 @@ def show(visit: Visit, result: Result) -> None:
 
 def _picker(visit: Visit, plan: Plan) -> None:
     files, current = own_entries(visit, "placement"), visit.scenario.document["placement"]
-    if path := named_files(visit.scenario).get("placement"):
-        name = current
-        current = free_label(f"file {path.name}", lambda label: files.get(label, name) == name)
-        files[current] = name
+    if "placement" in named_files(visit.scenario):
+        current = own_file(visit, "placement", current)
 
     def pick(label: str) -> None:
         if label in files:
@@ -67,8 +65,8 @@ def _picker(visit: Visit, plan: Plan) -> None:
             visit.change("placement", {"placement": label})
 
     usable = [label for label, name in files.items() if label == current or _suits(visit.scenario, plan, name)]
-    picked = bound("placement", current, pick)
-    st.selectbox("Placement", [*NAMED_PLACEMENTS, *usable], help="Which GPU holds which expert.", **picked)
+    picked = bound("placement", current, pick, [*NAMED_PLACEMENTS, *usable])
+    st.selectbox("Placement", help="Which GPU holds which expert.", **picked)
     messages(visit, "placement")
 
 
@@ -108,7 +106,7 @@ def _outcome(placed: Optimised) -> None:
                 f"{score.rank_imbalance:.2f}x",
                 units.size(score.cross_node_bytes),
             ),
-            f"{score.peak_reserved_gib:,.1f} GiB{'' if score.fits else ' (does not fit)'}",
+            f"{score.peak_reserved_gib:,.1f} GiB{'' if score.fits else ' ✕'}",
             f"{score.peak_memory_gib:,.1f} GiB",
         )
         for score in found.scores
@@ -119,7 +117,7 @@ def _outcome(placed: Optimised) -> None:
             "Placement",
             "Step, as scored" if found.unseen else "Step",
             "MoE layer",
-            "Most loaded rank",
+            "Busiest rank",
             "Cross-node",
             "Reserved",
             "Allocated",
@@ -128,6 +126,8 @@ def _outcome(placed: Optimised) -> None:
         bold=[found.recommended],
         data=found.table(),
     )
+    if not all(score.fits for score in found.scores):
+        st.caption("✕ does not fit in memory.")
     caveats(found.caveats)
     scored = f"scored on {found.scored_on}" if found.unseen else "scored on the same"
     st.caption(plain(" ".join([f"Fitted on {found.fitted_on}; {scored}.", *found.notes])))

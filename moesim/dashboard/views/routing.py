@@ -56,7 +56,7 @@ def _cost(result: Result) -> None:
             "The same plan with perfectly even routing.",
         )
     with routed:
-        change = f"{skew.cost_s / skew.balanced_step_time_s:+.1%} against balanced{dropped}"
+        change = f"{skew.cost_s / skew.balanced_step_time_s:+z.1%} against balanced{dropped}"
         headline(
             "With this routing",
             units.seconds(result.step_time_s),

@@ -22,6 +22,7 @@ TITLES = {
     "memory_ops": "Memory-bound kernels",
     "contention": "SM contention",
 }
+_QUANTITIES = {"tokens_per_s_per_gpu": "throughput", "ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "end to end"}
 
 
 def title_of(table: str) -> str:
@@ -29,7 +30,7 @@ def title_of(table: str) -> str:
 
 
 def name_of(table: str, column: str, section: str = "") -> str:
-    quantity = column.rpartition("_")[0].replace("_", " ")  # the last word is its unit
+    quantity = _QUANTITIES.get(column) or column.rpartition("_")[0].replace("_", " ")  # the last word is its unit
     return f"{title_of(table)}{f' ({section})' if section else ''}: {quantity or column}"
 
 

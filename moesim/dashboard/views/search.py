@@ -47,11 +47,11 @@ def show(visit: Visit, result: Result) -> None:
 def _asked(visit: Visit) -> SearchPlans:
     option = partial(outcomes.option, visit, SearchPlans())
     about = "These stay as in the open plan, as do the batch, the precision, the framework and the fine-tuning."
-    held = st.multiselect("Hold fixed", SEARCHED, placeholder="nothing", help=about, **option("held"))
+    held = st.multiselect("Hold fixed", placeholder="nothing", help=about, **option("held", SEARCHED))
     also: list[str] = []
     if optional := held_degrees(reopened(visit.scenario, "all")):
         about = "This framework uses them only when asked, so they stay at 1 unless the open plan uses them."
-        also = st.multiselect("Also search", optional, placeholder="none", help=about, **option("also", optional))
+        also = st.multiselect("Also search", placeholder="none", help=about, **option("also", optional))
     about = "The share of memory that a plan must leave unreserved."
     headroom = st.number_input("Headroom", 0.0, MAX_HEADROOM, step=0.01, help=about, width=140, **option("headroom"))
     switches = {name: st.toggle(label, help=about, **option(name)) for name, (label, about) in _SWITCHES.items()}
@@ -62,7 +62,7 @@ def _search(visit: Visit, result: Result) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         task = _asked(visit)
         if st.button("Search", type="primary", icon=":material/search:"):
-            visit.store.start(task, visit.scenario)
+            outcomes.start(visit, task, visit.scenario)
     with outcomes.outcome(visit, task, visit.scenario) as job:
         messages(visit, "search")
         if job:
@@ -98,10 +98,8 @@ def _found(visit: Visit, job: Job, result: Result) -> None:
     for words in filter(None, (describe_switches(switches) if switches else "", found.why_first())):
         st.markdown(plain(words))
 
-    def clicked() -> None:
-        for point in st.session_state["pareto"].selection.points:
-            if "customdata" in point:
-                outcomes.open_plan(visit, job, [*found.plans, *found.pareto][point["customdata"][0]])
+    def clicked(point: list[int]) -> None:
+        outcomes.open_plan(visit, job, [*found.plans, *found.pareto][point[0]])
 
     chart(plans.pareto(found, result), "pareto", clicked)
     _ranking(visit, job, found, result)
@@ -129,5 +127,5 @@ def _ranking(visit: Visit, job: Job, found: Search, current: Result) -> None:
                     "Open", key=f"open-{at}", on_click=partial(outcomes.open_plan, visit, job, each), disabled=is_open
                 )
                 full = visit.store.is_pinned(each.result) or len(visit.store.pins) >= MAX_PINS
-                st.button("Pin", key=f"pin-{at}", on_click=partial(visit.pin, each.result), disabled=full)
+                st.button("Pin", key=f"pin-{at}", on_click=partial(visit.store.pin, each.result), disabled=full)
     caveats(lines)

@@ -65,8 +65,8 @@ def _axes(visit: Visit, result: Result) -> Iterator[str]:
     defaults = [*(swept or ["plan.ep"]), None]
     for column, label, default in zip(st.columns(2), ("Vary", "And"), defaults, strict=False):
         with column.container(horizontal=True):
-            picked = setting(visit, f"sweep-{label}", default)
-            field = st.selectbox(label, FIELDS, None, placeholder="nothing else", **picked)
+            picked = setting(visit, f"sweep-{label}", default, FIELDS if label == "Vary" else (None, *FIELDS))
+            field = st.selectbox(label, format_func=lambda field: field or "nothing else", **picked)
             values = (swept.get(field) or _suggested(visit, result, field)) if field else ""
             entered = setting(visit, f"sweep-{label}-{field}", values)
             typed = st.text_input("Values", help="With commas between them.", disabled=not field, **entered)
@@ -79,10 +79,10 @@ def _axes(visit: Visit, result: Result) -> Iterator[str]:
 def show(visit: Visit, result: Result) -> None:
     task = RunSweep(vary=tuple(_axes(visit, result)))
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        shown = setting(visit, "sweep-figure", next(iter(plans.FIGURES)))
-        name = st.selectbox("Show", list(plans.FIGURES), format_func=plans.FIGURES.__getitem__, width=260, **shown)
+        shown = setting(visit, "sweep-figure", next(iter(plans.FIGURES)), list(plans.FIGURES))
+        name = st.selectbox("Show", format_func=plans.FIGURES.__getitem__, width=260, **shown)
         if st.button("Run sweep", type="primary"):
-            visit.store.start(task, visit.scenario)
+            outcomes.start(visit, task, visit.scenario)
     with outcomes.outcome(visit, task, visit.scenario) as job:
         if job:
             _swept(job.value, name)

@@ -26,10 +26,8 @@ def show(visit: Visit, result: Result) -> None:
     view = visit.derived("timeline", lambda: _first_view(actions, ranks))
     chosen = _action(actions, view["rank"], view["action"])
 
-    def clicked() -> None:
-        for point in st.session_state["pipeline"].selection.points:
-            if "customdata" in point:
-                view["rank"], view["action"] = point["customdata"][0], point["customdata"][1]
+    def clicked(point: list[int]) -> None:
+        view["rank"], view["action"] = point[0], point[1]
 
     first, last = view["window"]
     whole_s = result.step.simulated_s

@@ -2,17 +2,11 @@
 
 import streamlit as st
 
-from moesim.dashboard import outcomes
 from moesim.dashboard.serving_visit import ServingVisit
-from moesim.dashboard.tasks.serving import SimulateService
 from moesim.dashboard.views.serve import changes, launch, search, service
-
-PATIENCE_S = 1.0
 
 
 def show(visit: ServingVisit) -> None:
-    if not visit.error:
-        outcomes.keep_current(visit, SimulateService(), visit.scenario, PATIENCE_S)
     views = {
         "Service": service.show,
         "Load": changes.load,

@@ -3,20 +3,17 @@
 import pandas as pd
 import streamlit as st
 
-from moesim.dashboard import outcomes
 from moesim.dashboard.charts.serving import front
 from moesim.dashboard.controls import table
 from moesim.dashboard.serving_visit import ServingVisit
 from moesim.dashboard.tasks.serving import TryServingChanges, VaryLoad
 from moesim.dashboard.text import bullets, caveats, chart, heading
-from moesim.dashboard.views.serve.figures import HEADERS, cells, of_open_scenario
+from moesim.dashboard.views.serve.figures import HEADERS, cells, kept_current, of_open_scenario
 from moesim.search.wording import footnotes
 
 
 def load(visit: ServingVisit) -> None:
-    if not visit.error:
-        outcomes.keep_current(visit, VaryLoad(), visit.scenario)
-    with outcomes.outcome(visit, VaryLoad(), visit.scenario) as job:
+    with kept_current(visit, VaryLoad()) as job:
         if not job:
             return
         rows = [row for row in job.value.rows if not row["error"]]
@@ -32,9 +29,7 @@ def load(visit: ServingVisit) -> None:
 
 
 def what_would_help(visit: ServingVisit) -> None:
-    if not visit.error:
-        outcomes.keep_current(visit, TryServingChanges(), visit.scenario)
-    with outcomes.outcome(visit, TryServingChanges(), visit.scenario) as job:
+    with kept_current(visit, TryServingChanges()) as job:
         if not job:
             return
         base, changes = job.value["base"], job.value["changes"]

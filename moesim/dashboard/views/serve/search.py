@@ -1,17 +1,19 @@
 """The cheapest deployments within limits on latency, and the front of a user's speed against a GPU's."""
 
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import streamlit as st
 
+from moesim.base.schema import parse
 from moesim.dashboard import outcomes
 from moesim.dashboard.charts.serving import front
-from moesim.dashboard.controls import download_table
+from moesim.dashboard.controls import bound_text, download_table
 from moesim.dashboard.jobs import Job
 from moesim.dashboard.serving_visit import ServingVisit
 from moesim.dashboard.tasks.serving import HELD, Deployments, Found, SearchDeployments
-from moesim.dashboard.text import caveats, chart, heading, message, messages, plain
+from moesim.dashboard.text import caveats, chart, heading, messages, plain, sentence
 from moesim.dashboard.views.serve.figures import HEADERS, cells, of_open_scenario
 from moesim.scenario.overrides import apply_changes
 from moesim.search.wording import footnotes
@@ -19,16 +21,27 @@ from moesim.search.wording import footnotes
 _WIDTHS = (4.4, 0.8, 1.3, 1.2, 1.2, 1.1, 1)
 
 
+def _limit_ms(visit: ServingVisit, name: str) -> float | None:
+    """It is typed, so that it can be left empty. One that cannot be read changes nothing."""
+    key, settings = f"limit-{name}", visit.store.settings
+
+    def change(text: str | None) -> None:
+        with visit.attempt("search"):
+            settings[key] = text and getattr(parse(SearchDeployments, {name: text}), name)
+
+    limit_ms = settings.get(key, outcomes.last_option(visit, SearchDeployments(), name))
+    st.text_input(f"{name[:4].upper()} limit (ms)", placeholder="none", width=112, **bound_text(key, limit_ms, change))
+    return limit_ms
+
+
 def _asked(visit: ServingVisit) -> SearchDeployments:
     option, scenario = partial(outcomes.option, visit, SearchDeployments()), visit.scenario
-    limits_ms: dict[str, float | None] = {}
+    limits_ms: dict[str, Any] = {}
     for name, phase_without in (("ttft_ms", "decode"), ("tpot_ms", "prefill")):
-        limits_ms[name] = None
-        if scenario.serve.phase != phase_without:
-            label, look = f"{name[:4].upper()} limit (ms)", {"placeholder": "none", "width": 112, "format": "%g"}
-            limits_ms[name] = st.number_input(label, 0.1, value=None, step=10.0, **look, **option(name))  # type: ignore[call-overload]
+        is_limited = scenario.serve.phase != phase_without
+        limits_ms[name] = _limit_ms(visit, name) if is_limited else None
     about = "These stay as in the open deployment, as do the engine, the precisions and PP."
-    held = st.multiselect("Hold fixed", HELD, placeholder="nothing", help=about, **option("held"))
+    held = st.multiselect("Hold fixed", placeholder="nothing", help=about, **option("held", HELD))
     about = "The limits hold for the 99th percentile, and not for the mean."
     p99 = any(limits_ms.values()) and st.toggle("p99", help=about, **option("p99"))
     about = "Also search the number of users, for the most that these GPUs can serve within the limits."
@@ -41,9 +54,9 @@ def show(visit: ServingVisit) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         task = _asked(visit)
         if st.button("Search", type="primary", icon=":material/search:"):
-            visit.store.start(task, visit.scenario)
+            outcomes.start(visit, task, visit.scenario)
+    messages(visit, "search")
     with outcomes.outcome(visit, task, visit.scenario) as job:
-        messages(visit, "search")
         if job:
             _found(visit, job)
         else:
@@ -69,21 +82,19 @@ def _table(plans: list[Found]) -> pd.DataFrame:
 def _found(visit: ServingVisit, job: Job) -> None:
     found: Deployments = job.value
     if found.why_none:
-        st.warning("  \n".join(map(message, found.why_none)))
+        st.warning("  \n".join(map(sentence, found.why_none)))
     if plans := found.plans or found.offers:
         _ranking(visit, job, plans)
     effort = " It met its limit on effort, so a cheaper plan may be left." if found.is_cut_short else ""
-    counts = f"{found.plans_considered:,} designs, {found.plans_simulated:,} simulations."
+    counts = f"{found.plans_considered:,} designs, {found.plans_simulated:,} simulated."
     st.caption(plain(f"{counts}{effort} {found.why_first}"))
     if sum(bool(plan.figures["tpot_ms"]) for plan in found.front) < 2:
-        if visit.scenario.workload.concurrency and job.task == job.task.replace(choose_users=False):
+        if found.plans and job.scenario.workload.concurrency and job.task == job.task.replace(choose_users=False):
             st.caption("At this load, one plan is best for users and GPUs alike. Choose users gives the whole front.")
         return
 
-    def clicked() -> None:
-        for point in st.session_state["front"].selection.points:
-            if "customdata" in point:
-                _open(visit, job, found.front[point["customdata"][0]])
+    def clicked(point: list[int]) -> None:
+        _open(visit, job, found.front[point[0]])
 
     heading("The front", "No simulated plan is better in both. Only the limit on TTFT holds. Click a point to open it.")
     points, labels = [plan.figures for plan in found.front], list(map(_label, found.front))

@@ -13,12 +13,13 @@ from moesim.dashboard.controls import download_table, table
 from moesim.dashboard.serving_visit import ServingVisit
 from moesim.dashboard.tasks.serving import Served, SimulateService
 from moesim.dashboard.text import bullets, caveats, chart, heading, headline, message, plain
+from moesim.dashboard.views.serve.figures import kept_current, rounded
 
 _TITLES = {"ttft": "Time to the first token", "tpot": "Time per output token"}
 
 
 def show(visit: ServingVisit) -> None:
-    with outcomes.outcome(visit, SimulateService(), visit.scenario) as job:
+    with kept_current(visit, SimulateService(), outcomes.PATIENCE_S) as job:
         if job:
             _served(job.value)
 
@@ -41,9 +42,9 @@ def _headlines(figures: Mapping[str, Any]) -> None:
     holds = "The interval holds the real figure in nine cases of ten."
     counted = "prompt" if figures["serve"]["phase"] == "prefill" else "output"
     with throughput:
-        between = "90%: {:,.0f} to {:,.0f}".format(*figures["intervals"]["tokens_per_s_per_gpu"])
+        between = f"90%: {' to '.join(map(rounded, figures['intervals']['tokens_per_s_per_gpu']))}"
         about = f"Of {counted} tokens, over all GPUs. {holds}"
-        headline("Tokens/s per GPU", f"{figures['tokens_per_s_per_gpu']:,.0f}", between, about)
+        headline("Tokens/s per GPU", rounded(figures["tokens_per_s_per_gpu"]), between, about)
     for column, (name, title) in zip(latencies, _TITLES.items(), strict=True):
         interval = figures["intervals"].get(f"{name}_ms")
         absent = "the queue grows without end" if figures["overloaded"] else "none in this scenario"
@@ -51,19 +52,20 @@ def _headlines(figures: Mapping[str, Any]) -> None:
         with column:
             headline(name.upper(), units.milliseconds(figures[f"{name}_ms"]), note, f"{title}: the mean. {holds}")
     with cost:
-        usd, rate = plain(f"${figures['usd_per_million_tokens']:,.3g}"), f"{figures['requests_per_s']:,.3g} requests/s"
+        usd = plain(f"${rounded(figures['usd_per_million_tokens'])}")
+        rate = f"{rounded(figures['requests_per_s'])} requests/s"
         headline("Per million tokens", usd, rate, f"Of {counted} tokens, at the cluster's price for a GPU-hour.")
 
 
 def _distributions(served: Served) -> None:
     figures = served.figures
-    for column, (name, title) in zip(st.columns(2, gap="medium"), _TITLES.items(), strict=True):
-        if figures[f"{name}_ms"] is not None:
-            mean_ms, median_ms, p99_ms = (figures[f"{name}{each}_ms"] for each in ("", "_median", "_p99"))
-            with column:
-                quantiles = f"median {units.milliseconds(median_ms)}, p99 {units.milliseconds(p99_ms)}"
-                heading(f"{name.upper()}: {quantiles}", f"{title}, of each request.")
-                chart(charts.distribution(served.latencies[f"{name}_ms"], name.upper(), mean_ms, p99_ms), name)
+    timed = [name for name in _TITLES if figures[f"{name}_ms"] is not None]
+    for column, name in zip(st.columns(2, gap="medium"), timed, strict=False):
+        mean_ms, median_ms, p99_ms = (figures[f"{name}{each}_ms"] for each in ("", "_median", "_p99"))
+        with column:
+            quantiles = f"median {units.milliseconds(median_ms)}, p99 {units.milliseconds(p99_ms)}"
+            heading(f"{name.upper()}: {quantiles}", f"{_TITLES[name]}, of each request.")
+            chart(charts.distribution(served.latencies[f"{name}_ms"], name.upper(), mean_ms, p99_ms), name)
     with st.container(horizontal=True, vertical_alignment="center"):
         lasts = f", which take {units.seconds(figures['duration_s'])} in all" if figures["duration_s"] else ""
         whole = f" End to end, one takes {units.milliseconds(figures['e2e_ms'])}." if figures["e2e_ms"] else ""
