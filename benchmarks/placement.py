@@ -69,7 +69,9 @@ def locality_rows(paths: list[Path]) -> list[dict]:
     rows = []
     for path, ep in ((path, ep) for path in paths for ep in (16, 32)):
         for redundant in (0, ep):
-            result = moesim.place(scenario(path, ep), redundant=redundant)
+            # Without them, the host sets the pace of these small models, and no placement shortens a step.
+            tuned = scenario(path, ep).override({"plan.cpu_binding": True, "plan.unfused": "none"})
+            result = moesim.place(tuned, redundant=redundant)
             ours, eplb = result.score(), result.score("EPLB-style")
             rows.append(
                 {
