@@ -48,7 +48,8 @@ def test_a_late_request_and_back_across_pages_change_no_scenario(user):
         user.sees("on 8 x")
     user.go("Serve")
     user.sees("KV cache over time").go("Plan")
-    user.sees("Step time").sees("on 8 x h100").page.go_back()
+    expect(user.sees("Step time").sees("on 8 x h100").main.get_by_role("button", name="Undo")).to_be_disabled()
+    user.page.go_back()
     expect(user.sees("KV cache over time").control("title")).to_contain_text("deepseek-v3 on 48 x h200")
     expect(user.main).not_to_contain_text("not opened")
 
