@@ -106,7 +106,7 @@ def read_rows(
                 rows += _benchmark_rows(path, deployed, on_cluster, files_of_note)
             # A training log has no limit on its size, so none is taken from strangers.
             elif not given.is_dir() and not is_confined() and is_training_log(path):
-                rows.append(_run_row(path, on_cluster, notes))
+                rows.append(logged_run_row(path, on_cluster, notes))
             else:
                 rows += _read_file(path, hints, notes, skip_unknown=given.is_dir())
     if deployed and not any(row.kind is SCENARIO_BENCHMARK for row in rows):
@@ -162,7 +162,7 @@ def step_row(scenario: Scenario, step_time_s: float | str, topology: Topology) -
     )
 
 
-def _run_row(path: Path, changes: Mapping[str, Any], notes: list[str]) -> Row:
+def logged_run_row(path: Path, changes: Mapping[str, Any], notes: list[str]) -> Row:
     run = read_log(path)
     found = run.imported(changes)
     notes += [f"{path.name}: {note}" for note in (*found.notes, *found.flag_notes())]

@@ -1,6 +1,7 @@
 """Figures and names as people read them."""
 
 import re
+from math import floor, log10
 
 GIB = 2**30
 # Control codes but tab and newline; marks that reorder or break a line; undecodable bytes of a file's name.
@@ -21,6 +22,11 @@ def seconds(value: float) -> str:
 
 def milliseconds(value_ms: float | None) -> str:
     return "-" if value_ms is None else seconds(value_ms / 1e3)
+
+
+def rounded(value: float) -> str:
+    """To three digits or to the unit, and never with an exponent."""
+    return f"{value:,.{max(2 - floor(log10(value)), 0) if value > 0 else 0}f}"
 
 
 def days(value: float) -> str:

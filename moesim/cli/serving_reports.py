@@ -41,7 +41,7 @@ def _facts(result: "ServingResult") -> list[tuple[str, str | Text]]:
     throughput = (f"{result.tokens_per_s_per_gpu:,.0f} {counted} tokens/s per GPU", "bold")
     rows: list[tuple[str, str | Text]] = [
         ("Throughput", Text.assemble(throughput, f" (90% interval {low:,.0f} to {high:,.0f})")),
-        ("", f"{rate} requests/s, ${result.usd_per_million_tokens:,.3g} per million tokens"),
+        ("", f"{rate} requests/s, ${units.rounded(result.usd_per_million_tokens)} per million tokens"),
     ]
     if result.overloaded:
         rows.insert(0, ("Load", Text(f"OVERLOADED at {describe_rate(result.offered_per_s)} requests/s", "bold red")))
@@ -106,7 +106,7 @@ def show_comparison(comparison: "Comparison") -> None:
         "TPOT": lambda r: milliseconds(r.tpot_ms),
         "  p99": lambda r: milliseconds(r.tpot_p99_ms),
         "end to end": lambda r: milliseconds(r.e2e_ms),
-        "per million tokens": lambda r: f"${r.usd_per_million_tokens:,.3g}",
+        "per million tokens": lambda r: f"${units.rounded(r.usd_per_million_tokens)}",
         "fits": lambda r: "yes" if r.fits else "NO",
         "keeps up": lambda r: "NO" if r.overloaded else "yes",
     }

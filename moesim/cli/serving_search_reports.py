@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from moesim.base.units import milliseconds
+from moesim.base.units import milliseconds, rounded
 from moesim.cli.common import console, show_footnotes, table
 from moesim.cli.search_reports import show_points
 from moesim.search.wording import footnotes
@@ -23,7 +23,7 @@ def _cells(figures: Mapping[str, Any], p99: bool = False) -> list[str]:
         f"{figures['tokens_per_s_per_gpu']:,.0f}",
         "overloaded" if figures["overloaded"] else ttft,
         tpot,
-        f"{figures['usd_per_million_tokens']:,.3g}",
+        rounded(figures["usd_per_million_tokens"]),
     ]
 
 

@@ -91,7 +91,10 @@ def _roomy_degrees(
     """The smallest usual replica that has room, or else the largest. If that is too small, TP splits more of it."""
     layouts = [usual_degrees(model, topology, each, pp) for each in divisors(gpus // pp)]
     layouts = [each for each in layouts if each.ep * each.etp == each.stage_gpus]
-    usual = next((each for each in layouts if crowding(each).has_room), layouts[-1])
+    node = topology.gpus_per_node  # engines launch as many ranks on each node, so other sizes come last
+    layouts.sort(key=lambda each: bool(each.stage_gpus % node and node % each.stage_gpus))
+    largest = max(layouts, key=lambda each: each.stage_gpus)
+    usual = next((each for each in layouts if crowding(each).has_room), largest)
     if crowding(usual).share <= 1:
         return usual
     size = usual.stage_gpus

@@ -133,6 +133,11 @@ def test_any_degrees_resolve_to_the_gpus_and_to_themselves_or_are_an_error(serve
     assert simulate({"serve": own, "gpus": 24}).e2e_ms == result.e2e_ms
 
 
+def test_open_degrees_fill_whole_nodes_so_that_they_can_be_launched():
+    loaded = {"model": "deepseek-v3", "topology": "gb200-nvl72", "gpus": 48, "workload": {"concurrency": 8}}
+    assert moesim.export_launch(loaded).text and moesim.simulate(loaded).serve["replicas"] == 6
+
+
 @pytest.mark.parametrize(("model", "topology"), [("deepseek-v3", "h100"), ("llama3-405b", "a100"), ("kimi-k2", "h20")])
 def test_a_model_that_does_not_fit_says_how_many_gpus_would_do(model, topology):
     changes = {"model": model, "topology": topology, "gpus": 4}

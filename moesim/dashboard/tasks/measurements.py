@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moesim.accuracy.calibrate import Calibration, calibrate
-from moesim.accuracy.rows import LogHints, Row, _run_row, read_rows, shipped_tables
+from moesim.accuracy.rows import LogHints, Row, logged_run_row, read_rows, shipped_tables
 from moesim.accuracy.validate import Validation, report_row, score, validate
 from moesim.base.errors import InputError
 from moesim.base.files import confined_to, locate
@@ -83,7 +83,7 @@ class Measurements(OnFiles):
         if tables:
             check_tables(tables, topology, hints, for_tables)
         notes: list[str] = []
-        runs = [_run_row(path, with_cluster(changes, self.gpus, topology), notes) for path in logs]
+        runs = [logged_run_row(path, with_cluster(changes, self.gpus, topology), notes) for path in logs]
         for run in runs:
             check_size(run.inputs)
         return _Inputs(tables, runs, notes, topology, hints, for_tables)

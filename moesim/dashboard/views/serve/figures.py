@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from math import floor, log10
 from typing import Any
 
 from moesim.base import units
@@ -15,18 +14,13 @@ from moesim.dashboard.tasks.task import Task
 HEADERS = ("Tokens/s per GPU", "TTFT", "TPOT", "$ per million")
 
 
-def rounded(value: float) -> str:
-    """To three digits or to the unit, and never with an exponent."""
-    return f"{value:,.{max(2 - floor(log10(value)), 0) if value > 0 else 0}f}"
-
-
 def cells(figures: Mapping[str, Any], p99: bool = False) -> list[str]:
     ttft, tpot = (units.milliseconds(figures[f"{name}{'_p99' if p99 else ''}_ms"]) for name in ("ttft", "tpot"))
     return [
-        rounded(figures["tokens_per_s_per_gpu"]) if figures["fits"] else "does not fit",
+        units.rounded(figures["tokens_per_s_per_gpu"]) if figures["fits"] else "does not fit",
         "overloaded" if figures["overloaded"] else ttft,
         tpot,
-        rounded(figures["usd_per_million_tokens"]),
+        units.rounded(figures["usd_per_million_tokens"]),
     ]
 
 

@@ -13,7 +13,7 @@ from moesim.dashboard.controls import download_table, table
 from moesim.dashboard.serving_visit import ServingVisit
 from moesim.dashboard.tasks.serving import Served, SimulateService
 from moesim.dashboard.text import bullets, caveats, chart, heading, headline, message, plain
-from moesim.dashboard.views.serve.figures import kept_current, rounded
+from moesim.dashboard.views.serve.figures import kept_current
 
 _TITLES = {"ttft": "Time to the first token", "tpot": "Time per output token"}
 
@@ -42,9 +42,9 @@ def _headlines(figures: Mapping[str, Any]) -> None:
     holds = "The interval holds the real figure in nine cases of ten."
     counted = "prompt" if figures["serve"]["phase"] == "prefill" else "output"
     with throughput:
-        between = f"90%: {' to '.join(map(rounded, figures['intervals']['tokens_per_s_per_gpu']))}"
+        between = f"90%: {' to '.join(map(units.rounded, figures['intervals']['tokens_per_s_per_gpu']))}"
         about = f"Of {counted} tokens, over all GPUs. {holds}"
-        headline("Tokens/s per GPU", rounded(figures["tokens_per_s_per_gpu"]), between, about)
+        headline("Tokens/s per GPU", units.rounded(figures["tokens_per_s_per_gpu"]), between, about)
     for column, (name, title) in zip(latencies, _TITLES.items(), strict=True):
         interval = figures["intervals"].get(f"{name}_ms")
         absent = "the queue grows without end" if figures["overloaded"] else "none in this scenario"
@@ -52,8 +52,8 @@ def _headlines(figures: Mapping[str, Any]) -> None:
         with column:
             headline(name.upper(), units.milliseconds(figures[f"{name}_ms"]), note, f"{title}: the mean. {holds}")
     with cost:
-        usd = plain(f"${rounded(figures['usd_per_million_tokens'])}")
-        rate = f"{rounded(figures['requests_per_s'])} requests/s"
+        usd = plain(f"${units.rounded(figures['usd_per_million_tokens'])}")
+        rate = f"{units.rounded(figures['requests_per_s'])} requests/s"
         headline("Per million tokens", usd, rate, f"Of {counted} tokens, at the cluster's price for a GPU-hour.")
 
 
