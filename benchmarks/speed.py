@@ -114,6 +114,7 @@ def request_trace(folder: Path) -> Callable[[], object]:
     return simulation(serving_of(48, {"trace": path}, dp=32, draft_tokens=1, prefill_gpus=16))(folder)
 
 
+RUNS = tuple(EXAMPLES.with_name("validation") / name for name in ("runs.csv", "field_runs.csv"))
 CLOSED_LOOP = {"input_len": 1024, "output_len": 1024, "concurrency": 32, "requests": 320}
 MANY_CHUNKS = scenario_of("qwen3-235b-a22b", 256, global_batch=8192, tp=2, pp=8, vp=12, ep=32, a2a_overlap=True)
 CASES = {
@@ -143,7 +144,7 @@ CASES = {
     "trace info, per-token trace": (None, call("trace_info", "trace.npy")),
     **dict.fromkeys(CSV_CASES, (None, call("read_trace", "trace.csv"))),
     "place, Granite": (None, call("place", EXAMPLES / "granite-trace.yaml")),
-    "validate, all tables": (None, call("validate")),
+    "validate, training runs": (None, call("validate", RUNS)),
 }
 
 
