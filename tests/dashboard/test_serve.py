@@ -11,13 +11,13 @@ from streamlit.testing.v1 import AppTest
 
 import moesim
 from moesim.base import units
+from moesim.base.units import rounded
 from moesim.dashboard.portable import bundle, served_document
 from moesim.dashboard.serving_visit import ServingVisit
 from moesim.dashboard.sidebar import files
 from moesim.dashboard.sidebar import serving as sidebar
 from moesim.dashboard.tasks.serving import SearchDeployments, SimulateService
 from moesim.dashboard.tasks.task import Context
-from moesim.dashboard.views.serve.figures import rounded
 from moesim.dashboard.wording import in_page_words
 from moesim.scenario.overrides import apply_changes
 
