@@ -24,7 +24,7 @@ ERRORS_FILE = ROOT / "validation/serving-cross-validation.json"
 GENERATED = "# Written by scripts/refit.py and scripts/refit_serving.py.\n"
 HEADLINES = {"tpot_ms": "TPOT", "tokens_per_s_per_gpu": "Throughput", "ttft_ms": "TTFT"}
 INTERVAL_FOLDS = "GPU and engine"
-TAIL = 0.045  # a little under 5%, since a new set-up's errors spread more than those that were seen
+TAIL = 0.025  # with 5%, too few runs of a left-out GPU and engine fall inside
 
 
 def ratios_of(runs: list[dict], column: str) -> list[float]:

@@ -66,6 +66,7 @@ _SERVING_SPELLINGS = {
     "draft_tokens": "numspeculativetokens",
     "memory_share": "gpumemoryutilization",
     "ttft_ms": "meanttftms",
+    "ttft_median_ms": "(median|p50)ttftms",
     "tpot_ms": "meantpotms",
     "e2e_ms": "meane2e(l|latency)ms",
 }

@@ -13,7 +13,7 @@ from moesim.base.files import shipped
 from moesim.hardware.constants import fitted, priors
 
 PRIOR_SPREAD = 0.7
-ROUNDS = 1  # it starts from the last fit
+ROUNDS = 3  # a queue makes each run's slopes noisy, so those of all rounds are averaged
 MOST_FITTED_REQUESTS = 3000  # larger runs take too long to predict again and again, so they are only scored
 FOLDS: dict[str, Callable[[Row], Hashable]] = {
     "model": lambda row: row.inputs.model,
@@ -40,8 +40,10 @@ def refit_serving(say: Callable[[str], None] = print) -> ServingRefit:
     problem = Problem(list(filter(is_small, rows)), free, {})
     point = np.log([fitted().get(each.key) or priors().get(each.key, each.prior) for each in free])
     errors, every_row = problem.errors(point), np.ones(len(problem.rows), bool)
+    probed = []
     for _ in range(ROUNDS):
-        slopes = problem.slopes(point, errors)
+        probed.append(problem.slopes(point, errors))
+        slopes = np.mean(probed, axis=0)
         point = problem.solve_linear(point, errors, slopes, every_row)
         errors = problem.errors(point)
         say(

@@ -30,6 +30,7 @@ _KEYS = {  # by the table's labels
     "total generated tokens (retokenized)": "total_output_tokens_retokenized",
     "output token throughput (tok/s)": "output_throughput",
     "mean ttft (ms)": "mean_ttft_ms",
+    "median ttft (ms)": "median_ttft_ms",
     "mean tpot (ms)": "mean_tpot_ms",
     "mean e2e latency (ms)": "mean_e2e_latency_ms",
     "mean e2el (ms)": "mean_e2el_ms",

@@ -18,7 +18,7 @@ from moesim.serve.fields import Deployment, Workload
 __all__ = ["BenchRun", "is_bench_result", "read_bench_results"]
 
 _ENGINES = {"sglang": "sglang", "vllm": "vllm", "trt": "trtllm", "tensorrt": "trtllm"}  # by a backend's first word
-_Mean = float | None  # NaN where no answer has a second token
+_Latency = float | None  # NaN where no answer has a second token
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class BenchRun:
     workload: dict[str, Any]
     """Fields of `Workload`."""
     measured: dict[str, float]
-    """`tokens_per_s` of output over all GPUs, and those of the means `ttft_ms`, `tpot_ms` and `e2e_ms` that it has."""
+    """`tokens_per_s` of output over all GPUs, and whichever it has of the mean latencies and `ttft_median_ms`."""
     document: dict[str, Any]
     """What the file tells of a scenario: `model`, `gpus` and `serve`, or less."""
     notes: tuple[str, ...]
@@ -47,9 +47,10 @@ class _Result(BaseModel):
     total_output_tokens: NonNegative = 0
     total_output_tokens_retokenized: NonNegative | None = None
     output_throughput: NonNegative | None = None
-    mean_ttft_ms: _Mean = None
-    mean_tpot_ms: _Mean = None
-    mean_e2e_ms: _Mean = Field(None, validation_alias=AliasChoices("mean_e2e_latency_ms", "mean_e2el_ms"))
+    mean_ttft_ms: _Latency = None
+    median_ttft_ms: _Latency = None
+    mean_tpot_ms: _Latency = None
+    mean_e2e_ms: _Latency = Field(None, validation_alias=AliasChoices("mean_e2e_latency_ms", "mean_e2el_ms"))
 
     request_rate: Annotated[float, Field(gt=0)] | Literal["trace"] | None = None
     max_concurrency: CountOrZero | None = None
@@ -109,9 +110,10 @@ def _fault(result: _Result) -> str | None:
 
 def _run(result: _Result) -> BenchRun:
     notes: list[str] = []
-    means = {"ttft_ms": result.mean_ttft_ms, "tpot_ms": result.mean_tpot_ms, "e2e_ms": result.mean_e2e_ms}
+    latencies = {"ttft_ms": result.mean_ttft_ms, "ttft_median_ms": result.median_ttft_ms}
+    latencies |= {"tpot_ms": result.mean_tpot_ms, "e2e_ms": result.mean_e2e_ms}
     measured = {"tokens_per_s": result.output_throughput or result.total_output_tokens / result.duration}
-    measured |= {name: mean for name, mean in means.items() if mean and 0 < mean < inf}
+    measured |= {name: each for name, each in latencies.items() if each and 0 < each < inf}
     if failed := max(result.failed, result.num_prompts - result.completed):
         notes.append(f"Left out as failed: {failed:,} of {failed + result.completed:,} requests.")
     workload = _lengths(result, notes) | _arrivals(result, measured, notes) | {"requests": result.completed}

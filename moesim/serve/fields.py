@@ -121,6 +121,9 @@ class Workload(Record):
     concurrency: Count | None = Field(
         None, le=2**20, description="A closed loop: users who start at once, and each ask again when answered."
     )
+    warmed_up: bool = Field(
+        False, description="Even a closed loop finds the server warm, unlike that of a typical benchmark."
+    )
     rate_per_s: Positive | None = Field(
         None, description="Poisson arrivals. A trace's times are scaled to this mean rate, and it repeats."
     )

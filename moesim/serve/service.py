@@ -196,6 +196,13 @@ class Service:
         age_years = 0 if year == "latest" else max(LATEST_MEASURED - int(year) - (int(month or 7) - 1) / 12, 0)
         return 1 + self.constants.old_release_overhead * tanh(age_years / RELEASE_YEARS)
 
+    def cold_start_s(self, first_pool: StepCosts | None = None) -> float:
+        """For which a closed loop's first requests wait. A pool that is timed alone is warm."""
+        if self.serve.phase != "both" or self.setup.workload.warmed_up:
+            return 0.0
+        c, calls = self.constants, (first_pool or self.costs(self.pools[0])).prices.launches
+        return (calls * c.first_call_us + (c.first_connection_us if self.prefill_pool else 0)) * US
+
     @property
     def _step_request_s(self) -> float:
         release, since = self.serve.release, self.engine.compiled_before

@@ -61,7 +61,8 @@ class StepCosts:
         self._first_chunk_s = Curves(lambda tokens, cached: self._price_chunks(1, tokens, cached))
         self._further_chunk_s = Curves(self._price_further_chunk)
         self._lines: dict[tuple[int, int, int], Line] = {}
-        self._draft_share, self._stage_imbalance = 1 / layers + c.draft_verify_share, ceil(layers / pp) * pp / layers
+        self._layer_share, self._stage_imbalance = 1 / layers, ceil(layers / pp) * pp / layers
+        self._draft_share = self._layer_share + c.draft_verify_share
         self._gap_s, self._draft_gap_s = (each * US for each in (c.step_gap_us, c.draft_gap_us))
         self._request_s = prices.stack.step_request_s
         self._eager_s = prices.launches * c.engine_launch_us * US
@@ -127,8 +128,9 @@ class StepCosts:
             dense_s, experts_s = curves.dense_s[rank_tokens], curves.experts_s[group_tokens]
             all_to_all_s = curves.exchange_s[rank_tokens]
         layers_s, head_s, drafts_s = attention_s + dense_s + experts_s + all_to_all_s, self._head_s[sequences], 0.0
-        if self.drafts:  # each runs one more layer and the head
-            drafts_s = self.drafts * (layers_s * self._draft_share + head_s + self._draft_gap_s)
+        if self.drafts:  # each runs one more layer and the head; prompts pass that layer once, and verify nothing
+            share = self.drafts * self._draft_share if decodes else self._layer_share
+            drafts_s = layers_s * share + self.drafts * (head_s + self._draft_gap_s)
         # The host prepares a step while the last one runs. Without a graph, it also launches every kernel.
         host_s = self._gap_s + hypot(layers_s, self._request_s * requests) - layers_s
         if not decodes or sequences > self._graph_batch:

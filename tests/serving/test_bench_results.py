@@ -8,7 +8,7 @@ from moesim.base.files import shipped
 from moesim.interop.bench_results import is_bench_result, read_bench_results
 
 TOTALS = {"duration": 50.0, "completed": 100, "total_input_tokens": 90_000, "total_output_tokens": 20_000}
-TOTALS |= {"output_throughput": 400.0, "mean_ttft_ms": 100.0, "mean_tpot_ms": 10.0}
+TOTALS |= {"output_throughput": 400.0, "mean_ttft_ms": 100.0, "median_ttft_ms": 70.0, "mean_tpot_ms": 10.0}
 VLLM = {"backend": "openai", "model_id": "Qwen/Qwen3-30B-A3B", "num_prompts": 100, "request_rate": "inf"}
 VLLM |= {"burstiness": 1.0, "max_concurrency": 8, "mean_e2el_ms": 2090.0} | TOTALS
 SGLANG = {"backend": "sglang", "dataset_name": "sharegpt", "request_rate": float("inf"), "max_concurrency": 8}
@@ -61,7 +61,7 @@ def read(tmp_path):
 def test_every_form_gives_the_same_run(read, form):
     (run,) = read(FORMS[form])
     assert run.workload == {"input_len": 900, "output_len": 200, "concurrency": 8, "requests": 100}
-    assert run.measured == {"tokens_per_s": 400, "ttft_ms": 100, "tpot_ms": 10, "e2e_ms": 2090}
+    assert run.measured == {"tokens_per_s": 400, "ttft_ms": 100, "ttft_median_ms": 70, "tpot_ms": 10, "e2e_ms": 2090}
     assert run.document["serve"]["engine"] == form.partition("-")[0]
 
 

@@ -49,6 +49,7 @@ CASES = {
     "workload.output_len": (9, {}),
     "workload.length_spread": (0, {}),
     "workload.concurrency": (3, {}),
+    "workload.warmed_up": (True, {}),
     "workload.rate_per_s": (5, OPEN),
     "workload.requests": (50, {}),
     "workload.prefix_hit_share": (0.5, {}),

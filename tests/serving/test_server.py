@@ -9,7 +9,7 @@ import moesim
 from moesim.serve.server import Server
 from moesim.serve.service import Service
 
-NO_FRONT_END = {"request_latency_us": 1, "tokenize_us": 0.001, "output_lag_steps": 0.01}
+NO_FRONT_END = {"request_latency_us": 1, "tokenize_us": 0.001, "output_lag_steps": 0.01, "first_call_us": 0.01}
 
 
 def scenario(workload, gpus=1, model="qwen3-30b-a3b", topology=None, **serve):
@@ -48,6 +48,29 @@ def test_littles_law_holds_for_a_closed_loop():
     workload = {"input_len": 512, "output_len": 64, "length_spread": 0.5, "concurrency": 16, "requests": 1600}
     result = moesim.simulate(scenario(workload))
     assert result.requests_per_s * result.e2e_ms / 1e3 == pytest.approx(16, rel=0.01)
+
+
+@pytest.mark.parametrize(("serve", "cold_s"), [({}, 0), ({"prefill_gpus": 1}, 3)], ids=["one pool", "two pools"])
+def test_a_cold_server_delays_the_first_round_and_nothing_else(serve, cold_s):
+    constants = {"constants": {"first_call_us": 1000, "first_connection_us": 3e6}}
+    workload = {"input_len": 512, "output_len": 32, "length_spread": 0.5, "concurrency": 4, "requests": 20}
+    loaded = [scenario(workload | {"warmed_up": each}, 2, topology=constants, **serve) for each in (False, True)]
+    service = Service(loaded[0])
+    cold_s += service.costs(service.pools[0]).prices.launches / 1e3
+    cold, warm = map(moesim.simulate, loaded)
+    assert cold.duration_s - warm.duration_s == pytest.approx(cold_s)
+    assert (cold.latencies().ttft_ms - warm.latencies().ttft_ms).tolist() == pytest.approx(
+        4 * [cold_s * 1e3] + 16 * [0], abs=1e-6
+    )
+    assert cold.tpot_ms == pytest.approx(warm.tpot_ms)
+    assert [any("cold server" in note for note in each.assumptions) for each in (cold, warm)] == [True, False]
+
+
+def test_arrivals_at_a_rate_find_a_warm_server():
+    slow_start = {"constants": NO_FRONT_END | {"first_call_us": 1e5}}
+    workload = {"input_len": 512, "output_len": 8, "rate_per_s": 1, "requests": 10}
+    usual, slow = (moesim.simulate(scenario(workload, topology=each)) for each in (None, slow_start))
+    assert slow.ttft_ms == usual.ttft_ms
 
 
 def stepped(service):

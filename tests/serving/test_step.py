@@ -87,6 +87,15 @@ def test_gqa_attention_is_bound_by_bandwidth_and_drafts_add_little():
     assert drafting.attention_s < 1.15 * plain.attention_s
 
 
+def test_a_prompt_passes_the_draft_layer_once():
+    def prefill(drafts):
+        own = service(draft_tokens=drafts)
+        costs = own.costs(own.decode_pool)
+        return sum(costs.time(16384, 16384, 1, costs.chunk_attention_s(16384, 0, True), False))
+
+    assert prefill(3) / prefill(0) == pytest.approx(62 / 61, abs=0.005)
+
+
 def test_drafts_multiply_the_arithmetic_of_mla_with_all_its_heads():
     plain, drafting = (decode(service(topology="h20", dp=8, draft_tokens=n), 64, 8192) for n in (0, 1))
     assert drafting.attention_s / plain.attention_s == pytest.approx(2, rel=0.1)

@@ -124,6 +124,21 @@ def test_a_benchmarks_column_names_are_read_or_refused(write):
         moesim.validate(write("runs.csv", f"{HEADER},speculative_num_steps", f"a,{CELLS},3"))
 
 
+def test_a_median_ttft_is_scored_beside_the_mean(write):
+    result = simulated(concurrency=8)
+    table = write("runs.csv", f"{HEADER},concurrency,mean_ttft_ms,median_ttft_ms", f"a,{CELLS},8,50,20")
+    errors = {"ttft_ms": result.ttft_ms / 50 - 1, "ttft_median_ms": result.ttft_median_ms / 20 - 1}
+    assert moesim.validate(table).rows[0]["error"] == errors
+
+
+def test_only_a_published_launch_is_taken_to_have_a_tuned_step(write):
+    cells = f"{CELLS.replace('vllm', 'trtllm')},4"
+    rows = [f"own,{cells},,", f"published,{cells},blog,", f"stated,{cells},blog,4096"]
+    validation = moesim.validate(write("runs.csv", f"{HEADER},concurrency,suite,max_step_tokens", *rows))
+    usual = moesim.simulate(DEPLOYED | {"serve": {"engine": "trtllm", "tp": 2}, "workload": LENGTHS}).serve
+    assert [row["serve"]["max_step_tokens"] for row in validation.rows] == [usual["max_step_tokens"], 1804, 4096]
+
+
 def test_an_overloaded_row_has_a_ttft_only_if_it_says_how_long_it_ran(write):
     rows = [f"{name},{CELLS},4,500,{requests},900,5" for name, requests in (("a", 100), ("b", 200), ("endless", ""))]
     validation = moesim.validate(write("runs.csv", f"{HEADER},max_batch,rate_per_s,requests,ttft_ms,tpot_ms", *rows))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from moesim.serve.outcome import Outcome, outcome_of
 from moesim.serve.server import Server
 from moesim.serve.service import Service
 
-MEASURED = ("tokens_per_s_per_gpu", "ttft_ms", "tpot_ms", "e2e_ms")
+MEASURED = ("tokens_per_s_per_gpu", "ttft_ms", "tpot_ms", "ttft_median_ms", "e2e_ms")
 SHORT_ANSWER = 100  # so that a decode row without `output_len` runs at about the context that it states
 USUAL_DRAFTS = 2  # of a published benchmark that ran MTP, and does not say how
-_DESCRIPTIONS = ("engine_version", "moe_kernel", "stream_interval", "quality", "ttft_median_ms", "itl_median_ms")
+SPARE_STEP_TOKENS = 1500  # as in the benchmark launches that AIConfigurator 0.12.0 generates
+_DESCRIPTIONS = ("engine_version", "moe_kernel", "stream_interval", "quality", "itl_median_ms")
 _OVERLOADED = "it is overloaded, so TTFT grows with the run's length, and is predicted only where that is stated"
 _SECTIONS: dict[str, type[Record]] = {"serve": Deployment, "workload": Workload}
 
@@ -51,7 +53,21 @@ def scenario_of(row: Any, topology: Topology, folder: Path) -> ServingScenario:
     if row.trace:  # what was measured is the trace once, at whatever rate
         sections["workload"].setdefault("requests", MAX_REQUESTS)
     rest = {name: cells[name] for name in ("model", "gpus", "routing", "placement") if name in cells}
-    return serving_from_document({"topology": topology, **rest, **sections}, folder)
+    scenario = serving_from_document({"topology": topology, **rest, **sections}, folder)
+    return _with_tuned_step(scenario) if row.suite else scenario
+
+
+def _with_tuned_step(scenario: ServingScenario) -> ServingScenario:
+    """NVIDIA's launches of TensorRT-LLM size a step for the decode batch and about one prompt."""
+    serve, workload = scenario.serve, scenario.workload
+    is_open = serve.engine == "trtllm" and serve.phase == "both" and not (serve.max_step_tokens or serve.prefill_gpus)
+    users = workload.concurrency
+    if not (is_open and users and workload.input_len) or users == workload.requests:  # the last is an offline batch
+        return scenario
+    batch = serve.max_batch or ceil(users / ((serve.dp or 1) * (serve.replicas or 1)))
+    longest_prompt = ceil(workload.input_len * (1 + workload.length_spread))
+    tokens = batch * (1 + (serve.draft_tokens or 0)) + longest_prompt + SPARE_STEP_TOKENS
+    return replace(scenario, serve=serve.model_copy(update={"max_step_tokens": tokens}))
 
 
 @lru_cache(maxsize=1)  # a row's details follow its values
@@ -88,7 +104,7 @@ def _section(row: Any) -> str:
 def _fitted(row: Any) -> tuple[str, ...]:
     """Arrivals without end have no TTFT once a change of constants overloads the server."""
     is_endless = row.rate_per_s and not (row.requests or row.trace)
-    return ("tokens_per_s_per_gpu", "tpot_ms") if is_endless else MEASURED[:3]
+    return ("tokens_per_s_per_gpu", "tpot_ms") if is_endless else MEASURED[:4]
 
 
 KINDS = (
@@ -101,12 +117,12 @@ KINDS = (
         section=_section,
         fitted=_fitted,
         noise=0.05,
-        noisier={"ttft_ms": 3},
+        noisier={"ttft_ms": 3, "ttft_median_ms": 3},
         probe=0.2,
         labels=("document", "doubt", *_DESCRIPTIONS),
     ),
 )
 # A benchmark's figures for a scenario, given without a table.
 SCENARIO_BENCHMARK = KINDS[0]._replace(
-    predictor=_predictor, section=lambda scenario: "", group=lambda scenario: None, fitted=lambda scenario: MEASURED[:3]
+    predictor=_predictor, section=lambda scenario: "", group=lambda scenario: None, fitted=lambda scenario: MEASURED[:4]
 )

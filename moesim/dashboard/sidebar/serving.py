@@ -145,6 +145,7 @@ def _requests(visit: ServingVisit) -> None:
     about = "A CSV or JSON Lines file of requests' lengths and times."
     uploader(visit, "requests", "Or upload a request trace", about, partial(use_requests, visit))
     names = ["prefix_hit_share seed", *([] if workload.trace else ["length_spread"])]
+    names += ["warmed_up"] if workload.concurrency else []
     control_rows(visit, "workload", [*names, *(["requests"] if workload.concurrency or workload.rate_per_s else [])])
 
 

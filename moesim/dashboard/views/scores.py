@@ -23,6 +23,7 @@ TITLES = {
     "contention": "SM contention",
 }
 _QUANTITIES = {"tokens_per_s_per_gpu": "throughput", "ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "end to end"}
+_QUANTITIES |= {"ttft_median_ms": "median TTFT"}
 
 
 def title_of(table: str) -> str:

@@ -22,8 +22,12 @@ request_latency_us: {unit: us, range: [1, 2000000], prior: 10000, fit: {serving_
   about: A request's way through HTTP and the engine's processes}
 tokenize_us: {unit: us, range: [0.001, 100], prior: 2, fit: {serving_runs: [all]},
   about: Front-end time of one prompt token}
-output_lag_steps: {unit: decode steps, range: [0.01, 100], prior: 5, fit: {serving_runs: [sglang, vllm, trtllm]},
-  about: By which scheduling ahead and streaming delay a request's tokens}
+output_lag_steps: {unit: decode steps, range: [0.01, 100], prior: 1,
+  about: By which scheduling ahead delays a request's tokens}
+first_call_us: {unit: us, range: [0.01, 1000000], prior: 300, by_scope: {cdna3: 1000},
+  fit: {serving_runs: [all, cdna3]}, about: Added for each library call when a closed loop starts on a cold server}
+first_connection_us: {unit: us, range: [1, 100000000], prior: 1000000, fit: {serving_runs: [all]},
+  about: Added there while two pools connect}
 kv_handshake_us: {unit: us, range: [1, 2000000], prior: 100000, fit: {serving_runs: [all]},
   about: Added to each KV transfer between pools}
 old_release_overhead: {unit: share, range: [0.001, 10], prior: 0.3, by_scope: {cdna3: 1}, fit: {serving_runs: [all, cdna3]},

@@ -2,30 +2,36 @@
 ratios:
   one pool:
     tokens_per_s_per_gpu:
-    - 0.717
-    - 1.216
+    - 0.655
+    - 1.298
     ttft_ms:
-    - 0.465
-    - 3.516
+    - 0.515
+    - 5.28
     tpot_ms:
     - 0.845
-    - 1.315
+    - 1.426
+    ttft_median_ms:
+    - 0.728
+    - 6.37
     e2e_ms:
-    - 0.866
-    - 1.488
+    - 0.877
+    - 1.561
   two pools:
     tokens_per_s_per_gpu:
-    - 0.627
-    - 1.22
+    - 0.6
+    - 1.275
     ttft_ms:
-    - 0.579
-    - 5.571
+    - 0.544
+    - 7.485
     tpot_ms:
-    - 0.785
-    - 1.381
+    - 0.74
+    - 1.517
+    ttft_median_ms:
+    - 0.553
+    - 13.23
     e2e_ms:
-    - 0.812
-    - 1.593
+    - 0.779
+    - 1.662
 measured:
 - allgather on blackwell
 - allgather on hopper

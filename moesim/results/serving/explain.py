@@ -100,6 +100,10 @@ def assumptions_of(service: Service, outcome: Outcome) -> list[str]:
     notes.append(
         f"the workload is {_ARRIVALS[outcome.arrivals]}; {len(outcome.run.requests):,} requests were simulated"
     )
+    if workload.concurrency and (cold_start_s := service.cold_start_s()):
+        notes.append(
+            f"the first of them wait {cold_start_s:.2f} s for a cold server; workload.warmed_up = true skips that"
+        )
     if outcome.run.parts > 1:
         notes.append(f"they ran on one of {outcome.run.parts:,} equal parts of the service")
     if workload.trace and len(outcome.run.requests) > len(service.requests):

@@ -28,11 +28,14 @@ def simulate_serving(scenario: ServingScenario) -> ServingResult:
 
 
 def figures_of(service: Service, outcome: Outcome) -> dict[str, float]:
-    """Throughput, and the mean of each latency that has a meaning."""
+    """Throughput, the mean of each latency that has a meaning, and the median TTFT."""
     requests, phase = service.requests if service.setup.workload.trace else outcome.run.requests, service.serve.phase
     lengths = requests.input_lens if phase == "prefill" else requests.output_lens - (1 if phase == "decode" else 0)
     figures = {"tokens_per_s_per_gpu": float(outcome.requests_per_s * lengths.mean() / service.gpus)}
-    return figures | {name: float(each.mean()) for name, each in _latencies_ms(service, outcome).items()}
+    latencies_ms = _latencies_ms(service, outcome)
+    if "ttft_ms" in latencies_ms:
+        figures["ttft_median_ms"] = float(np.median(latencies_ms["ttft_ms"]))
+    return figures | {name: float(each.mean()) for name, each in latencies_ms.items()}
 
 
 def _latencies_ms(service: Service, outcome: Outcome) -> dict[str, np.ndarray]:

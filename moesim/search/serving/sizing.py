@@ -86,6 +86,8 @@ class Sizer:
         self.space, self.demand, self.serve, self.design = space, space.demand, space.serve, design
         self.limits, self.correction, self.last, self.prefill = limits, correction, design.last, design.prefill
         self._ttft_s, self._tpot_s = (limits.ttft_ms or inf) / 1e3, (limits.tpot_ms or inf) / 1e3
+        is_loop = self.demand.kind in ("users", "open")
+        self._cold_start_s = design.service.cold_start_s((self.prefill or self.last).costs) if is_loop else 0
 
     def best(self) -> Guess | None:
         """The cheapest within the limits, or else the closest. None if its replicas cannot make up the cluster."""
@@ -157,10 +159,12 @@ class Sizer:
             max(asking - held, 0) / rate_per_s,
         )
         if self.limits.p99:
-            ttft_s = max(start_s, ttft_s) + queue_s
+            ttft_s = self._cold_start_s + max(start_s, ttft_s) + queue_s
         else:
             share = 0.5 + (SECOND_ROUND_WAIT * self.last.evenness if rounds >= 2 else 0)
-            ttft_s += max(share * start_s - ttft_s / 2, 0) / rounds + queue_s * (1 - 0.5 / rounds)
+            ttft_s += (self._cold_start_s + max(share * start_s - ttft_s / 2, 0)) / rounds + queue_s * (
+                1 - 0.5 / rounds
+            )
         if self.prefill:
             rate_per_s /= 1 + min(start_s * rate_per_s / held, 1) / 2 / rounds
         return self._corrected(rate_per_s * self.correction.rate, ttft_s, tpot_s), held
