@@ -29,6 +29,7 @@ class Totals:
     prefill_group_tokens: int = 0
     prefill_sequences: int = 0
     prefill_attention_s: float = 0
+    prefill_drafting_s: float = 0
     decode_steps: int = 0
     decode_s: float = 0
     decode_batch: int = 0
@@ -45,6 +46,7 @@ class Totals:
         self.prefill_group_tokens += shape.group_tokens
         self.prefill_sequences += shape.sequences
         self.prefill_attention_s += shape.attention_s
+        self.prefill_drafting_s += shape.drafting_s
 
     def add_decode(self, first: Decoding, steps: int, seconds: float) -> None:
         batch, group_batch, context_len, growth = first

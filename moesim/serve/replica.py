@@ -234,6 +234,9 @@ class Replica:
             self._next_end = min(self._last_steps) if batch else inf
             if not group_tokens:
                 rank_tokens, sequences, decode_s = 0, 0, 0.0
+        drafting_s = (
+            self.costs.drafting_s(batch, self._running, context / batch) if group_tokens and queries > 1 else 0.0
+        )
         for rank, tokens, prompts, chunks_s in chunks:
             own = len(rank.running) if self._mixes else 0
             group_tokens += tokens
@@ -244,7 +247,7 @@ class Replica:
             attention_s = max(attention_s, decode_s, chunks_s + (decode_s if own else 0))
             if (used_tokens := rank.used_tokens(self.step)) > self._peak_tokens:
                 self._peak_tokens = used_tokens
-        return StepShape(rank_tokens, group_tokens, sequences, attention_s, False)
+        return StepShape(rank_tokens, group_tokens, sequences, attention_s, False, drafting_s)
 
     def _count(self, now_s: float, steps: int) -> None:
         totals, shape, peak_tokens = self.totals, self.shape, self._peak_tokens

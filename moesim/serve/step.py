@@ -22,6 +22,8 @@ class StepShape(NamedTuple):
     attention_s: float
     decodes: bool
     """No rank prefills."""
+    drafting_s: float = 0.0
+    """What drafts cost the requests that decode beside the prompts."""
 
 
 class StepTime(NamedTuple):
@@ -100,6 +102,10 @@ class StepCosts:
         queries, attention_s = 1 + self.drafts, self.decode_attention_s(batch, context_len)
         return StepShape(self._padded(batch) * queries, group_batch * queries, batch, attention_s, True)
 
+    def drafting_s(self, batch: int, group_batch: int, context_len: float) -> float:
+        """The same whether or not prompts share the step."""
+        return self.time(*self.decode_shape(batch, group_batch, context_len)).drafts_s if self.drafts and batch else 0.0
+
     def decode_line(self, batch: int, group_batch: int, low: int, high: int) -> Line:
         if (line := self._lines.get((batch, group_batch, low))) is None:
             low_s, high_s = (sum(self.time(*self.decode_shape(batch, group_batch, end))) for end in (low, high))
@@ -107,7 +113,15 @@ class StepCosts:
             line = self._lines[batch, group_batch, low] = Line(low_s - low * per_token_s, per_token_s)
         return line
 
-    def time(self, rank_tokens: int, group_tokens: int, sequences: int, attention_s: float, decodes: bool) -> StepTime:
+    def time(
+        self,
+        rank_tokens: int,
+        group_tokens: int,
+        sequences: int,
+        attention_s: float,
+        decodes: bool,
+        drafting_s: float = 0.0,
+    ) -> StepTime:
         """From the fields of a `StepShape`."""
         curves, pool, requests = self._phases[decodes], self.pool, sequences
         if pool.pp > 1:  # micro-batches follow one another, so a round takes as long as one of them through all stages
@@ -130,7 +144,7 @@ class StepCosts:
         layers_s, head_s, drafts_s = attention_s + dense_s + experts_s + all_to_all_s, self._head_s[sequences], 0.0
         if self.drafts:  # each runs one more layer and the head; prompts pass that layer once, and verify nothing
             share = self.drafts * self._draft_share if decodes else self._layer_share
-            drafts_s = layers_s * share + self.drafts * (head_s + self._draft_gap_s)
+            drafts_s = layers_s * share + max(self.drafts * (head_s + self._draft_gap_s), drafting_s)
         # The host prepares a step while the last one runs. Without a graph, it also launches every kernel.
         host_s = self._gap_s + hypot(layers_s, self._request_s * requests) - layers_s
         if not decodes or sequences > self._graph_batch:

@@ -239,3 +239,17 @@ def test_prefix_hits_skip_their_prefill():
         return moesim.simulate(scenario(workload)).steps().tokens.sum()
 
     assert (computed_tokens(0), computed_tokens(0.75)) == (10_000, 2500)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "trtllm"])
+def test_requests_that_decode_beside_a_prompt_still_pay_for_their_drafts(engine):
+    workload = {"input_len": 64, "output_len": 256, "length_spread": 0.5, "concurrency": 128, "requests": 384}
+    loaded = scenario(workload, 8, "deepseek-v3", engine=engine, tp=8, draft_tokens=3)
+    service = Service(loaded)
+    ((replica,),) = Server(service, records=True).run(service.requests, 128).replicas.values()
+    full = [span for span in replica.spans if span.running >= 124]
+    mixed, alone = (
+        [replica.costs.time(*span.shape) for span in full if span.shape.decodes == decodes] for decodes in (False, True)
+    )
+    assert min(each.drafts_s for each in mixed) > 0.9 * max(each.drafts_s for each in alone)
+    assert min(map(sum, mixed)) > min(map(sum, alone))

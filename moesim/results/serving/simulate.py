@@ -122,7 +122,8 @@ def mean_shape(replicas: Sequence[Replica], decodes: bool) -> StepShape | None:
         return replicas[0].costs.decode_shape(batch, group_batch, total.decode_context_len / steps)
     sums = (total.prefill_rank_tokens, total.prefill_group_tokens, total.prefill_sequences)
     rank_tokens, group_tokens, sequences = (round(each / steps) for each in sums)
-    return StepShape(rank_tokens, group_tokens, sequences, total.prefill_attention_s / steps, False)
+    attention_s, drafting_s = total.prefill_attention_s / steps, total.prefill_drafting_s / steps
+    return StepShape(rank_tokens, group_tokens, sequences, attention_s, False, drafting_s)
 
 
 def _pool_result(service: Service, pool: Pool, replicas: Sequence[Replica], duration_s: float) -> PoolResult:

@@ -79,7 +79,10 @@ class Steady:
             attention_s += self.costs.decode_attention_s(own, demand.context_len)
         rank_tokens = ceil(each * self._new_tokens / steps) + own * queries
         group_tokens = ceil(prompts * self._new_tokens / steps) + (batch * queries if own else 0)
-        step_s = sum(self.costs.time(rank_tokens, group_tokens, ceil(each / steps) + own, attention_s, False))
+        drafting_s = self.costs.drafting_s(own, batch, demand.context_len)
+        step_s = sum(
+            self.costs.time(rank_tokens, group_tokens, ceil(each / steps) + own, attention_s, False, drafting_s)
+        )
         own_steps = min(ceil(self._new_tokens / self._step_tokens), steps)
         return Bout(steps * step_s, steps, step_s * (steps + own_steps) / 2)
 
