@@ -22,7 +22,12 @@ from moesim.serve.service import Service
 ROOT = Path(__file__).parents[1]
 ERRORS_FILE = ROOT / "validation/serving-cross-validation.json"
 GENERATED = "# Written by scripts/refit.py and scripts/refit_serving.py.\n"
-HEADLINES = {"tpot_ms": "TPOT", "tokens_per_s_per_gpu": "Throughput", "ttft_ms": "TTFT"}
+HEADLINES = {
+    "tpot_ms": "TPOT",
+    "tokens_per_s_per_gpu": "Throughput",
+    "ttft_ms": "TTFT",
+    "ttft_median_ms": "Median TTFT",
+}
 INTERVAL_FOLDS = "GPU and engine"
 TAIL = 0.025  # with 5%, too few runs of a left-out GPU and engine fall inside
 

@@ -61,12 +61,14 @@ def read_benchmark(
         raise InputError(f"{path} is over the limit of {MAX_RUNS:,} runs. Give fewer at once.")
     written = read_document(deployed) if isinstance(deployed, Path) else deployed.document if deployed else {}
     stated, typed = _fields(apply_changes(written, changes)), _fields(apply_changes({}, changes))
+    workload = tidy_keys(stated["workload"]) if isinstance(stated.get("workload"), Mapping) else {}
+    warmth = {name: value for name, value in workload.items() if name == "warmed_up"}  # no result tells of it
     for number, run in enumerate(runs, 1):
         name = f"{path.stem}:{number}" if len(runs) > 1 else path.stem
         told = _fields(run.document)
         _check_complete(path, told | stated)
         filled = {field: value for field, value in told.items() if field not in stated}
-        filled |= _acceptance(path, run, told | stated, typed) | {"workload": run.workload}
+        filled |= _acceptance(path, run, told | stated, typed) | {"workload": run.workload | warmth}
         scenario = _scenario(path, deployed, filled | dict(changes))
         _check_agreement(path, run, scenario, typed)
         moot = {note for field, note in run.open_notes.items() if field in stated}

@@ -99,7 +99,8 @@ class Server:
             lengths = (requests.input_lens + 1, np.zeros_like(cached_lens), requests.output_lens - 1)
         made = list(map(Request, range(len(requests)), *(each.tolist() for each in lengths)))
         if concurrency:
-            self._front_free_s = service.cold_start_s()
+            if service.setup.workload.concurrency:  # not a run that only finds the capacity
+                self._front_free_s = service.cold_start_s()
             self._next_in_loop = iter(made)
             for request in islice(self._next_in_loop, concurrency):
                 self._send(request, 0.0)

@@ -193,3 +193,9 @@ def test_a_service_is_sized_for_a_trace_and_outlasts_other_pages(visitor, cli, t
 def test_the_dashboard_opens_on_a_serving_scenario(driver, visitor):
     with driver.serving(EXAMPLES / "serve-chat.yaml") as address:
         visitor(address).open().sees("deepseek-v3 on 64 x h200").sees("requests.csv")
+
+
+def test_a_plan_whose_users_were_chosen_opens_with_its_own_figures(tmp_path):
+    visit = opened(tmp_path, SMALL)
+    best = run(SearchDeployments(choose_users=True), visit).plans[0]
+    assert moesim.simulate(visit.scenario.override(best.changes)).ttft_ms == best.figures["ttft_ms"]

@@ -340,3 +340,9 @@ def test_the_command_writes_the_script_and_keeps_its_input(cli, tmp_path):
     assert cli("export", path, "--to", "vllm", "-o", tmp_path / "launch.sh").code == 0
     launch = cli("export", path, "--to", "vllm", "--json").json
     assert launch["framework"] == "vllm" and launch["text"] == (tmp_path / "launch.sh").read_text()
+
+
+def test_a_warm_up_sends_other_prompts_than_the_benchmark(cluster):
+    launch = moesim.export_launch(scenario(workload={"concurrency": 4, "warmed_up": True, "seed": 7}))
+    (load,) = cluster.run(launch.text, 1, "benchmark")
+    assert value(load, "seed") == "7" and launch.notes[-1].endswith("benchmark --seed 8")

@@ -148,3 +148,18 @@ def test_training_takes_no_limits_on_latency(small):
     for call in (moesim.search_plans, lambda scenario, **limits: moesim.sweep(scenario, {"gpus": [8]}, **limits)):
         with pytest.raises(InputError, match="--tpot-ms is for serving"):
             call(small(), tpot_ms=50)
+
+
+SLOW_TO_START = SMALL | {"topology": {"base": "h100", "constants": {"first_call_us": 1e4}}}
+
+
+def test_a_search_that_chooses_the_users_sizes_a_warm_server(found):
+    best = moesim.search_plans(SLOW_TO_START | {"workload": LENGTHS}, **LIMITS).best
+    assert best.scenario.workload.warmed_up
+    assert best.result.tokens_per_s_per_gpu == pytest.approx(found.best.result.tokens_per_s_per_gpu)
+
+
+@pytest.mark.parametrize("stated", [{"concurrency": 2}, {"warmed_up": False}])
+def test_a_cold_start_that_breaks_the_limit_is_named(stated):
+    failed = moesim.search_plans(SLOW_TO_START | {"workload": LENGTHS | stated}, ttft_ms=900, p99=True)
+    assert not failed.plans and "for a cold server, unless workload.warmed_up" in " ".join(failed.why_none())

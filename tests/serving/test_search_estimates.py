@@ -72,3 +72,10 @@ def test_whole_prompts_leave_steps_partly_empty(dp, step_tokens):
     space = space_of(serve, {"input_len": 4096, "length_spread": 0.5}, gpus=dp)
     served_per_s = moesim.simulate(space.scenario).requests_per_s
     assert space.design({}).last.prefills_per_s == pytest.approx(served_per_s, rel=0.12)
+
+
+@pytest.mark.parametrize(("p99", "share"), [(True, 1), (False, 0.1)])
+def test_the_estimate_counts_a_cold_start_for_one_round_of_ten(p99, share):
+    spaces = [space_of({}, {"concurrency": 8, "warmed_up": each}) for each in (False, True)]
+    cold, warm = (Sizer(each, each.design({"tp": 8, "dp": 1}), Limits(p99=p99), Correction()).best() for each in spaces)
+    assert cold.state.ttft_s - warm.state.ttft_s == pytest.approx(share * cold.design.service.cold_start_s())

@@ -253,3 +253,16 @@ def test_requests_that_decode_beside_a_prompt_still_pay_for_their_drafts(engine)
     )
     assert min(each.drafts_s for each in mixed) > 0.9 * max(each.drafts_s for each in alone)
     assert min(map(sum, mixed)) > min(map(sum, alone))
+
+
+@pytest.mark.parametrize(
+    ("workload", "serve"),
+    [({"rate_per_s": 5000}, {}), ({"concurrency": 4, "requests": 8}, {"phase": "prefill"})],
+    ids=["overloaded", "one pool alone"],
+)
+def test_only_a_benchmarks_closed_loop_starts_cold(workload, serve):
+    usual, slow = (
+        moesim.simulate(scenario({"input_len": 512, "output_len": 4} | workload, topology=each, **serve))
+        for each in (None, {"constants": NO_FRONT_END | {"first_call_us": 1e5}})
+    )
+    assert slow.pools == usual.pools

@@ -207,3 +207,29 @@ def test_kernel_tables_calibrate(write, kind):
     table["time_us"] = [1.3 * row["predicted"]["time_us"] for row in moesim.validate(path).rows]
     calibration = moesim.calibrate(write("kernels.csv", table.to_csv(index=False)))
     assert calibration.after[0].mean_error < calibration.before[0].mean_error / 3
+
+
+def test_a_scenario_says_that_its_benchmark_found_the_server_warm(write):
+    bench = write("bench.json", record(4, mean_ttft_ms=simulated(concurrency=4, requests=12, warmed_up=True).ttft_ms))
+    cold, warm = (write(f"{each}.yaml", DEPLOYED | {"workload": {"warmed_up": each}}) for each in (False, True))
+    for given, overrides in ((warm, ()), (moesim.load(warm), ()), (cold, ["workload.warmed_up=true"])):
+        assert moesim.validate([bench, given], overrides=overrides).rows[0]["error"]["ttft_ms"] == pytest.approx(0)
+    assert moesim.validate([bench, cold]).rows[0]["error"]["ttft_ms"] > 0.2
+
+
+def test_a_median_alone_calibrates_the_front_end(write, tmp_path):
+    truth = {users: simulated({"request_latency_us": 60_000}, concurrency=users).ttft_median_ms for users in (1, 2, 4)}
+    table = write(
+        "runs.csv", f"{HEADER},concurrency,ttft_median_ms", *(f"c{n},{CELLS},{n},{ms}" for n, ms in truth.items())
+    )
+    moesim.calibrate([table], fitted := tmp_path / "fitted.yaml")
+    before, after = (moesim.validate(table, each).rows[0]["error"]["ttft_median_ms"] for each in (None, fitted))
+    assert abs(after) < abs(before) / 2
+
+
+def test_a_tuned_step_counts_open_replicas_and_spares_an_offline_batch(write):
+    cells = "qwen3-30b-a3b,h100,2,trtllm,1,300,40,blog,64"
+    rows = [f"open,{cells},,", f"stated,{cells},2,", f"offline,{cells},2,64"]
+    validation = moesim.validate(write("runs.csv", f"{HEADER},suite,concurrency,replicas,requests", *rows))
+    opened, stated, offline = (row["serve"]["max_step_tokens"] for row in validation.rows)
+    assert opened == stated == 32 + 300 + 1500 < offline

@@ -64,7 +64,8 @@ def _with_tuned_step(scenario: ServingScenario) -> ServingScenario:
     users = workload.concurrency
     if not (is_open and users and workload.input_len) or users == workload.requests:  # the last is an offline batch
         return scenario
-    batch = serve.max_batch or ceil(users / ((serve.dp or 1) * (serve.replicas or 1)))
+    pool = Service(scenario).decode_pool
+    batch = serve.max_batch or ceil(users / (pool.dp * pool.replicas))
     longest_prompt = ceil(workload.input_len * (1 + workload.length_spread))
     tokens = batch * (1 + (serve.draft_tokens or 0)) + longest_prompt + SPARE_STEP_TOKENS
     return replace(scenario, serve=serve.model_copy(update={"max_step_tokens": tokens}))

@@ -146,6 +146,8 @@ class SearchDeployments(Task):
 
         def figures(plan: ServingPlan) -> Found:
             chosen = {field: _written(plan.scenario.document, field) for field in ("gpus", *self._opened(), *held)}
+            if plan.scenario.workload.warmed_up != scenario.workload.warmed_up:
+                chosen["workload.warmed_up"] = plan.scenario.workload.warmed_up
             return Found(plan.to_dict(), chosen)
 
         return Deployments(

@@ -35,8 +35,8 @@ def load_of(service: Service) -> Load:
         )
     if prefix_len and workload.length_spread:
         notes.append("with a shared prefix, the benchmark sends the mean lengths, without length_spread")
-    if workload.warmed_up:
-        notes.append("for a warm server, run the benchmark twice and keep the second result")
+    if workload.warmed_up:  # with the same seed, the second run would find its prompts in the prefix cache
+        notes.append(f"warm the server first, with other prompts: benchmark --seed {(workload.seed + 1) % SEEDS}")
     options = [
         ("model", MODEL),
         ("num-prompts", len(requests)),

@@ -102,7 +102,7 @@ def assumptions_of(service: Service, outcome: Outcome) -> list[str]:
     )
     if workload.concurrency and (cold_start_s := service.cold_start_s()):
         notes.append(
-            f"the first of them wait {cold_start_s:.2f} s for a cold server; workload.warmed_up = true skips that"
+            f"the first requests wait {cold_start_s:.2f} s for a cold server; workload.warmed_up = true skips that"
         )
     if outcome.run.parts > 1:
         notes.append(f"they ran on one of {outcome.run.parts:,} equal parts of the service")

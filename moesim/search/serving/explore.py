@@ -43,7 +43,10 @@ FASTEST_MS = 1e-3  # no deployment is this fast, so the closest to it is the fas
 class Explorer:
     def __init__(self, scenario: ServingScenario, limits: Limits, effort: Effort, any_framework: bool) -> None:
         self.limits, self.effort = limits, effort
-        self.space = Space(scenario, Demand(scenario.workload), any_framework)
+        demand, stated = Demand(scenario.workload), scenario.workload.model_fields_set
+        if demand.kind == "open" and scenario.serve.phase == "both" and "warmed_up" not in stated:
+            scenario = scenario.override({"workload.warmed_up": True})  # it sizes a service, not a benchmark
+        self.space = Space(scenario, demand, any_framework)
         self.trials, self._shortlist = Trials(self.space), Shortlist(self.space, effort.breadth)
         self.guesses = self._shortlist.guesses(limits, effort.tuned)
         self._leaders = self._pursuit(limits, self.guesses)

@@ -136,11 +136,16 @@ class ServingSearch:
         reached = Limits(p99=limits.p99, **{f"{name}_ms": ms for name, ms in reached_ms.items()})
         options = " ".join(f"--{name}-ms {_rounded_up(ms):g}" for name, ms in reached_ms.items())
         others = " within the other limit" if len(reached_ms) < len(limits.given()) else ""
-        return [
+        lines = [
             f"No deployment that was simulated reaches {failed.describe()}{others}.",
             f"The closest reaches {reached.describe()}, with {closest.describe()}.",
             f"{options} would do.",
         ]
+        if "ttft" in reached_ms and closest.scenario.workload.concurrency and (cold_s := result.service.cold_start_s()):
+            lines.append(
+                f"Its first requests wait {units.seconds(cold_s)} for a cold server, unless workload.warmed_up is true."
+            )
+        return lines
 
     def table(self) -> "pd.DataFrame":
         import pandas as pd

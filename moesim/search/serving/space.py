@@ -62,7 +62,8 @@ class Space:
         self.balances = is_open and bool(self.model.experts) and scenario.routing.policy != "balanced"
         self.rejected: Counter[str] = Counter()
         check_answers(self.serve, demand.requests)
-        usual = Workload(input_len=round(demand.input_len), output_len=ceil(demand.output_len), requests=1)
+        input_len, output_len = round(demand.input_len), ceil(demand.output_len)
+        usual = Workload(input_len=input_len, output_len=output_len, requests=1, warmed_up=scenario.workload.warmed_up)
         self._setup = replace(scenario, workload=usual, topology=scenario.topology.model_copy(update={"slow": ()}))
         self._book = PriceBook(self.gpus)
         self._designs: dict[Hashable, Design | None] = {}

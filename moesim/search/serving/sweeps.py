@@ -21,8 +21,8 @@ def serving_sweep(base: ServingScenario, search: bool, also_search: list[str], *
         raise InputError("also_search is for training. In serving, leave the fields that a search chooses open.")
     if limits.given() and not search:
         raise InputError("the limits on TTFT and TPOT are those of a search at each point. Add --search, or drop them.")
-    # Where no placement is written, a search chooses one.
-    settings = [base.serve.given(), base.workload.given(), "placement" in base.document, search, astuple(limits)]
+    stated = ["placement" in base.document, "warmed_up" in base.workload.model_fields_set]  # or a search chooses them
+    settings = [base.serve.given(), base.workload.given(), *stated, search, astuple(limits)]
     row_of = partial(_row, limits if search else None)
     return SweepKind(ServingFile, SERVING_FIGURES, "workload.concurrency=32,128,512", settings, row_of)
 
@@ -36,5 +36,5 @@ def _row(limits: Limits | None, scenario: ServingScenario) -> Row:
     }
     words = describe_choices(result) if limits else describe_deployment(result.service)
     if (users := result.scenario.workload.concurrency) != scenario.workload.concurrency:
-        words += f", {users:,} users"
+        words += f", {users:,} users{', warmed up' if result.scenario.workload.warmed_up else ''}"
     return row | {"simulated_plan": words, "error": "", "caveats": result.caveats}
