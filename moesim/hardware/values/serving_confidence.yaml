@@ -2,36 +2,36 @@
 ratios:
   one pool:
     tokens_per_s_per_gpu:
-    - 0.655
-    - 1.298
+    - 0.662
+    - 1.297
     ttft_ms:
-    - 0.515
-    - 5.28
+    - 0.504
+    - 5.346
     tpot_ms:
-    - 0.845
-    - 1.426
+    - 0.841
+    - 1.409
     ttft_median_ms:
-    - 0.728
-    - 6.37
+    - 0.76
+    - 6.3
     e2e_ms:
-    - 0.877
-    - 1.561
+    - 0.875
+    - 1.558
   two pools:
     tokens_per_s_per_gpu:
-    - 0.6
-    - 1.275
+    - 0.599
+    - 1.259
     ttft_ms:
-    - 0.544
-    - 7.485
+    - 0.548
+    - 7.5
     tpot_ms:
-    - 0.74
-    - 1.517
+    - 0.761
+    - 1.525
     ttft_median_ms:
-    - 0.553
-    - 13.23
+    - 0.551
+    - 13.431
     e2e_ms:
-    - 0.779
-    - 1.662
+    - 0.787
+    - 1.665
 measured:
 - allgather on blackwell
 - allgather on hopper
